@@ -1,0 +1,61 @@
+"""Checks on what callers pass in."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import os
+from typing import Any, Callable, TypeVar, cast
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class EagerModeError(RuntimeError, ValueError):
+    """A graph function was called eagerly. TensorFlow raises one base class for that, TF-GAN the other."""
+
+
+def graph_mode_only(function: Function) -> Function:
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if tf.executing_eagerly():
+            raise EagerModeError(
+                f"{function.__qualname__} works on a graph, but TensorFlow is executing eagerly. "
+                "Build the model and make this call inside `with tf.Graph().as_default():`."
+            )
+        return function(*args, **kwargs)
+
+    return cast(Function, checked)
+
+
+def is_number(value: Any) -> bool:
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def check_non_negative(name: str, value: Any) -> None:
+    """Accept a number that is at least 0, or a scalar tensor, whose value is not known yet."""
+    if tf.is_tensor(value):
+        if not value.shape.is_compatible_with([]):
+            raise ValueError(f"{name} must be a scalar, but has shape {value.shape}.")
+    elif not is_number(value) or not value >= 0:
+        raise ValueError(f"{name} must be a non-negative number or a scalar tensor, not {value!r}.")
+
+
+def check_count(name: str, value: Any, minimum: int = 0) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def as_dtype(value: Any, dtype: Any) -> Any:
+    """Like `tf.cast`, without rounding a Python float to float32 on the way."""
+    if tf.is_tensor(value):
+        return tf.cast(value, dtype)
+    return tf.constant(np.asarray(value, dtype.as_numpy_dtype))
+
+
+def as_path(path: Any) -> str:
+    return "" if path is None else os.fsdecode(path)

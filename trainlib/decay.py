@@ -1,0 +1,78 @@
+"""Learning-rate schedules."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Callable
+
+import tensorflow.compat.v1 as tf
+
+from trainlib._tf import Tensor
+from trainlib.arguments import as_dtype, check_non_negative, is_number
+
+_LAST_STEP = 2**63 - 1
+
+# The factor on the initial rate, from the progress (steps / decay_steps) and decay_rate.
+_FACTORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "exponential_decay": lambda progress, rate: tf.pow(rate, progress),
+    "natural_exp_decay": lambda progress, rate: tf.exp(-rate * progress),
+    "inverse_time_decay": lambda progress, rate: 1 / (1 + rate * progress),
+    "polynomial_decay": lambda progress, rate: tf.pow(1 - tf.minimum(progress, 1), rate),
+    "cosine_decay": lambda progress, rate: rate + (1 - rate) * (1 + tf.cos(math.pi * tf.minimum(progress, 1))) / 2,
+}
+
+
+def create_learning_rate_decay_fn(
+    decay_type: str | None,
+    decay_steps: float,
+    decay_rate: float,
+    start_decay_at: float = 0,
+    stop_decay_at: float = 1e9,
+    min_learning_rate: float | None = None,
+    staircase: bool = False,
+) -> Callable[[Any, Any], Tensor] | None:
+    """Return a function from (learning_rate, global_step) to the decayed rate, or None for no `decay_type`.
+
+    With p = (clamp(step, start_decay_at, stop_decay_at) - start_decay_at) / decay_steps, rounded down for a
+    `staircase`, and r = `decay_rate`, the rate is multiplied by:
+
+        exponential_decay    r ** p
+        natural_exp_decay    exp(-r * p)
+        inverse_time_decay   1 / (1 + r * p)
+        polynomial_decay     (1 - min(p, 1)) ** r
+        cosine_decay         r + (1 - r) * (1 + cos(pi * min(p, 1))) / 2
+
+    and then raised to `min_learning_rate` if it is below that.
+    """
+    if not decay_type:
+        return None
+    if decay_type not in _FACTORS:
+        raise ValueError(f"Unknown decay_type {decay_type!r}. Choose from {', '.join(_FACTORS)}.")
+    if not is_number(decay_steps) or not 0 < decay_steps < math.inf:
+        raise ValueError(f"decay_steps must be a positive number, not {decay_steps!r}.")
+    check_non_negative("decay_rate", decay_rate)
+    check_non_negative("start_decay_at", start_decay_at)
+    check_non_negative("stop_decay_at", stop_decay_at)
+    if min_learning_rate is not None:
+        check_non_negative("min_learning_rate", min_learning_rate)
+    if stop_decay_at < start_decay_at:
+        raise ValueError(f"stop_decay_at ({stop_decay_at}) is before start_decay_at ({start_decay_at}).")
+    factor = _FACTORS[decay_type]
+    start, stop = (int(min(step, _LAST_STEP)) for step in (start_decay_at, stop_decay_at))
+
+    def decay_fn(learning_rate: Any, global_step: Any) -> Tensor:
+        with tf.name_scope("decayed_learning_rate"):
+            # Whole steps stay int64 and the rest is float64: float32 cannot count past 2**24.
+            elapsed = tf.maximum(tf.minimum(as_dtype(global_step, tf.int64), stop), start) - start
+            if staircase and decay_steps == int(decay_steps):
+                progress = tf.cast(elapsed // int(decay_steps), tf.float64)
+            else:
+                progress = tf.cast(elapsed, tf.float64) / float(decay_steps)
+                progress = tf.floor(progress) if staircase else progress
+            rate = as_dtype(learning_rate, tf.float64) * factor(progress, as_dtype(decay_rate, tf.float64))
+            if min_learning_rate is not None:
+                rate = tf.maximum(rate, as_dtype(min_learning_rate, tf.float64))
+            floating = tf.is_tensor(learning_rate) and learning_rate.dtype.is_floating
+            return tf.cast(rate, learning_rate.dtype.base_dtype if floating else tf.float32)
+
+    return decay_fn

@@ -1,0 +1,237 @@
+"""The driver: runs an application through iteration messages."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from typing import Any, Iterable, Iterator, Mapping
+
+import tensorflow.compat.v1 as tf
+
+from trainlib import _tf
+from trainlib.arguments import as_path, check_count, graph_mode_only
+from trainlib.checkpoints import Checkpoints, step_of
+from trainlib.events import EventLog
+from trainlib.iteration import (
+    NETWORK_OUTPUT,
+    TF_SUMMARIES,
+    IterationMessage,
+    IterationMessageGenerator,
+    is_due,
+)
+from trainlib.scores import MeanScores
+from trainlib.sessions import END_OF_INPUT, open_session
+from trainlib.signals import deferred_signals
+
+logger = logging.getLogger("trainlib")
+
+
+class Application:
+    """What a driver runs. Subclass it, or give any object the same members.
+
+    Attributes:
+        train_op: Run in training iterations only.
+        outputs: Fetches for every iteration: a dict of scalars under CONSOLE, anything under NETWORK_OUTPUT,
+            and a merged summary under TF_SUMMARIES. Each is optional.
+    """
+
+    train_op: Any = None
+    outputs: Mapping[str, Any] = {}
+
+    def set_iteration_update(self, message: IterationMessage) -> None:
+        """Called before each iteration, to add to `message.ops_to_run` and `message.data_feed_dict`."""
+
+    def interpret_output(self, output: Any) -> bool:
+        """Called with each iteration's NETWORK_OUTPUT. Inference ends when this returns false."""
+        return True
+
+
+class Handler:
+    """Follows a driver's training. Override what you need."""
+
+    def begin(self, driver: ApplicationDriver) -> None:
+        """The session is ready, and `driver.iteration` is where training resumes."""
+
+    def after_iteration(self, message: IterationMessage) -> None:
+        """A training or validation iteration has run."""
+
+    def after_validation(self, message: IterationMessage, scores: Mapping[str, float]) -> None:
+        """A round of validation has ended with `message`. `scores` are the means of its CONSOLE values."""
+
+    def end(self, driver: ApplicationDriver) -> None:
+        """Training has ended and been saved. The session is still open."""
+
+
+class ApplicationDriver:
+    """Training, validation and inference loops for an `Application` in the default graph.
+
+    An interval of 0 means never. A `model_dir` that holds checkpoints is resumed, as `train` resumes a logdir.
+
+    Args:
+        application: What to run.
+        model_dir: For checkpoints, and for summaries in "training" and "validation" below it. None writes nothing.
+        initial_iter: The iteration that a fresh run counts on from. A resumed run goes on from its checkpoint.
+        final_iter: The last training iteration.
+        validation_every_n: Validate after every multiple of this.
+        validation_max_iter: The iterations in one round of validation.
+        save_every_n: Save at every multiple of this, as well as at the end.
+        tensorboard_every_n: Write training summaries at every multiple of this. Validation always writes them.
+        handlers: `Handler`s, such as `EarlyStopping`.
+        coordinator: A `Coordinator` through which to ask for a stop.
+        scaffold: For a custom initialiser or saver.
+        config: The session's `ConfigProto`.
+    """
+
+    def __init__(
+        self,
+        application: Any,
+        model_dir: Any = None,
+        *,
+        initial_iter: int = 0,
+        final_iter: int = 0,
+        validation_every_n: int = 0,
+        validation_max_iter: int = 1,
+        save_every_n: int = 0,
+        tensorboard_every_n: int = 1,
+        handlers: Iterable[Handler] = (),
+        coordinator: Any = None,
+        scaffold: Any = None,
+        config: Any = None,
+    ) -> None:
+        check_count("initial_iter", initial_iter)
+        check_count("final_iter", final_iter)
+        check_count("validation_every_n", validation_every_n)
+        check_count("validation_max_iter", validation_max_iter)
+        check_count("save_every_n", save_every_n)
+        check_count("tensorboard_every_n", tensorboard_every_n)
+        self.application = application
+        self.model_dir = as_path(model_dir)
+        self.scaffold = scaffold or tf.train.Scaffold()
+        self.final_iter = final_iter
+        self.iteration = self._initial_iter = self._resumed_at = initial_iter
+        self.session: _tf.Session = None
+        self._messages = IterationMessageGenerator(initial_iter, final_iter, validation_every_n, validation_max_iter)
+        self._save_every_n = save_every_n
+        self._tensorboard_every_n = tensorboard_every_n
+        self._handlers = list(handlers)
+        self._coordinator = coordinator or tf.train.Coordinator()
+        self._config = config
+        self._stop_requested = False
+        self._logs: dict[str, EventLog] = {}
+        self._checkpoints: Checkpoints | None = None
+
+    def run_vars(self, session: _tf.Session, message: IterationMessage) -> None:
+        """Run one iteration, and put its values in `message.current_iter_output`."""
+        try:
+            self.application.set_iteration_update(message)
+            fetches = {key: value for key, value in self.application.outputs.items() if value is not None}
+            if message.is_inference or (
+                message.is_training and not is_due(message.current_iter, self._tensorboard_every_n)
+            ):
+                fetches.pop(TF_SUMMARIES, None)
+            if message.is_training and self.application.train_op is not None:
+                fetches["gradients"] = self.application.train_op
+            message.current_iter_output = session.run(
+                {**fetches, **message.ops_to_run}, message.data_feed_dict, message.run_options, message.run_metadata
+            )
+        finally:
+            message.ops_to_run, message.data_feed_dict = {}, {}
+
+    @graph_mode_only
+    def train(self) -> int:
+        """Train up to `final_iter`, or until asked to stop. Return the last iteration that ran."""
+        with contextlib.ExitStack() as signal_scope, self._open() as threads:
+            signals = signal_scope.enter_context(deferred_signals(bool(self.model_dir)))
+            if self._checkpoints:
+                self._checkpoints.prepare_to_save(self.session)
+            self._save()
+            self._stop_requested = False
+            for handler in self._handlers:
+                handler.begin(self)
+            with contextlib.suppress(*END_OF_INPUT):
+                while self.iteration < self.final_iter:
+                    if self._stop_requested or signals or threads.should_stop() or self._coordinator.should_stop():
+                        break
+                    if self._train_and_validate():
+                        self.request_stop()
+                    if is_due(self.iteration, self._save_every_n):
+                        self._save()
+            self._save()
+            if not signals:
+                for handler in self._handlers:
+                    handler.end(self)
+        return self.iteration
+
+    @graph_mode_only
+    def infer(self) -> bool:
+        """Run inference from the newest checkpoint. Return whether it finished, rather than being stopped."""
+        with self._open(need_checkpoint=bool(self.model_dir)) as threads, contextlib.suppress(*END_OF_INPUT):
+            for message in IterationMessageGenerator(is_training_action=False)():
+                if threads.should_stop() or self._coordinator.should_stop():
+                    return False
+                if not self._run(message):
+                    break
+                if message.should_stop:
+                    return False
+        return True
+
+    def request_stop(self) -> None:
+        """End the current training loop before its next iteration."""
+        self._stop_requested = True
+
+    def event_log(self, folder: str) -> EventLog | None:
+        """The writer for a folder of `model_dir`; None without one."""
+        if self.model_dir and folder not in self._logs:
+            self._logs[folder] = EventLog(os.path.join(self.model_dir, folder))
+            self._logs[folder].mark_start(self._resumed_at + 1)
+        return self._logs.get(folder)
+
+    @contextlib.contextmanager
+    def _open(self, need_checkpoint: bool = False) -> Iterator[Any]:
+        self._checkpoints = Checkpoints(self.model_dir, self.scaffold) if self.model_dir else None
+        self.scaffold.finalize()
+        checkpoint = self._checkpoints.newest() if self._checkpoints else None
+        if checkpoint is None and need_checkpoint:
+            raise FileNotFoundError(f"{self.model_dir} holds no checkpoint to run inference from.")
+        self.iteration = self._initial_iter if checkpoint is None else step_of(checkpoint)
+        self._resumed_at, self._logs = self.iteration, {}
+        with open_session(self.scaffold, checkpoint, config=self._config) as (self.session, threads):
+            try:
+                yield threads
+            finally:
+                self._flush()
+
+    def _train_and_validate(self) -> bool:
+        """One training iteration and any validation that is due. Return whether to stop."""
+        scores = MeanScores()
+        for message in self._messages.messages_at(self.iteration + 1):
+            self._run(message)
+            for handler in self._handlers:
+                handler.after_iteration(message)
+            if message.should_stop:
+                return True
+            if message.is_validation:
+                scores.add(message)
+        if message.is_validation:
+            for handler in self._handlers:
+                handler.after_validation(message, scores.means())
+        return bool(message.should_stop)
+
+    def _run(self, message: IterationMessage) -> bool:
+        log = None if message.is_inference else self.event_log(message.phase)
+        self.run_vars(self.session, message)
+        if message.is_training:
+            self.iteration = message.current_iter
+        logger.info("%s", message.to_console_string())
+        message.to_tf_summary(log)
+        return bool(self.application.interpret_output(message.output_for(NETWORK_OUTPUT)))
+
+    def _save(self) -> None:
+        if self._checkpoints and not self._checkpoints.holds(self.iteration):
+            self._checkpoints.save(self.session, self.iteration)
+            self._flush()
+
+    def _flush(self) -> None:
+        for log in self._logs.values():
+            log.flush()

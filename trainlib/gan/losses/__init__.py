@@ -1,0 +1,84 @@
+"""GAN losses on a model tuple. `wargs` has the same losses on tensors, with their formulas and options."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, Callable
+
+from trainlib._tf import Tensor
+from trainlib.gan.losses import wargs
+from trainlib.gan.tuples import CycleGANModel, StarGANModel
+
+Loss = Callable[..., Tensor]
+
+
+def _on_model(loss_fn: Loss, fields_of: Callable[[Any], dict[str, Any]] = lambda model: model._asdict()) -> Loss:
+    """Make a loss take its required arguments from the model's fields of the same names."""
+    parameters = inspect.signature(loss_fn).parameters.values()
+    required = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    def loss_of_model(gan_model: Any, **kwargs: Any) -> Tensor:
+        fields = fields_of(gan_model)
+        missing = [name for name in required if name not in fields and name not in kwargs]
+        if missing:
+            raise ValueError(f"{loss_of_model.__name__} needs {missing}, which a {type(gan_model).__name__} lacks.")
+        return loss_fn(**{name: fields[name] for name in required if name in fields}, **kwargs)
+
+    loss_of_model.__name__ = loss_of_model.__qualname__ = getattr(loss_fn, "__name__", "loss")
+    loss_of_model.__doc__ = loss_fn.__doc__
+    return loss_of_model
+
+
+acgan_discriminator_loss = _on_model(wargs.acgan_discriminator_loss)
+acgan_generator_loss = _on_model(wargs.acgan_generator_loss)
+least_squares_discriminator_loss = _on_model(wargs.least_squares_discriminator_loss)
+least_squares_generator_loss = _on_model(wargs.least_squares_generator_loss)
+minimax_discriminator_loss = _on_model(wargs.minimax_discriminator_loss)
+minimax_generator_loss = _on_model(wargs.minimax_generator_loss)
+modified_discriminator_loss = _on_model(wargs.modified_discriminator_loss)
+modified_generator_loss = _on_model(wargs.modified_generator_loss)
+mutual_information_penalty = _on_model(wargs.mutual_information_penalty)
+wasserstein_discriminator_loss = _on_model(wargs.wasserstein_discriminator_loss)
+wasserstein_generator_loss = _on_model(wargs.wasserstein_generator_loss)
+wasserstein_gradient_penalty = _on_model(wargs.wasserstein_gradient_penalty)
+wasserstein_hinge_discriminator_loss = _on_model(wargs.wasserstein_hinge_discriminator_loss)
+wasserstein_hinge_generator_loss = _on_model(wargs.wasserstein_hinge_generator_loss)
+
+
+def cycle_consistency_loss(cyclegan_model: Any, scope: str | None = None, add_summaries: bool = False) -> Tensor:
+    """The mean absolute error of a round trip, averaged over the two domains."""
+    if not isinstance(cyclegan_model, CycleGANModel):
+        raise ValueError(f"Expected a CycleGANModel, not a {type(cyclegan_model).__name__}.")
+    x2y, y2x, reconstructed_x, reconstructed_y = cyclegan_model
+    return wargs.cycle_consistency_loss(
+        x2y.generator_inputs, reconstructed_x, y2x.generator_inputs, reconstructed_y, scope, add_summaries
+    )
+
+
+def _stargan_fields(model: StarGANModel) -> dict[str, Any]:
+    return {
+        **model._asdict(),
+        "real_data": model.input_data,
+        "generator_inputs": model.input_data_domain_label.shape.as_list()[-1],
+        "discriminator_real_outputs": model.discriminator_input_data_source_predication,
+        "discriminator_gen_outputs": model.discriminator_generated_data_source_predication,
+    }
+
+
+def stargan_generator_loss_wrapper(loss_fn: Loss) -> Loss:
+    """Make a generator loss on tensors take a `StarGANModel`."""
+    return lambda model, **kwargs: loss_fn(model.discriminator_generated_data_source_predication, **kwargs)
+
+
+def stargan_discriminator_loss_wrapper(loss_fn: Loss) -> Loss:
+    """Make a discriminator loss on tensors take a `StarGANModel`."""
+    return lambda model, **kwargs: loss_fn(
+        model.discriminator_input_data_source_predication,
+        model.discriminator_generated_data_source_predication,
+        **kwargs,
+    )
+
+
+def stargan_gradient_penalty_wrapper(loss_fn: Loss) -> Loss:
+    """Make a gradient penalty on tensors take a `StarGANModel`."""
+    return _on_model(loss_fn, _stargan_fields)

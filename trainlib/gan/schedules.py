@@ -1,0 +1,118 @@
+"""When each network takes its steps, and the GAN's train loop."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, List, Mapping
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from trainlib import _tf
+from trainlib.arguments import check_count, graph_mode_only
+from trainlib.gan.tuples import GANTrainOps, GANTrainSteps
+from trainlib.hooks import RunTrainOpsHook
+from trainlib.loop import train
+
+HooksFn = Callable[[GANTrainOps], List[_tf.Hook]]
+_ONE_EACH = GANTrainSteps(1, 1)
+
+
+def _counts(train_steps: GANTrainSteps) -> GANTrainSteps:
+    steps = GANTrainSteps(*train_steps)
+    for name, count in steps._asdict().items():
+        check_count(name, count)
+    return steps
+
+
+def get_sequential_train_hooks(train_steps: GANTrainSteps = _ONE_EACH) -> HooksFn:
+    """An iteration is the generator's steps, then the discriminator's."""
+    generator_steps, discriminator_steps = _counts(train_steps)
+    return lambda train_ops: [
+        RunTrainOpsHook(train_ops.generator_train_op, generator_steps),
+        RunTrainOpsHook(train_ops.discriminator_train_op, discriminator_steps),
+        *train_ops.train_hooks,
+    ]
+
+
+def get_joint_train_hooks(train_steps: GANTrainSteps = _ONE_EACH) -> HooksFn:
+    """An iteration is as many joint steps as possible, then the rest alone.
+
+    In a joint step both networks take their gradients, from one batch, before either is updated.
+    """
+    generator_steps, discriminator_steps = _counts(train_steps)
+    together = min(generator_steps, discriminator_steps)
+    return lambda train_ops: [
+        RunTrainOpsHook([train_ops.generator_train_op, train_ops.discriminator_train_op], together),
+        RunTrainOpsHook(train_ops.generator_train_op, generator_steps - together),
+        RunTrainOpsHook(train_ops.discriminator_train_op, discriminator_steps - together),
+        *train_ops.train_hooks,
+    ]
+
+
+def get_sequential_train_steps(train_steps: GANTrainSteps = _ONE_EACH) -> Callable[..., tuple[Any, Any]]:
+    """One sequential iteration as a `train_step_fn`, for loops in the style of `slim.learning.train`.
+
+    The function returns the sum of the iteration's losses, and the value of `train_step_kwargs["should_stop"]`.
+    """
+    generator_steps, discriminator_steps = _counts(train_steps)
+
+    def train_step(
+        sess: _tf.Session, train_ops: GANTrainOps, global_step: Any, train_step_kwargs: Mapping[str, Any]
+    ) -> tuple[Any, Any]:
+        ops = [train_ops.generator_train_op] * generator_steps + [
+            train_ops.discriminator_train_op
+        ] * discriminator_steps
+        total_loss = sum(np.sum(sess.run(op)) for op in ops)
+        sess.run(train_ops.global_step_inc_op)
+        return total_loss, "should_stop" in train_step_kwargs and sess.run(train_step_kwargs["should_stop"])
+
+    return train_step
+
+
+_SEQUENTIAL = get_sequential_train_hooks()
+
+
+class _FinalStep(tf.train.SessionRunHook):
+    """Reads the step at the end, for a run that was finished before it began."""
+
+    value = None
+
+    def end(self, session: _tf.Session) -> None:
+        global_step = tf.train.get_global_step()
+        self.value = None if global_step is None else session.run(global_step)
+
+
+@graph_mode_only
+def gan_train(
+    train_ops: GANTrainOps,
+    logdir: Any,
+    get_hooks_fn: HooksFn = _SEQUENTIAL,
+    master: str = "",
+    is_chief: bool = True,
+    scaffold: Any = None,
+    hooks: Iterable[_tf.Hook] | None = None,
+    chief_only_hooks: Iterable[_tf.Hook] | None = None,
+    save_checkpoint_secs: float | None = 600,
+    save_summaries_steps: int | None = 100,
+    max_wait_secs: float = 7200,
+    config: Any = None,
+) -> Any:
+    """Run iterations until a hook stops them, and return the global step, which counts them.
+
+    `get_hooks_fn` gives the schedule of an iteration. The other arguments are those of `train`.
+    """
+    final_step = _FinalStep()
+    step = train(
+        train_ops.global_step_inc_op,
+        logdir,
+        master=master,
+        is_chief=is_chief,
+        scaffold=scaffold,
+        hooks=[*(hooks or []), *get_hooks_fn(train_ops), final_step],
+        chief_only_hooks=chief_only_hooks,
+        save_checkpoint_secs=save_checkpoint_secs,
+        save_summaries_steps=save_summaries_steps,
+        config=config,
+        max_wait_secs=max_wait_secs,
+    )
+    return final_step.value if step is None else step

@@ -1,0 +1,76 @@
+"""Which network a variable, an update op or a regulariser belongs to.
+
+Names alone cannot tell: "Generator_1/..." may be a second call of "Generator", or a scope of its own. So whatever
+appears while a network is being called is recorded as that network's. Names decide only for the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from typing import Any, Iterable, Iterator, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from trainlib._tf import Variable
+from trainlib.graphs import private_key
+
+_OWNERS = private_key("gan_owners")
+_WATCHED = (tf.GraphKeys.TRAINABLE_VARIABLES, tf.GraphKeys.UPDATE_OPS, tf.GraphKeys.REGULARIZATION_LOSSES)
+
+
+def _name_of(scope: Any) -> str:
+    """A model made by hand may give a scope by name, or none. No name matches a space."""
+    return " " if scope is None else str(getattr(scope, "name", scope))
+
+
+def _recorded_owners() -> dict[int, str]:
+    return {id(item): owner for item, owner in tf.get_collection(_OWNERS)}
+
+
+@contextlib.contextmanager
+def network(scope: Any, reuse: Any = tf.AUTO_REUSE) -> Iterator[Any]:
+    """Enter a network's variable scope, and record what is made there."""
+    sizes = {key: len(tf.get_collection_ref(key)) for key in _WATCHED}
+    with tf.variable_scope(scope, reuse=reuse) as entered:
+        yield entered
+    for key, size in sizes.items():
+        for item in tf.get_collection_ref(key)[size:]:
+            tf.add_to_collection(_OWNERS, (item, entered.name))
+
+
+def variables_of(scope: Any) -> list[Variable]:
+    owners, name = _recorded_owners(), _name_of(scope)
+    return [
+        variable
+        for variable in tf.trainable_variables()
+        if owners.get(id(variable), name if variable.name.startswith(f"{name}/") else None) == name
+    ]
+
+
+def split_by_owner(items: Iterable[Any], scopes: Sequence[Any]) -> tuple[list[list[Any]], list[Any]]:
+    """The items of each scope, and those that belong to none of them."""
+    recorded, names = _recorded_owners(), [_name_of(scope) for scope in scopes]
+    owned: dict[str, list[Any]] = {name: [] for name in names}
+    unowned: list[Any] = []
+    for item in items:
+        if id(item) in recorded:
+            owner = max(
+                (name for name in names if f"{recorded[id(item)]}/".startswith(f"{name}/")), key=len, default=""
+            )
+        else:
+            owner = _owner_by_name(item, names)
+        owned.get(owner, unowned).append(item)
+    return [owned[name] for name in names], unowned
+
+
+def _owner_by_name(item: Any, scopes: list[str]) -> str:
+    """Match whole components, at any depth. Re-entering a scope appends "_1", so that is the second choice."""
+    op = item if isinstance(item, tf.Operation) else item.op
+    written = [tensor.op.name for tensor in list(op.inputs)[:1] if tensor.op.type in ("VariableV2", "VarHandleOp")]
+    for name in [op.name, *written]:
+        for suffix in ("", r"(_\d+)?"):
+            for scope in sorted(scopes, key=len, reverse=True):
+                if re.search("(^|/)" + "".join(f"{re.escape(part)}{suffix}/" for part in scope.split("/")), name):
+                    return scope
+    return ""

@@ -1,0 +1,127 @@
+"""Handlers for the driver: early stopping, the best checkpoint, and progress."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from typing import Any, Mapping
+
+from trainlib import files
+from trainlib.arguments import check_count, check_non_negative
+from trainlib.checkpoints import Checkpoints
+from trainlib.driver import ApplicationDriver, Handler
+from trainlib.hooks import progress_bar, show_progress
+from trainlib.iteration import CONSOLE, IterationMessage
+
+_FORMAT_VERSION = 1
+
+
+class _ScoreHandler(Handler):
+    """Follows one validation score, and keeps the scores it needs in a file, so that a resume remembers them."""
+
+    def __init__(self, score: str, mode: str, kind: str) -> None:
+        if mode not in ("min", "max"):
+            raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
+        self._score = score
+        self._sign = 1 if mode == "min" else -1
+        self._file_name = f"{kind}.{score.replace('/', '_')}.json"
+        self._path = ""
+        self._history: list[tuple[int, float]] = []
+
+    def begin(self, driver: ApplicationDriver) -> None:
+        self._path = driver.model_dir and os.path.join(driver.model_dir, self._file_name)
+        self._history = []
+        if self._path and files.gfile.exists(self._path):
+            try:
+                with files.gfile.GFile(self._path) as file:
+                    stored = json.load(file)
+                if stored["version"] > _FORMAT_VERSION:
+                    raise ValueError(f"its format version, {stored['version']}, needs a newer trainlib")
+                self._history = [(int(iteration), float(score)) for iteration, score in stored["scores"]]
+            except (ValueError, KeyError, TypeError) as error:
+                raise ValueError(f"Cannot read {self._path}: {error}. Remove it to forget the scores.") from error
+
+    def _pick(self, scores: Mapping[str, float]) -> float:
+        if self._score not in scores:
+            raise ValueError(f"Validation gave no score called {self._score!r}, only {sorted(scores)}.")
+        return scores[self._score]
+
+    def _cost(self, score: float) -> float:
+        """Lower is better, and NaN is the worst."""
+        return math.inf if math.isnan(score) else self._sign * score
+
+    def _remember(self, iteration: int, score: float) -> None:
+        self._history.append((iteration, score))
+        if self._path:
+            # As text, because JSON has no NaN.
+            stored = {"version": _FORMAT_VERSION, "scores": [[at, repr(value)] for at, value in self._history]}
+            with files.writing(self._path):
+                files.write_atomically(self._path, json.dumps(stored))
+
+
+class EarlyStopping(_ScoreHandler):
+    """Stops when `patience` validations in a row have not beaten the best `score` by more than `min_delta`."""
+
+    def __init__(self, score: str = "loss", *, patience: int = 5, min_delta: float = 0.0, mode: str = "min") -> None:
+        super().__init__(score, mode, "early_stopping")
+        check_count("patience", patience, minimum=1)
+        check_non_negative("min_delta", min_delta)
+        self._patience = patience
+        self._min_delta = min_delta
+
+    def begin(self, driver: ApplicationDriver) -> None:
+        super().begin(driver)
+        # Validations after the checkpoint will be run again.
+        self._history = [(iteration, score) for iteration, score in self._history if iteration <= driver.iteration]
+        if self._out_of_patience():
+            driver.request_stop()
+
+    def after_validation(self, message: IterationMessage, scores: Mapping[str, float]) -> None:
+        self._remember(message.current_iter, self._pick(scores))
+        if self._out_of_patience():
+            message.should_stop = f"{self._score} has not improved in {self._patience} validations"
+
+    def _out_of_patience(self) -> bool:
+        best, waited = math.inf, 0
+        for _, score in self._history:
+            best, waited = (self._cost(score), 0) if self._cost(score) < best - self._min_delta else (best, waited + 1)
+        return waited >= self._patience
+
+
+class BestCheckpoint(_ScoreHandler):
+    """Keeps the checkpoint with the best validation `score`, in the folder "best" of the driver's `model_dir`."""
+
+    def __init__(self, score: str = "loss", *, mode: str = "min") -> None:
+        super().__init__(score, mode, "best")
+
+    def begin(self, driver: ApplicationDriver) -> None:
+        if not driver.model_dir:
+            raise ValueError("BestCheckpoint needs a driver with a model_dir.")
+        super().begin(driver)
+        self._session = driver.session
+        self._checkpoints = Checkpoints(os.path.join(driver.model_dir, "best"), driver.scaffold, keep=1)
+        if self._checkpoints.newest() is None:
+            self._history = []
+        self._checkpoints.prepare_to_save(self._session)
+
+    def after_validation(self, message: IterationMessage, scores: Mapping[str, float]) -> None:
+        score = self._pick(scores)
+        best = min((self._cost(earlier) for _, earlier in self._history), default=math.inf)
+        if self._cost(score) < best and self._checkpoints.save(self._session, message.current_iter):
+            self._remember(message.current_iter, score)
+
+
+class ProgressHandler(Handler):
+    """Shows the iteration, the loss and the time left on a terminal. Elsewhere it is quiet."""
+
+    def begin(self, driver: ApplicationDriver) -> None:
+        self._bar = progress_bar(driver.iteration, driver.final_iter)
+
+    def after_iteration(self, message: IterationMessage) -> None:
+        shown: Any = message.output_for(CONSOLE)
+        if message.is_training and not self._bar.disable:
+            show_progress(self._bar, message.current_iter, [shown.get("loss")] if isinstance(shown, Mapping) else [])
+
+    def end(self, driver: ApplicationDriver) -> None:
+        self._bar.close()

@@ -1,0 +1,145 @@
+"""Hooks for the train loop, and the context that the loop gives them."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from tqdm import tqdm
+
+from trainlib import _tf
+from trainlib.arguments import check_count
+from trainlib.graphs import leaves
+from trainlib.runner import Runner
+from trainlib.sync import Replica
+from trainlib.train_op import Update, update_behind
+
+
+class StepContext(tf.train.SessionRunContext):
+    """A `SessionRunContext` with what trainlib's own hooks share.
+
+    Attributes:
+        step: The global step, as of the last finished step.
+        last_step: Where a `StopAtStepHook` will end the run, if there is one.
+        feeds: What the hooks called so far feed in this step.
+        riders: Extra fetches for a `RunTrainOpsHook`'s next run. Their values land in `rider_values`.
+        losses: The latest values of the ops that each `RunTrainOpsHook` runs.
+        already_applied: Updates of this iteration that happened before this worker rejoined.
+    """
+
+    def __init__(self, original_args: Any, runner: Runner) -> None:
+        super().__init__(original_args, runner.session)
+        self.runner = runner
+        self.step = 0
+        self.last_step: int | None = None
+        self.feeds: dict[Any, Any] = {}
+        self.riders: dict[_tf.Hook, list[_tf.Tensor]] = {}
+        self.rider_values: list[Any] = []
+        self.losses: dict[_tf.Hook, list[Any]] = {}
+        self.already_applied: collections.Counter[Replica] = collections.Counter()
+
+
+class RunTrainOpsHook(tf.train.SessionRunHook):
+    """Runs `train_ops` together, `train_steps` times, before each step of the loop.
+
+    Ops from `create_train_op` all take their gradients before any of them updates a variable. In `train` and
+    `gan_train` they get the feeds of any `FeedFnHook`, and of other hooks listed before this one.
+    """
+
+    def __init__(self, train_ops: Any, train_steps: int = 1) -> None:
+        check_count("train_steps", train_steps)
+        self._train_ops = leaves(train_ops)
+        self._train_steps = train_steps
+        self._updates: list[Update] = []
+
+    def begin(self) -> None:
+        self._updates = [update for update in map(update_behind, self._train_ops) if update is not None]
+
+    @property
+    def fetches(self) -> list[Any]:
+        """The ops that a step runs."""
+        return self._train_ops if self._train_steps else []
+
+    @property
+    def updates_per_step(self) -> collections.Counter[Replica]:
+        return collections.Counter({update.replica: self._train_steps for update in self._updates if update.replica})
+
+    def before_run(self, run_context: Any) -> None:
+        context = run_context
+        if not isinstance(context, StepContext):
+            context = StepContext(run_context.original_args, Runner(run_context.session, prepare=False))
+            context.feeds = run_context.original_args.feed_dict or {}
+        riders = context.riders.pop(self, [])
+        in_stages = len(self._updates) > 1 or any(update.replica for update in self._updates)
+        for _ in range(self._train_steps):
+            if in_stages:
+                context.losses[self], extras = self._run_in_stages(context, riders)
+            else:
+                values = context.runner.run(self._train_ops + riders, context.feeds)
+                context.losses[self], extras = values[: len(self._train_ops)], values[len(self._train_ops) :]
+            context.rider_values += extras
+            riders = []
+
+    def _run_in_stages(self, context: StepContext, riders: list[_tf.Tensor]) -> tuple[list[Any], list[Any]]:
+        due = []
+        for update in self._updates:
+            if update.replica and context.already_applied[update.replica] > 0:
+                context.already_applied[update.replica] -= 1
+            else:
+                due.append(update)
+        others = [op for op in self._train_ops if not any(op is update.train_op for update in self._updates)]
+        if len(due) == 1 and due[0].replica:
+            loss, extras, _ = due[0].replica.run(context.runner, [due[0].train_op, riders, others], context.feeds)
+            return [loss], extras
+        handovers, extras, _ = context.runner.run([[update.handover for update in due], riders, others], context.feeds)
+        # One at a time: two updates may share an optimizer, whose own counters would race.
+        for update, values in zip(due, handovers):
+            feeds = {**context.feeds, **dict(zip(update.handover, values))}
+            if update.replica:
+                update.replica.run(context.runner, [update.train_op], feeds)
+            else:
+                context.runner.run([update.train_op], feeds)
+        return [values[0] for values in handovers], extras
+
+
+def progress_bar(initial: int, total: int | None) -> tqdm:
+    """A bar on standard error, or a disabled one if that is no terminal."""
+    return tqdm(initial=initial, total=total, unit="step", disable=None, dynamic_ncols=True)
+
+
+def show_progress(bar: tqdm, step: int, losses: Sequence[Any]) -> None:
+    shown = [f"{np.mean(loss):.4g}" for loss in losses if np.asarray(loss).dtype.kind == "f"]
+    if shown:
+        bar.set_postfix_str(f"loss={', '.join(shown)}", refresh=False)
+    bar.update(step - bar.n)
+
+
+class ProgressHook(tf.train.SessionRunHook):
+    """Shows the step, the loss and the time left on a terminal. Elsewhere it is quiet.
+
+    Args:
+        last_step: The step at which the run ends. `train` takes it from the `StopAtStepHook`.
+    """
+
+    def __init__(self, last_step: int | None = None) -> None:
+        self._last_step = last_step
+        self._bar: tqdm | None = None
+
+    def before_run(self, run_context: Any) -> Any:
+        if self._bar is None:
+            last_step = self._last_step or getattr(run_context, "last_step", None)
+            self._bar = progress_bar(getattr(run_context, "step", 0), last_step)
+        # The train op runs anyway, so its value is free and uses up no input.
+        return None if self._bar.disable else tf.train.SessionRunArgs(run_context.original_args.fetches)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        if self._bar is not None and not self._bar.disable:
+            losses = leaves([run_values.results, getattr(run_context, "losses", [])])
+            show_progress(self._bar, getattr(run_context, "step", 0) or self._bar.n + 1, losses)
+
+    def end(self, session: _tf.Session) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None

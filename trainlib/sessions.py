@@ -1,0 +1,68 @@
+"""A session's life: initialise or restore, start the queue runners, and stop without waiting on them."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Iterator, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from trainlib import _tf
+from trainlib.files import readable_prefix
+
+PREEMPTED = (tf.errors.AbortedError, tf.errors.UnavailableError)
+END_OF_INPUT = (tf.errors.OutOfRangeError, StopIteration)
+RETRY_SECS = 0.25
+
+
+@contextlib.contextmanager
+def open_session(
+    scaffold: Any,
+    checkpoint: str | None,
+    *,
+    master: str = "",
+    is_chief: bool = True,
+    config: Any = None,
+    max_wait_secs: float = 7200,
+    closing_ops: Sequence[_tf.Operation] = (),
+) -> Iterator[tuple[_tf.Session, Any]]:
+    """Yield a ready session and its coordinator.
+
+    The chief restores `checkpoint`, or initialises the model, and runs `closing_ops` when it leaves. Other
+    workers wait for the chief. `scaffold` must be finalized.
+    """
+    manager = tf.train.SessionManager(
+        local_init_op=scaffold.local_init_op,
+        ready_op=scaffold.ready_op,
+        ready_for_local_init_op=scaffold.ready_for_local_init_op,
+        recovery_wait_secs=RETRY_SECS,
+        **_tf.local_init_arguments(scaffold),
+    )
+    if not is_chief:
+        session = manager.wait_for_session(master, config=config, max_wait_secs=max_wait_secs)
+    elif checkpoint is None:
+        session = manager.prepare_session(
+            master, scaffold.init_op, config=config, init_feed_dict=scaffold.init_feed_dict, init_fn=scaffold.init_fn
+        )
+    else:
+        with readable_prefix(checkpoint) as readable:
+            session = manager.prepare_session(
+                master, saver=scaffold.saver, checkpoint_filename_with_path=readable, config=config
+            )
+    coordinator = tf.train.Coordinator(clean_stop_exception_types=[])
+    try:
+        tf.train.start_queue_runners(sess=session, coord=coordinator)
+        yield session, coordinator
+    finally:
+        coordinator.request_stop()
+        if is_chief and closing_ops:
+            with contextlib.suppress(tf.errors.OpError):
+                session.run(list(closing_ops))
+        try:
+            # This raises what a thread raised, which is the cause of whatever the caller saw.
+            coordinator.join(stop_grace_period_secs=0.05 if closing_ops else 2, ignore_live_threads=True)
+        finally:
+            # Closing cancels a thread that is still inside an op, as the chief's gradient collector always is.
+            with contextlib.suppress(*PREEMPTED):
+                session.close()
+        coordinator.join(stop_grace_period_secs=2, ignore_live_threads=True)
