@@ -1,0 +1,120 @@
+"""The adapter that gives every graph-mode target the behaviour tier."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from trainspec.scenario import Optimizer, Scenario, Step
+from trainspec.target import Api
+from trainspec_fixtures import graph_models
+
+
+def make_optimizer(settings: Optimizer, rate: Any) -> Any:
+    makers: dict[str, Callable[[], Any]] = {
+        "sgd": lambda: tf.train.GradientDescentOptimizer(rate),
+        "momentum": lambda: tf.train.MomentumOptimizer(rate, settings.momentum),
+        "adam": lambda: tf.train.AdamOptimizer(rate, settings.beta1, settings.beta2, settings.epsilon),
+        "adagrad": lambda: tf.train.AdagradOptimizer(rate, settings.initial_accumulator),
+        "rmsprop": lambda: tf.train.RMSPropOptimizer(rate, settings.rho, epsilon=settings.epsilon),
+        "ftrl": lambda: tf.train.FtrlOptimizer(rate, initial_accumulator_value=settings.initial_accumulator),
+    }
+    return makers[settings.name]()
+
+
+class Recorder(tf.train.SessionRunHook):
+    """Records each step's number, the train op's value, and the variables afterwards."""
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self._state = [tf.train.get_or_create_global_step(), variables]
+        self.trace: list[Step] = []
+
+    def before_run(self, run_context: Any) -> Any:
+        return tf.train.SessionRunArgs(run_context.original_args.fetches)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        number, variables = run_context.session.run(self._state)
+        self.trace.append(Step(int(number), run_values.results, {name: np.array(v) for name, v in variables.items()}))
+
+
+class _Backstop(tf.train.SessionRunHook):
+    """Ends a run whose global step does not advance, which a `StopAtStepHook` would never do."""
+
+    def __init__(self, most_runs: int) -> None:
+        self._left = most_runs
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._left -= 1
+        if self._left <= 0:
+            run_context.request_stop()
+
+
+class GraphBridge:
+    """Runs a scenario through the target's own functions, and through stock TensorFlow where it has none."""
+
+    features = {"batch_norm", "embedding", "float64", "ftrl", "ref_variables", "schedule", "train_only"}
+
+    def __init__(self, namespace: Any) -> None:
+        self._api = Api(namespace)
+        self.dialect = getattr(namespace, "dialect", {})
+        offered = {
+            "clip_global_norm": "optimize_loss",
+            "clip_norm": "clip_gradient_norms",
+            "multipliers": "multiply_gradients" if "multiply_gradients" in self._api else "optimize_loss",
+            "optimize_loss": "optimize_loss",
+            "resume": "train",
+            "schedule_window": "create_learning_rate_decay_fn",
+        }
+        self.features = self.features | {feature for feature, name in offered.items() if name in self._api}
+
+    def run(self, scenario: Scenario, until_step: int, workdir: Any) -> list[Step]:
+        with tf.Graph().as_default():
+            loss, variables = graph_models.build(scenario.problem, scenario.dtype, not scenario.ref_variables)
+            train_op = self._train_op(scenario, loss, [variables[name] for name in scenario.train_only or ()] or None)
+            recorder = Recorder(variables)
+            hooks = [recorder, tf.train.StopAtStepHook(last_step=until_step), _Backstop(until_step + 2)]
+            if "train" in self._api:
+                self._api.train(train_op, str(workdir), hooks=hooks, save_summaries_steps=None)
+            else:
+                with tf.train.MonitoredSession(hooks=hooks) as session:
+                    while not session.should_stop():
+                        session.run(train_op)
+        return recorder.trace
+
+    def _train_op(self, scenario: Scenario, loss: Any, subset: list[Any] | None) -> Any:
+        api, step, decay = self._api, tf.train.get_global_step(), self._decay_fn(scenario)
+        optimizer_at = functools.partial(make_optimizer, scenario.optimizer)
+        if scenario.optimize_loss or scenario.clip_global_norm:
+            return api.optimize_loss(
+                loss,
+                step,
+                scenario.optimizer.rate,
+                optimizer_at,
+                gradient_multipliers={f"{name}:0": factor for name, factor in scenario.multipliers.items()} or None,
+                clip_gradients=api.clip_gradient_norms_fn(scenario.clip_norm)
+                if scenario.clip_norm
+                else scenario.clip_global_norm,
+                learning_rate_decay_fn=decay,
+                variables=subset,
+                summaries=[],
+            )
+
+        def transform(pairs: Any) -> Any:
+            pairs = api.multiply_gradients(pairs, dict(scenario.multipliers)) if scenario.multipliers else pairs
+            return api.clip_gradient_norms(pairs, scenario.clip_norm) if scenario.clip_norm else pairs
+
+        rate = decay(scenario.optimizer.rate, step) if decay else scenario.optimizer.rate
+        return api.create_train_op(loss, optimizer_at(rate), variables_to_train=subset, transform_grads_fn=transform)
+
+    def _decay_fn(self, scenario: Scenario) -> Any:
+        if scenario.schedule is None:
+            return None
+        kind, decay_steps, decay_rate, start, stop, floor, staircase = scenario.schedule
+        if "create_learning_rate_decay_fn" in self._api:
+            return self._api.create_learning_rate_decay_fn(
+                kind, decay_steps, decay_rate, start, stop or 1e9, floor, staircase
+            )
+        return lambda rate, step: getattr(tf.train, kind)(rate, step, decay_steps, decay_rate, staircase)

@@ -1,0 +1,44 @@
+"""The `trainspec` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from typing import Sequence
+
+from trainspec.errors import UsageError
+
+# Each names a module of trainspec.commands with add_arguments(parser) and main(arguments).
+_COMMANDS = [
+    "run",
+    "list",
+]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    split = words.index("--") if "--" in words else len(words)
+    parser = argparse.ArgumentParser(
+        prog="trainspec",
+        description="A conformance suite for training code.",
+        epilog="Exit status: 0 nothing unexpected, 1 a failure or a finding, 2 bad usage or bad input.",
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    modules = {name: importlib.import_module(f"trainspec.commands.{name}") for name in _COMMANDS}
+    for name, module in modules.items():
+        summary = (module.__doc__ or "").splitlines()[0]
+        module.add_arguments(subparsers.add_parser(name, help=summary, description=module.__doc__))
+    arguments = parser.parse_args(words[:split])
+    arguments.pytest_args = words[split + 1 :]
+    if arguments.pytest_args and arguments.command != "run":
+        parser.error("only `run` takes arguments after --")
+    try:
+        return int(modules[arguments.command].main(arguments))
+    except UsageError as error:
+        print(f"trainspec: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

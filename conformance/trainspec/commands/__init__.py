@@ -1,0 +1,1 @@
+"""One module for each subcommand. None imports a framework until it runs."""

@@ -1,0 +1,33 @@
+"""List the requirements."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+
+from trainspec.catalogue import catalogue
+from trainspec.requirement import LEVELS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--level", choices=LEVELS, help="list this level only")
+    parser.add_argument("--markdown", action="store_true", help="print the reference page")
+
+
+def markdown(level: str | None = None) -> str:
+    lines = ["# Requirements", "", "Written by `trainspec list --markdown`. Any adapter can be checked on the"]
+    lines += ["`behaviour` tier; the `api` tier needs graph-mode functions."]
+    for area, entries in itertools.groupby(catalogue().values(), key=lambda entry: entry.area):
+        lines += ["", f"## {area}", "", "| Id | Level | Tier | Statement |", "| --- | --- | --- | --- |"]
+        lines += [f"| {e.id} | {e.level} | {e.tier} | {e.statement} |" for e in entries if level in (None, e.level)]
+    return "\n".join(lines)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.markdown:
+        print(markdown(arguments.level))
+        return 0
+    for entry in catalogue().values():
+        if arguments.level in (None, entry.level):
+            print(f"{entry.id:<14}{entry.level:<8}{entry.statement}")
+    return 0

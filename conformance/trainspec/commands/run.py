@@ -1,0 +1,30 @@
+"""Run the suite on an implementation.
+
+Arguments after -- go to pytest, such as `-- -n 4` or `-- --case 'RESUME-*'`.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from trainspec.catalogue import SUITE
+from trainspec.options import add_run_options, as_pytest_options, check_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser.add_argument)
+
+
+def pytest_arguments() -> list[str]:
+    """What makes pytest run the installed suite, whatever project it is started in."""
+    settings = ["-c", str(SUITE / "pytest.ini"), "--rootdir", str(SUITE), "--confcutdir", str(SUITE)]
+    return [str(SUITE), *settings, "-p", "trainspec.plugin", "-p", "no:cacheprovider"]
+
+
+def main(arguments: argparse.Namespace) -> int:
+    import pytest
+
+    check_options(arguments)
+    parallel = ["-n", "auto", "-q", "--tb=short"]
+    status = pytest.main([*pytest_arguments(), *parallel, *as_pytest_options(arguments), *arguments.pytest_args])
+    return 2 if status == pytest.ExitCode.USAGE_ERROR else int(status) if status in (0, 2) else 1

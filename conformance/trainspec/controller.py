@@ -1,0 +1,151 @@
+"""The plugin's half in the process that reports: it judges each case, and gives the verdict."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Any, Iterator
+
+import pytest
+
+from trainspec import exchange
+from trainspec.catalogue import catalogue
+from trainspec.options import as_pytest_options, deviations_of, target_of
+from trainspec.outcomes import CRASHED, DEVIATION, ERRORED, FAILED, KINDS, NOT_RUN, PASSED, TIMEOUT, UNSUPPORTED
+from trainspec.results import CaseResult, Results
+
+
+class Controller:
+    def __init__(self, config: Any, folder: Path) -> None:
+        self._config = config
+        self._folder = folder
+        self._deviations = deviations_of(config.option)
+        self._collection: dict[str, Any] = {}
+        self._cases: dict[str, CaseResult] = {}
+        self._ran_other_tests = False
+        self._closing_lines: list[str] = []
+        self.results = Results(target_of(config.option), config.option.trainspec_device or "cpu")
+
+    def _collected(self) -> dict[str, Any]:
+        self._collection = self._collection or exchange.read(self._folder, exchange.COLLECTION) or {}
+        return self._collection or {"cases": {}, "versions": {}, "unsupported": []}
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        node.workerinput["trainspec_exchange"] = str(self._folder)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: Any) -> None:
+        worker = node.gateway.id
+        if error and exchange.loading_marker(self._folder, worker).exists():
+            how = "hangs" if exchange.stack_dump(self._folder, worker).read_text() else "crashes its process"
+            exchange.post(self._folder, exchange.LOAD_ERROR, f"The target {self.results.target} {how} on import.")
+            raise pytest.exit.Exception("the target would not load", returncode=2)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self, report: Any) -> None:
+        stacks = exchange.stack_dump(self._folder, report.node.gateway.id).read_text()
+        message = f"The time limit ran out. {stacks[:4000]}" if stacks else "The process crashed."
+        report.longrepr = message
+        report.trainspec_failure = {"kind": TIMEOUT if stacks else CRASHED, "message": message, "divergence": None}
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_logreport(self, report: Any) -> Iterator[None]:
+        """Judge a report before pytest counts or prints it."""
+        case = self._collected()["cases"].get(report.nodeid)
+        self._ran_other_tests |= case is None
+        if case:
+            report.user_properties = [("requirement", case[0]), ("level", catalogue()[case[0]].level)]
+            if report.when == "call" or not report.passed:
+                result = self._judge(report, *case)
+                earlier = self._cases.get(report.nodeid)
+                if earlier is None or earlier.outcome not in (FAILED, ERRORED):
+                    self._cases[report.nodeid] = result
+        yield
+
+    def _judge(self, report: Any, requirement: str, case: str) -> CaseResult:
+        if report.skipped:
+            why = str(report.longrepr[2] if isinstance(report.longrepr, tuple) else "").replace("Skipped: ", "", 1)
+            outcome = UNSUPPORTED if why.startswith(UNSUPPORTED) else NOT_RUN
+            return CaseResult(requirement, case, outcome, message=why.partition(": ")[2] or why)
+        result = CaseResult(requirement, case, PASSED)
+        if report.failed:
+            failure = getattr(report, "trainspec_failure", {"kind": ERRORED, "message": str(report.longrepr)})
+            result = CaseResult(requirement, case, KINDS[failure["kind"]], **failure)
+        listed = [d for d in self._applicable_deviations() if d.covers(requirement, case)]
+        expected = next((d for d in listed if d.expects(result.kind, result.message)), None)
+        if expected:
+            result.outcome, result.reason = DEVIATION, expected.reason
+            report.outcome, report.wasxfail = "skipped", expected.reason
+        elif listed and report.passed:
+            result.outcome = report.outcome = FAILED
+            result.message = report.longrepr = (
+                f"It passes, but is listed as the deviation {listed[0]}. Remove that entry."
+            )
+        elif listed:
+            wanted = listed[0].kind + (f" matching {listed[0].match!r}" if listed[0].match else "")
+            result.message = (
+                f"The deviation {listed[0]} expects the kind {wanted}, but this is {result.kind}: {result.message}"
+            )
+        if result.outcome != PASSED:
+            result.rerun = self._rerun_command(f"{requirement}[{case}]" if case else requirement)
+        if report.failed:
+            statement = catalogue()[requirement].statement
+            report.sections.insert(0, (requirement, f"{statement}\n{result.message[:600]}\nRerun: {result.rerun}"))
+        return result
+
+    def _applicable_deviations(self) -> list[Any]:
+        return [deviation for deviation in self._deviations if deviation.holds_for(self._collected()["versions"])]
+
+    def _rerun_command(self, case: str) -> str:
+        options = as_pytest_options(self._config.option, ("target", "device", "deviations"))
+        return " ".join(map(shlex.quote, ["trainspec", "run", *options, "--", "--case", case]))
+
+    def _stale_deviations(self) -> Iterator[str]:
+        collected = self._collected()["cases"]
+        # Naming one case by pytest's node id hides the others from collection.
+        if any("::" in argument for argument in self._config.args):
+            return
+        for deviation in self._applicable_deviations():
+            nodes = [node for node, case in collected.items() if deviation.covers(*case)]
+            known = any(requirement == deviation.requirement for requirement, _ in collected.values())
+            absent = [node in self._cases and self._cases[node].outcome == UNSUPPORTED for node in nodes]
+            if (known and all(absent)) or deviation.requirement in self._collected()["unsupported"]:
+                yield f"The deviation {deviation} matches no case that the target supports. Remove or correct it."
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: Any) -> None:
+        load_error = exchange.read(self._folder, exchange.LOAD_ERROR)
+        if load_error:
+            self._closing_lines, session.exitstatus = [f"trainspec: {load_error}"], 2
+            return
+        if self._config.option.collectonly or (self._ran_other_tests and not self._cases):
+            return
+        results = self.results
+        results.versions = self._collected()["versions"]
+        absent = [
+            CaseResult(id, "", UNSUPPORTED, message="needs graph-mode functions")
+            for id in self._collected()["unsupported"]
+        ]
+        results.cases = sorted([*self._cases.values(), *absent], key=lambda case: (case.requirement, case.case))
+        for entry in (catalogue()[case.requirement] for case in results.cases):
+            results.requirements[entry.id] = {"level": entry.level, "statement": entry.statement}
+        results.problems = list(self._stale_deviations())
+        if not results.checked_anything:
+            results.problems.append("Nothing was checked: no selected case is one that the target supports.")
+        elif results.ok and session.exitstatus != 0:
+            results.problems.append("The run was cut short, or a test outside the suite failed.")
+        if not results.ok and session.exitstatus in (0, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = 1
+        self._write_files()
+        not_run = sorted({f"Not run: {case.message}" for case in results.cases if case.outcome == NOT_RUN})
+        self._closing_lines = [*not_run, *results.problems, results.verdict()]
+
+    def _write_files(self) -> None:
+        if self._config.option.trainspec_json:
+            self.results.write(Path(self._config.option.trainspec_json))
+
+    def pytest_unconfigure(self) -> None:
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        for line in self._closing_lines if terminal else ():
+            terminal.write_line(line)

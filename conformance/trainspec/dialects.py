@@ -1,0 +1,38 @@
+"""Legitimate differences between frameworks. The oracle has a formula for each."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, Iterator, Mapping
+
+# The first value of each is the default, and is TensorFlow 1's.
+DIALECTS: dict[str, tuple[Any, ...]] = {
+    "rmsprop_initial_accumulator": (1.0, 0.0),
+    # sqrt(accumulator + epsilon), or sqrt(accumulator) + epsilon.
+    "rmsprop_epsilon": ("inside", "outside"),
+    # Whether epsilon is added before or after the second moment's bias is corrected.
+    "adam_epsilon": ("before_correction", "after_correction"),
+    # Whether the velocity sums gradients, or gradients times the rate. It shows when the rate changes.
+    "momentum_folds_rate": (False, True),
+    # Whether momentum, RMSProp and Ftrl step only the embedding rows that the batch looked up, or all of them.
+    "sparse_updates": ("looked_up_rows", "all_rows"),
+    # Which variance goes into the moving average.
+    "batch_norm_variance": ("biased", "unbiased"),
+    # Whether a batch norm layer with no trained variable goes on using and updating batch statistics.
+    "frozen_batch_norm": ("trains_statistics", "freezes_statistics"),
+    # Added to the probability inside the log loss, which caps the loss at saturation.
+    "log_loss_epsilon": (0.0, 1e-7),
+    # Added to the norm that clipping divides by.
+    "clip_epsilon": (0.0, 1e-6),
+}
+
+
+def complete(declared: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: declared.get(name, values[0]) for name, values in DIALECTS.items()}
+
+
+def changes_to(dialect: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Every change of one entry, then of two, then of three."""
+    others = [(name, value) for name, values in DIALECTS.items() for value in values if value != dialect[name]]
+    for count in (1, 2, 3):
+        yield from map(dict, itertools.combinations(others, count))

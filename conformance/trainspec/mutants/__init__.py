@@ -1,0 +1,1 @@
+"""Deliberately wrong versions of trainlib, which the suite must catch."""

@@ -1,0 +1,56 @@
+"""The options that `trainspec run` and the pytest plugin share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any, Callable
+
+from trainspec.deviations import Deviation, load_deviations
+from trainspec.errors import UsageError
+from trainspec.loading import BUILT_IN, DEFAULT_TARGET, check_exists
+from trainspec.requirement import LEVELS
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "target": {
+        "metavar": "T",
+        "help": f"{', '.join(BUILT_IN)}, a module or a .py file, with an optional :attribute",
+    },
+    "level": {"choices": LEVELS, "help": "core, or safety, which includes core (the default)"},
+    "device": {"choices": ["cpu", "gpu"], "help": "where the behaviour tier runs (default cpu)"},
+    "deviations": {"metavar": "F", "help": "a file of known deviations, in place of a built-in target's own"},
+    "json": {"metavar": "F", "help": "write the results here"},
+    "html": {"metavar": "F", "help": "write a report here"},
+}
+
+
+def add_run_options(add: Callable[..., Any]) -> None:
+    for name, settings in _OPTIONS.items():
+        add(f"--{name}", dest=f"trainspec_{name}", **settings)
+
+
+def as_pytest_options(options: argparse.Namespace, names: tuple[str, ...] = tuple(_OPTIONS)) -> list[str]:
+    values = {name: getattr(options, f"trainspec_{name}") for name in names}
+    return [f"--{name}={value}" for name, value in values.items() if value is not None]
+
+
+def target_of(options: argparse.Namespace) -> str:
+    return DEFAULT_TARGET if options.trainspec_target is None else str(options.trainspec_target)
+
+
+def deviations_of(options: argparse.Namespace) -> list[Deviation]:
+    if options.trainspec_deviations is not None:
+        return load_deviations(Path(options.trainspec_deviations))
+    built_in = Path(__file__).with_name("targets") / f"{target_of(options)}.toml"
+    return load_deviations(built_in) if target_of(options) in BUILT_IN and built_in.exists() else []
+
+
+def check_options(options: argparse.Namespace) -> None:
+    """Raise `UsageError` for whatever can be known to be wrong before the run."""
+    check_exists(target_of(options))
+    deviations_of(options)
+    for output in filter(None, [options.trainspec_json, options.trainspec_html]):
+        folder = next(parent for parent in Path(output).absolute().parents if parent.exists())
+        if Path(output).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise UsageError(f"Cannot write {output}: it is a folder, or {folder} is not a writable folder.")

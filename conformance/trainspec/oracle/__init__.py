@@ -1,0 +1,1 @@
+"""What training should compute, in float64 NumPy. It shares no code with any implementation."""

@@ -1,0 +1,127 @@
+"""What the behaviour tier asks of an adapter, and what it gets back."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Mapping, NamedTuple
+
+from trainspec_fixtures.problems import BatchNorm, Embedding, Problem
+
+# Every adapter handles float32 dense layers under SGD, momentum, Adam, Adagrad and RMSProp. The rest is optional.
+FEATURES = {
+    "batch_norm": "BatchNorm layers",
+    "clip_global_norm": "Scenario.clip_global_norm",
+    "clip_norm": "Scenario.clip_norm",
+    "embedding": "Embedding layers, and the sequence loss",
+    "float64": "a Scenario.dtype of float64",
+    "ftrl": "the Ftrl optimizer",
+    "multipliers": "Scenario.multipliers",
+    "optimize_loss": "building the step with optimize_loss (graph targets)",
+    "ref_variables": "TensorFlow 1's ref variables (graph targets)",
+    "resume": "going on from what an earlier run left in workdir",
+    "schedule": "Scenario.schedule, without start, stop and floor",
+    "schedule_window": "a schedule's start, stop and floor",
+    "train_only": "Scenario.train_only",
+}
+OPTIMIZERS = ("sgd", "momentum", "adam", "adagrad", "rmsprop", "ftrl")
+
+
+class Optimizer(NamedTuple):
+    """An optimizer by name, with its settings. The defaults are exact in float32.
+
+    Attributes:
+        momentum: For "momentum" alone.
+        beta1: For "adam", as is `beta2`.
+        rho: The decay of "rmsprop"'s accumulator.
+        epsilon: For "adam" and "rmsprop". It is large, so that where it goes matters. "adagrad" has none.
+        initial_accumulator: For "adagrad" and "ftrl".
+    """
+
+    name: str = "sgd"
+    rate: float = 0.125
+    momentum: float = 0.75
+    beta1: float = 0.75
+    beta2: float = 0.9375
+    rho: float = 0.875
+    epsilon: float = 2.0**-10
+    initial_accumulator: float = 0.125
+
+
+class Schedule(NamedTuple):
+    """The arguments of `create_learning_rate_decay_fn`. Step n's rate is that at n - 1 finished steps."""
+
+    kind: str = "exponential_decay"
+    decay_steps: int = 4
+    decay_rate: float = 0.75
+    start: int = 0
+    stop: int | None = None
+    floor: float | None = None
+    staircase: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    """One training run. Gradients are multiplied first, then clipped, then applied.
+
+    Attributes:
+        multipliers: Factors on gradients, by variable name.
+        clip_norm: The largest norm of each gradient on its own.
+        clip_global_norm: The largest norm of all the trained variables' gradients together.
+        train_only: The names of the variables to train; None for all.
+        device: "cpu" or "gpu".
+    """
+
+    problem: Problem
+    optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
+    dtype: str = "float32"
+    schedule: Schedule | None = None
+    multipliers: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    clip_norm: float | None = None
+    clip_global_norm: float | None = None
+    train_only: tuple[str, ...] | None = None
+    ref_variables: bool = False
+    optimize_loss: bool = False
+    device: str = "cpu"
+
+    def but(self, **changes: Any) -> Scenario:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def trained(self) -> list[str]:
+        return self.problem.trainable if self.train_only is None else list(self.train_only)
+
+    @property
+    def features(self) -> set[str]:
+        """The optional features that this run needs."""
+        schedule = self.schedule
+        needs = {
+            "batch_norm": any(isinstance(layer, BatchNorm) for layer in self.problem.layers),
+            "clip_global_norm": self.clip_global_norm,
+            "clip_norm": self.clip_norm,
+            "embedding": any(isinstance(layer, Embedding) for layer in self.problem.layers),
+            "float64": self.dtype == "float64",
+            "ftrl": self.optimizer.name == "ftrl",
+            "multipliers": self.multipliers,
+            "optimize_loss": self.optimize_loss,
+            "ref_variables": self.ref_variables,
+            "schedule": schedule,
+            "schedule_window": schedule and (schedule.start or schedule.stop or schedule.floor),
+            "train_only": self.train_only,
+        }
+        return {feature for feature, needed in needs.items() if needed}
+
+
+class Step(NamedTuple):
+    """One finished step.
+
+    Attributes:
+        number: Counts from 1, across resumes.
+        loss: From before the update.
+        variables: Arrays from after it, by name, moving statistics included.
+        device: Where the update ran, "cpu" or "gpu". A run on the GPU must say so.
+    """
+
+    number: int
+    loss: float
+    variables: Mapping[str, Any]
+    device: str = "cpu"

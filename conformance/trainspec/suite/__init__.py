@@ -1,0 +1,1 @@
+"""The requirements, each beside its test."""

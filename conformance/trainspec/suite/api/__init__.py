@@ -1,0 +1,1 @@
+"""Requirements on graph-mode functions, called directly."""

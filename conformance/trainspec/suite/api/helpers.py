@@ -1,0 +1,118 @@
+"""Small tools for the API tier."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+import warnings
+from typing import Any, Callable, Iterator
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+# For `train`, when nothing is to be written.
+NO_FILES: dict[str, Any] = {"logdir": None, "save_checkpoint_secs": None, "save_summaries_steps": None}
+
+
+def variable(name: str, value: Any, resource: bool = True, trainable: bool = True, dtype: Any = np.float32) -> Any:
+    return tf.get_variable(name, initializer=np.array(value, dtype), use_resource=resource, trainable=trainable)
+
+
+def sgd(rate: Any = 1.0) -> Any:
+    return tf.train.GradientDescentOptimizer(rate)
+
+
+def stop_at(step: int) -> Any:
+    return tf.train.StopAtStepHook(last_step=step)
+
+
+def initialized_session(config: Any = None) -> Any:
+    session = tf.Session(config=config)
+    session.run(tf.global_variables_initializer())
+    if tf.local_variables():
+        session.run(tf.local_variables_initializer())
+    return session
+
+
+def state_of(session: Any) -> dict[str, Any]:
+    """A copy of every global variable, by name."""
+    return {name: np.array(value) for name, value in session.run({v.op.name: v for v in tf.global_variables()}).items()}
+
+
+def stored_in(path: Any) -> dict[str, Any]:
+    """Every value in a checkpoint, or in a directory's latest one."""
+    prefix = tf.train.latest_checkpoint(str(path)) if os.path.isdir(path) else str(path)
+    assert prefix, f"{path} holds no checkpoint."
+    reader = tf.train.NewCheckpointReader(prefix)
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def summaries_in(directory: Any) -> dict[str, dict[int, float]]:
+    """The values in a directory's event files, by tag and step. A histogram gives its sum."""
+    found: dict[str, dict[int, float]] = {}
+    for name in sorted(os.listdir(directory)) if os.path.isdir(directory) else ():
+        for event in tf.train.summary_iterator(os.path.join(directory, name)) if "tfevents" in name else ():
+            for tag, value in summary_values(event.summary).items():
+                found.setdefault(tag, {})[event.step] = value
+    return found
+
+
+def summary_values(summary: Any) -> dict[str, float]:
+    """A `Summary`, parsed or not, by tag. A histogram gives its sum."""
+    summary = tf.Summary.FromString(summary) if isinstance(summary, bytes) else summary
+    return {value.tag: value.histo.sum if value.HasField("histo") else value.simple_value for value in summary.value}
+
+
+def pause(seconds: float = 0.05) -> Any:
+    """An op that takes its time. Putting it on one side of a race makes the other side win, if it is allowed to."""
+    return tf.py_func(lambda: time.sleep(seconds), [], [])
+
+
+@contextlib.contextmanager
+def caught_warnings() -> Iterator[list[str]]:
+    """Collect warnings of either kind, Python's or a logger's. The list is complete when the block ends."""
+    messages: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if "deprecated" not in record.getMessage():
+                messages.append(record.getMessage())
+
+    collector, loggers = Collector(logging.WARNING), [logging.getLogger(), logging.getLogger("tensorflow")]
+    with warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as stack:
+        warnings.simplefilter("always")
+        for logger in loggers:
+            logger.addHandler(collector)
+            stack.callback(logger.removeHandler, collector)
+        yield messages
+    noise = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ResourceWarning)
+    messages += [str(warning.message) for warning in caught if not issubclass(warning.category, noise)]
+
+
+class EveryStep(tf.train.SessionRunHook):
+    """Fetches `fetches` with every step into `results`, and then calls `action(run_context)`."""
+
+    def __init__(self, fetches: Any = None, action: Callable[[Any], Any] | None = None) -> None:
+        self._fetches = fetches
+        self._action = action
+        self.results: list[Any] = []
+
+    def before_run(self, run_context: Any) -> Any:
+        return None if self._fetches is None else tf.train.SessionRunArgs(self._fetches)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self.results.append(run_values.results)
+        if self._action:
+            self._action(run_context)
+
+
+class FinalState(tf.train.SessionRunHook):
+    """Holds every global variable in `values`, as the run ends."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+
+    def end(self, session: Any) -> None:
+        self.values = state_of(session)

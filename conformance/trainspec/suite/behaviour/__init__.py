@@ -1,0 +1,1 @@
+"""Framework-neutral requirements: a scenario in, a trace out."""

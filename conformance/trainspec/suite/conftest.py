@@ -1,0 +1,3 @@
+from trainspec.suite.fixtures import checker, implementation, target
+
+__all__ = ["checker", "implementation", "target"]

@@ -1,0 +1,26 @@
+"""The fixtures of both tiers. Override `implementation` to check something else than the --target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pytest
+
+from trainspec.checker import Checker
+from trainspec.loading import DEFAULT_TARGET, load_target
+from trainspec.target import Target
+
+
+@pytest.fixture
+def implementation(pytestconfig: Any) -> Any:
+    return load_target(pytestconfig.getoption("trainspec_target", None) or DEFAULT_TARGET)
+
+
+@pytest.fixture
+def target(implementation: Any) -> Target:
+    return implementation if isinstance(implementation, Target) else Target(implementation, repr(implementation))
+
+
+@pytest.fixture
+def checker(target: Target, pytestconfig: Any) -> Checker:
+    return Checker(target, pytestconfig.getoption("trainspec_device", None) or "cpu")

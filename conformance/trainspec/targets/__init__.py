@@ -1,0 +1,1 @@
+"""The built-in targets, each with its known deviations."""

@@ -1,0 +1,12 @@
+"""tf-slim, from PyPI. Its training functions are spread over three modules."""
+
+from tf_slim.layers.optimizers import OPTIMIZER_CLS_NAMES, OPTIMIZER_SUMMARIES, adaptive_clipping_fn, optimize_loss
+from tf_slim.ops.variables import assign_from_checkpoint_fn
+from tf_slim.training.training import (
+    add_gradients_summaries,
+    clip_gradient_norms,
+    clip_gradient_norms_fn,
+    create_train_op,
+    multiply_gradients,
+    train,
+)

@@ -1,0 +1,3 @@
+"""This project's own implementation."""
+
+from trainlib import *  # noqa: F403

@@ -1,0 +1,27 @@
+"""How far a correct implementation may be from the oracle. Never widen one of these to get a pass."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Tolerance(NamedTuple):
+    """An entry agrees if it is within `absolute + relative * s`, where s is its array's largest magnitude.
+
+    The array sets the scale, because an entry that passes through zero keeps the rounding error of its past.
+    """
+
+    relative: float
+    absolute: float
+
+
+TOLERANCES = {
+    # Rounding of 6e-8 an operation builds up: 300-step losses differ by up to 2e-4 between TensorFlow versions.
+    "float32": Tolerance(relative=5e-4, absolute=1e-6),
+    # The arithmetic agrees to 1e-15, but frameworks hold rates and Adam's powers in float32 even for float64
+    # models, which puts an error of some 1e-7 on each update.
+    "float64": Tolerance(relative=2e-6, absolute=1e-9),
+}
+EXACT = Tolerance(0.0, 0.0)
+# One value from a few float32 operations, such as a decayed rate or a single update.
+ONE_STEP = Tolerance(relative=1e-5, absolute=1e-12)

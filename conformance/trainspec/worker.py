@@ -1,0 +1,131 @@
+"""The plugin's half in a process that runs cases: it loads the target, selects cases and limits their time."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import fnmatch
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any, Generator, Iterator
+
+import pytest
+
+from trainspec import exchange
+from trainspec.catalogue import SUITE, Requirement, catalogue
+from trainspec.errors import UsageError
+from trainspec.loading import load_target
+from trainspec.options import target_of
+from trainspec.outcomes import ERRORED, FAILED
+from trainspec.requirement import CORE
+
+_FRAMEWORKS = ("numpy", "tensorflow", "keras", "torch", "tf_slim", "tensorflow_gan", "niftynet")
+
+
+def case_of(item: Any) -> tuple[str, str] | None:
+    """The requirement's id and the case's name, for a test that checks a requirement."""
+    requirement = getattr(getattr(item, "function", None), "requirement_id", None)
+    return (requirement, item.callspec.id if hasattr(item, "callspec") else "") if requirement else None
+
+
+class Worker:
+    def __init__(self, config: Any, folder: Path, default_time_limit: float) -> None:
+        self._options = config.option
+        self._folder = folder
+        self._name = getattr(config, "workerinput", {}).get("workerid", "")
+        self._default_time_limit = default_time_limit
+        # Without xdist nobody is left to report a time limit, so the stacks go to the terminal.
+        self._stacks = exchange.stack_dump(folder, self._name).open("w") if self._name else open(os.dup(2), "w")  # noqa: SIM115
+        config.add_cleanup(self._stacks.close)
+        self._target: Any = None
+
+    @contextlib.contextmanager
+    def _time_limit(self, seconds: float) -> Iterator[None]:
+        # This ends the process even if the target holds the interpreter's lock. xdist then starts another.
+        faulthandler.dump_traceback_later(seconds, exit=True, file=self._stacks)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        marker = exchange.loading_marker(self._folder, self._name)
+        marker.touch()
+        try:
+            # Importing a framework takes its time, however short the cases' limit is.
+            with self._time_limit(max(self._options.trainspec_time_limit or self._default_time_limit, 30)):
+                self._target = load_target(target_of(self._options))
+        except UsageError as error:
+            exchange.post(self._folder, exchange.LOAD_ERROR, str(error))
+        marker.unlink()
+
+    def _selected(self, entry: Requirement, case: str | None = None) -> bool:
+        if self._options.trainspec_level == CORE and entry.level != CORE:
+            return False
+        for pattern in self._options.trainspec_cases:
+            id_pattern, bracket, rest = pattern.partition("[")
+            case_matches = case is None or not bracket or case == rest[:-1] or fnmatch.fnmatchcase(case, rest[:-1])
+            if fnmatch.fnmatchcase(entry.id, id_pattern) and case_matches:
+                return True
+        return not self._options.trainspec_cases
+
+    def _supported(self, entry: Requirement) -> bool:
+        return entry.tier != "api" or self._target.is_api
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        if self._target is None:
+            return True
+        path = collection_path.resolve()
+        if path.is_dir() and SUITE not in path.parents:
+            return None
+        if SUITE not in path.parents:
+            # A run that names a target or a case is about the suite alone, not about the tests of the harness.
+            return True if self._options.trainspec_target or self._options.trainspec_cases else None
+        wanted = [entry.path for entry in catalogue().values() if self._selected(entry) and self._supported(entry)]
+        return None if any(path == file or path in file.parents for file in wanted) else True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, config: Any, items: list[Any]) -> None:
+        if self._target is None:
+            items.clear()
+            return
+        cases = {item.nodeid: case for item, case in zip(items, map(case_of, items)) if case}
+        loaded = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in _FRAMEWORKS}
+        collection = {
+            "cases": cases,
+            "versions": {"python": platform.python_version(), **{name: v for name, v in loaded.items() if v}},
+            "unsupported": [e.id for e in catalogue().values() if self._selected(e) and not self._supported(e)],
+        }
+        exchange.post(self._folder, exchange.COLLECTION, collection)
+        dropped = {node for node, (id, case) in cases.items() if not self._selected(catalogue()[id], case)}
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in dropped])
+        items[:] = [item for item in items if item.nodeid not in dropped]
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: Any) -> Iterator[None]:
+        if case_of(item) is None:
+            yield
+            return
+        with self._time_limit(
+            self._options.trainspec_time_limit or item.function.time_limit or self._default_time_limit
+        ):
+            yield
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
+        outcome = yield
+        report = outcome.get_result()
+        if report.failed and call.excinfo:
+            error = call.excinfo.value
+            divergence = getattr(error, "divergence", None)
+            checked = isinstance(error, (AssertionError, pytest.fail.Exception))
+            notes = getattr(error, "__notes__", [])
+            # An attribute of the report, which xdist carries to the controller.
+            report.trainspec_failure = {
+                "kind": FAILED if checked else ERRORED,
+                "message": "\n".join([str(error) if checked else f"{type(error).__name__}: {error}", *notes])[:4000],
+                "divergence": divergence and divergence._asdict(),
+            }
