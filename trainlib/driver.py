@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import warnings
 from typing import Any, Iterable, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
@@ -13,6 +14,7 @@ from trainlib import _tf
 from trainlib.arguments import as_path, check_count, graph_mode_only
 from trainlib.checkpoints import Checkpoints, step_of
 from trainlib.events import EventLog
+from trainlib.graphs import ancestors, leaves
 from trainlib.iteration import (
     NETWORK_OUTPUT,
     TF_SUMMARIES,
@@ -114,15 +116,17 @@ class ApplicationDriver:
         self._messages = IterationMessageGenerator(initial_iter, final_iter, validation_every_n, validation_max_iter)
         self._save_every_n = save_every_n
         self._tensorboard_every_n = tensorboard_every_n
-        self._handlers = list(handlers)
+        self.handlers = list(handlers)
         self._coordinator = coordinator or tf.train.Coordinator()
         self._config = config
         self._stop_requested = False
+        self._harmless: set[_tf.Operation] = set()
         self._logs: dict[str, EventLog] = {}
         self._checkpoints: Checkpoints | None = None
 
     def run_vars(self, session: _tf.Session, message: IterationMessage) -> None:
         """Run one iteration, and put its values in `message.current_iter_output`."""
+        train_op: Any = []
         try:
             self.application.set_iteration_update(message)
             fetches = {key: value for key, value in self.application.outputs.items() if value is not None}
@@ -130,10 +134,15 @@ class ApplicationDriver:
                 message.is_training and not is_due(message.current_iter, self._tensorboard_every_n)
             ):
                 fetches.pop(TF_SUMMARIES, None)
-            if message.is_training and self.application.train_op is not None:
-                fetches["gradients"] = self.application.train_op
-            message.current_iter_output = session.run(
-                {**fetches, **message.ops_to_run}, message.data_feed_dict, message.run_options, message.run_metadata
+            fetches.update(message.ops_to_run)
+            if self.application.train_op is not None:
+                if message.is_training:
+                    # Beside the fetches, not among them, where one of the application's keys could replace it.
+                    train_op = self.application.train_op
+                else:
+                    self._refuse_training(session, fetches, message.phase)
+            _, message.current_iter_output = session.run(
+                (train_op, fetches), message.data_feed_dict, message.run_options, message.run_metadata
             )
         finally:
             message.ops_to_run, message.data_feed_dict = {}, {}
@@ -146,38 +155,32 @@ class ApplicationDriver:
             if self._checkpoints:
                 self._checkpoints.prepare_to_save(self.session)
             self._save()
-            self._stop_requested = False
-            for handler in self._handlers:
+            for handler in self.handlers:
                 handler.begin(self)
-            with contextlib.suppress(*END_OF_INPUT):
-                while self.iteration < self.final_iter:
-                    if self._stop_requested or signals or threads.should_stop() or self._coordinator.should_stop():
-                        break
-                    if self._train_and_validate():
-                        self.request_stop()
-                    if is_due(self.iteration, self._save_every_n):
-                        self._save()
+            while self.iteration < self.final_iter and not (signals or self._should_stop(threads)):
+                self._train_and_validate()
+                if is_due(self.iteration, self._save_every_n):
+                    self._save()
             self._save()
             if not signals:
-                for handler in self._handlers:
+                for handler in self.handlers:
                     handler.end(self)
         return self.iteration
 
     @graph_mode_only
     def infer(self) -> bool:
         """Run inference from the newest checkpoint. Return whether it finished, rather than being stopped."""
-        with self._open(need_checkpoint=bool(self.model_dir)) as threads, contextlib.suppress(*END_OF_INPUT):
-            for message in IterationMessageGenerator(is_training_action=False)():
-                if threads.should_stop() or self._coordinator.should_stop():
-                    return False
-                if not self._run(message):
-                    break
-                if message.should_stop:
-                    return False
-        return True
+        messages = IterationMessageGenerator(is_training_action=False)()
+        with self._open(need_checkpoint=bool(self.model_dir)) as threads:
+            while not self._should_stop(threads):
+                message = next(messages)
+                if not (self._run(message) and self.application.interpret_output(message.output_for(NETWORK_OUTPUT))):
+                    return True
+                self._heed(message)
+        return False
 
     def request_stop(self) -> None:
-        """End the current training loop before its next iteration."""
+        """End the current loop before its next training or inference iteration."""
         self._stop_requested = True
 
     def event_log(self, folder: str) -> EventLog | None:
@@ -195,37 +198,68 @@ class ApplicationDriver:
         if checkpoint is None and need_checkpoint:
             raise FileNotFoundError(f"{self.model_dir} holds no checkpoint to run inference from.")
         self.iteration = self._initial_iter if checkpoint is None else step_of(checkpoint)
-        self._resumed_at, self._logs = self.iteration, {}
+        self._resumed_at, self._logs, self._stop_requested = self.iteration, {}, False
         with open_session(self.scaffold, checkpoint, config=self._config) as (self.session, threads):
             try:
                 yield threads
             finally:
                 self._flush()
 
-    def _train_and_validate(self) -> bool:
-        """One training iteration and any validation that is due. Return whether to stop."""
-        scores = MeanScores()
-        for message in self._messages.messages_at(self.iteration + 1):
-            self._run(message)
-            for handler in self._handlers:
-                handler.after_iteration(message)
-            if message.should_stop:
-                return True
-            if message.is_validation:
-                scores.add(message)
-        if message.is_validation:
-            for handler in self._handlers:
-                handler.after_validation(message, scores.means())
+    def _should_stop(self, threads: Any) -> bool:
+        return bool(self._stop_requested or threads.should_stop() or self._coordinator.should_stop())
+
+    def _heed(self, message: IterationMessage) -> bool:
+        """Whether the message asks for a stop, which is then passed on."""
+        if message.should_stop:
+            logger.info("Stopping after iteration %d: %s", message.current_iter, message.should_stop)
+            self.request_stop()
         return bool(message.should_stop)
 
+    def _train_and_validate(self) -> None:
+        """One training iteration, and any validation that is due."""
+        scores, validated = MeanScores(), None
+        for message in self._messages.messages_at(self.iteration + 1):
+            if not self._run(message):
+                # The end of validation's input ends the round only: training is the same with and without it.
+                if message.is_training:
+                    self.request_stop()
+                elif validated is None:
+                    warnings.warn("Validation is skipped: its input has ended. Make that input repeat.", stacklevel=2)
+                break
+            self.application.interpret_output(message.output_for(NETWORK_OUTPUT))
+            for handler in self.handlers:
+                handler.after_iteration(message)
+            if self._heed(message):
+                return
+            if message.is_validation:
+                scores.add(message)
+                validated = message
+        if validated is not None:
+            for handler in self.handlers:
+                handler.after_validation(validated, scores.means())
+            self._heed(validated)
+
     def _run(self, message: IterationMessage) -> bool:
-        log = None if message.is_inference else self.event_log(message.phase)
-        self.run_vars(self.session, message)
+        """Run and log one iteration. Return False instead if its input has ended."""
+        try:
+            self.run_vars(self.session, message)
+        except END_OF_INPUT:
+            return False
         if message.is_training:
             self.iteration = message.current_iter
         logger.info("%s", message.to_console_string())
-        message.to_tf_summary(log)
-        return bool(self.application.interpret_output(message.output_for(NETWORK_OUTPUT)))
+        if not message.is_inference:
+            message.to_tf_summary(self.event_log(message.phase))
+        return True
+
+    def _refuse_training(self, session: _tf.Session, fetches: Any, phase: str) -> None:
+        """A train op evaluates to the loss, which makes it an easy thing to show on the console by mistake."""
+        unchecked = _operations_in(fetches) - self._harmless
+        if unchecked:
+            with session.graph.as_default():
+                if ancestors(unchecked) & _operations_in(self.application.train_op):
+                    raise ValueError(f"The outputs of {phase} would run the train op. Fetch the loss itself instead.")
+            self._harmless |= unchecked
 
     def _save(self) -> None:
         if self._checkpoints and not self._checkpoints.holds(self.iteration):
@@ -235,3 +269,7 @@ class ApplicationDriver:
     def _flush(self) -> None:
         for log in self._logs.values():
             log.flush()
+
+
+def _operations_in(fetches: Any) -> set[_tf.Operation]:
+    return {getattr(leaf, "op", leaf) for leaf in leaves(fetches) if isinstance(leaf, (tf.Tensor, tf.Operation))}

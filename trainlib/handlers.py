@@ -25,7 +25,7 @@ class _ScoreHandler(Handler):
             raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
         self._score = score
         self._sign = 1 if mode == "min" else -1
-        self._file_name = f"{kind}.{score.replace('/', '_')}.json"
+        self._file_name = f"{kind}.{score}.json".replace("/", "_")
         self._path = ""
         self._history: list[tuple[int, float]] = []
 
@@ -51,13 +51,13 @@ class _ScoreHandler(Handler):
         """Lower is better, and NaN is the worst."""
         return math.inf if math.isnan(score) else self._sign * score
 
-    def _remember(self, iteration: int, score: float) -> None:
-        self._history.append((iteration, score))
-        if self._path:
+    def _remember(self, history: list[tuple[int, float]]) -> None:
+        if self._path and history != self._history:
             # As text, because JSON has no NaN.
-            stored = {"version": _FORMAT_VERSION, "scores": [[at, repr(value)] for at, value in self._history]}
+            stored = {"version": _FORMAT_VERSION, "scores": [[at, repr(score)] for at, score in history]}
             with files.writing(self._path):
                 files.write_atomically(self._path, json.dumps(stored))
+        self._history = history
 
 
 class EarlyStopping(_ScoreHandler):
@@ -73,12 +73,12 @@ class EarlyStopping(_ScoreHandler):
     def begin(self, driver: ApplicationDriver) -> None:
         super().begin(driver)
         # Validations after the checkpoint will be run again.
-        self._history = [(iteration, score) for iteration, score in self._history if iteration <= driver.iteration]
+        self._remember([(iteration, score) for iteration, score in self._history if iteration <= driver.iteration])
         if self._out_of_patience():
             driver.request_stop()
 
     def after_validation(self, message: IterationMessage, scores: Mapping[str, float]) -> None:
-        self._remember(message.current_iter, self._pick(scores))
+        self._remember([*self._history, (message.current_iter, self._pick(scores))])
         if self._out_of_patience():
             message.should_stop = f"{self._score} has not improved in {self._patience} validations"
 
@@ -90,26 +90,31 @@ class EarlyStopping(_ScoreHandler):
 
 
 class BestCheckpoint(_ScoreHandler):
-    """Keeps the checkpoint with the best validation `score`, in the folder "best" of the driver's `model_dir`."""
+    """Keeps the checkpoint with the best validation `score`, in a `folder` of the driver's `model_dir`."""
 
-    def __init__(self, score: str = "loss", *, mode: str = "min") -> None:
-        super().__init__(score, mode, "best")
+    def __init__(self, score: str = "loss", *, mode: str = "min", folder: str = "best") -> None:
+        if folder in ("", ".", "..") or os.path.basename(folder) != folder:
+            raise ValueError(f"folder must be the name of one folder inside model_dir, not {folder!r}.")
+        super().__init__(score, mode, folder)
+        self._folder = folder
 
     def begin(self, driver: ApplicationDriver) -> None:
         if not driver.model_dir:
             raise ValueError("BestCheckpoint needs a driver with a model_dir.")
+        if sum(isinstance(other, BestCheckpoint) and other._folder == self._folder for other in driver.handlers) > 1:
+            raise ValueError(f"Two BestCheckpoint handlers would share {self._folder!r}. Give each its own folder.")
         super().begin(driver)
         self._session = driver.session
-        self._checkpoints = Checkpoints(os.path.join(driver.model_dir, "best"), driver.scaffold, keep=1)
+        self._checkpoints = Checkpoints(os.path.join(driver.model_dir, self._folder), driver.scaffold, keep=1)
         if self._checkpoints.newest() is None:
-            self._history = []
+            self._remember([])
         self._checkpoints.prepare_to_save(self._session)
 
     def after_validation(self, message: IterationMessage, scores: Mapping[str, float]) -> None:
         score = self._pick(scores)
-        best = min((self._cost(earlier) for _, earlier in self._history), default=math.inf)
+        best = self._cost(self._history[-1][1]) if self._history else math.inf
         if self._cost(score) < best and self._checkpoints.save(self._session, message.current_iter):
-            self._remember(message.current_iter, score)
+            self._remember([*self._history, (message.current_iter, score)])
 
 
 class ProgressHandler(Handler):
@@ -120,7 +125,7 @@ class ProgressHandler(Handler):
 
     def after_iteration(self, message: IterationMessage) -> None:
         shown: Any = message.output_for(CONSOLE)
-        if message.is_training and not self._bar.disable:
+        if message.is_training:
             show_progress(self._bar, message.current_iter, [shown.get("loss")] if isinstance(shown, Mapping) else [])
 
     def end(self, driver: ApplicationDriver) -> None:

@@ -146,7 +146,7 @@ class IterationMessageGenerator:
         is_training_action: bool = True,
         **_unused: Any,
     ) -> None:
-        self.initial_iter = initial_iter
+        self.initial_iter = max(initial_iter, -1)  # No iteration is numbered below 0.
         self.final_iter = final_iter
         self.validation_every_n = validation_every_n
         self.validation_max_iter = validation_max_iter

@@ -36,9 +36,11 @@ class Tower:
     def __init__(
         self, model_fn: Callable[..., Any], like: Mapping[str, Any], device: str | None = None, name: str = "tower"
     ) -> None:
+        if not isinstance(like, Mapping) or not like:
+            raise ValueError("like must be a dict with at least one array, such as the training data.")
         self.graph = tf.get_default_graph()
         self.device = device or ""
-        with tf.name_scope(name) as self._scope:
+        with tf.name_scope(name):
             arrays = {key: np.asarray(value) for key, value in like.items()}
             self.inputs = {key: tf.placeholder(array.dtype, (None, *array.shape[1:])) for key, array in arrays.items()}
             self.size = tf.shape(next(iter(self.inputs.values())))[0]
@@ -56,7 +58,8 @@ class Tower:
     def _call(self, model_fn: Callable[..., Any], is_training: bool) -> _Pass:
         update_ops = tf.get_collection_ref(tf.GraphKeys.UPDATE_OPS)
         regularizers = tf.get_collection_ref(tf.GraphKeys.REGULARIZATION_LOSSES)
-        first_update, first_op = len(update_ops), len(self.graph.get_operations())
+        first_update, first_regularizer = len(update_ops), len(regularizers)
+        first_op, first_variable = len(self.graph.get_operations()), len(tf.global_variables())
         sharing = tf.variable_scope(tf.get_variable_scope(), reuse=tf.AUTO_REUSE, auxiliary_name_scope=False)
         with sharing, tf.device(self.device):
             result = model_fn(dict(self.inputs), is_training)
@@ -66,29 +69,47 @@ class Tower:
             if not score.shape.is_compatible_with([]):
                 raise ValueError(f"model_fn must return means over the batch, but {name} has shape {score.shape}.")
         # The tower takes what is its own out of the collections. What stays there is shared, and counts once.
-        for regularizer in regularizers:
-            if regularizer.name.startswith(self._scope):
-                scores["loss"] += tf.cast(tf.convert_to_tensor(regularizer), scores["loss"].dtype)
-        regularizers[:] = [regularizer for regularizer in regularizers if not regularizer.name.startswith(self._scope)]
+        added = regularizers[first_regularizer:]
+        del regularizers[first_regularizer:]
+        for regularizer in map(tf.convert_to_tensor, added):
+            if _came_with_variable(regularizer, tf.global_variables()[first_variable:]):
+                regularizers.append(regularizer)
+            else:
+                scores["loss"] += tf.cast(regularizer, scores["loss"].dtype)
         own_update_ops = update_ops[first_update:]
         del update_ops[first_update:]
         return _Pass(scores, own_update_ops, self.graph.get_operations()[first_op:])
 
 
+def _came_with_variable(regularizer: _tf.Tensor, variables: Sequence[_tf.Variable]) -> bool:
+    """`get_variable` and layers add a regulariser once, as they create the variable, and name it after that."""
+    return any(f"/{variable.op.name.split('/')[-1]}/Regularizer" in f"/{regularizer.name}" for variable in variables)
+
+
+def check_towers(towers: Sequence[Tower]) -> None:
+    if not towers:
+        raise ValueError("There must be at least one tower.")
+    if any(tower.graph is not towers[0].graph for tower in towers):
+        raise ValueError("The towers come from different graphs. Build them all in one.")
+    if len(set(towers)) < len(towers):
+        raise ValueError("A tower is listed twice. Build one for each share of the batch.")
+    names = [(sorted(tower.inputs), sorted(tower.training.scores), sorted(tower.evaluation.scores)) for tower in towers]
+    if any(other != names[0] for other in names):
+        raise ValueError(f"The towers must have the same inputs and metrics, but have {names}.")
+
+
 def order_update_ops(towers: Sequence[Tower]) -> None:
     """Make each tower read moving statistics after the towers before it have updated them, not in a race."""
-    state = {variable.op for variable in tf.global_variables() if not variable.trainable}
-    state |= {
-        variable.value().op
-        for variable in tf.global_variables()
-        if variable.op in state and variable.op.type == "VariableV2"
-    }
+    statistics = [variable for variable in tf.global_variables() if not variable.trainable]
+    state = {variable.op for variable in statistics}
+    # A ref variable is also read through one snapshot, which shares its buffer.
+    state |= {variable.value().op for variable in statistics if variable.op.type == "VariableV2"}
+    initializers = tuple(f"{variable.op.name}/" for variable in statistics)
     earlier: list[_tf.Operation] = []
     for tower in towers:
         for op in tower.training.ops:
-            if earlier and op not in state and any(tensor.op in state for tensor in op.inputs):
-                if not any(op.name.startswith(f"{variable.name}/") for variable in state):  # Initializers.
-                    _tf.run_after(op, earlier)
+            if any(tensor.op in state for tensor in op.inputs) and not op.name.startswith(initializers):
+                _tf.run_after(op, earlier)
         earlier = [getattr(update, "op", update) for update in tower.training.update_ops] or earlier
 
 
@@ -113,23 +134,41 @@ class Team:
             for name in each[0]
         }
 
-    def train_op(self, loss: _tf.Tensor, optimizer: Any, clip_value: float | None) -> _tf.Tensor:
+    def train_op(
+        self, scores: Mapping[str, _tf.Tensor], optimizer: Any, clip_value: float | None
+    ) -> tuple[_tf.Tensor, _tf.Tensor]:
+        """The train op, and a summary of its gradients. `scores` are taken before any variable changes."""
         check_optimizer(optimizer)
         losses = [self._scores_of(tower, True)["loss"] for tower in self.towers]
         update_ops = [op for tower in self.towers for op in tower.training.update_ops]
-        return create_train_op(
-            loss,
-            _PerTowerGradients(optimizer, losses, self._weights, clip_value),
-            update_ops=update_ops + tf.get_collection(tf.GraphKeys.UPDATE_OPS),
-            summarize_gradients=True,
+        per_tower = _PerTowerGradients(optimizer, losses, self._weights, clip_value)
+        train_op = create_train_op(
+            scores["loss"],
+            per_tower,
+            update_ops=[*update_ops, *tf.get_collection(tf.GraphKeys.UPDATE_OPS), *scores.values()],
             colocate_gradients_with_ops=True,
         )
+        # After the train op, whose guard names a bad gradient better than a histogram does.
+        with tf.control_dependencies([train_op]):
+            return train_op, _summarize(per_tower.averaged)
 
     def _scores_of(self, tower: Tower, is_training: bool) -> dict[str, _tf.Tensor]:
         scores = dict((tower.training if is_training else tower.evaluation).scores)
         for regularizer in self._regularizers:
             scores["loss"] += as_dtype(regularizer, scores["loss"].dtype)
         return scores
+
+
+def _summarize(pairs: Pairs) -> _tf.Tensor:
+    """With raw ops, because `tf.summary` would give the train op for a small last batch other tags."""
+    summaries = []
+    for gradient, variable in pairs:
+        if gradient is not None:
+            tag = f"summarize_grads/{variable.op.name}_gradient"
+            values = gradients.values_of(gradients.merge_rows(gradient))
+            summaries.append(tf.raw_ops.HistogramSummary(tag=tag, values=values))
+            summaries.append(tf.raw_ops.ScalarSummary(tags=f"{tag}_norm", values=gradients.global_norm([gradient])))
+    return tf.summary.merge(summaries)
 
 
 class _PerTowerGradients:
@@ -141,6 +180,7 @@ class _PerTowerGradients:
         self._losses = losses
         self._weights = weights
         self._clip_value = clip_value
+        self.averaged: Pairs = []
 
     def compute_gradients(self, _mean_loss: _tf.Tensor, variables: list[_tf.Variable], **options: Any) -> Pairs:
         by_tower = []
@@ -148,6 +188,7 @@ class _PerTowerGradients:
             own = [gradient for gradient, _ in self._optimizer.compute_gradients(loss, variables, **options)]
             limit = self._clip_value
             by_tower.append(own if limit is None else [gradients.clip_by_value(gradient, limit) for gradient in own])
-        return [
+        self.averaged = [
             (gradients.weighted_sum(terms, self._weights), variable) for *terms, variable in zip(*by_tower, variables)
         ]
+        return self.averaged

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import logging
-import time
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from trainlib import _tf
-from trainlib.arguments import check_count, check_non_negative
+from trainlib.arguments import check_count, check_non_negative, is_number
 from trainlib.decay import create_learning_rate_decay_fn
 from trainlib.driver import Application, ApplicationDriver, Handler
 from trainlib.iteration import CONSOLE, INFER, TF_SUMMARIES, TRAIN, VALID, IterationMessage, is_due, new_message
 from trainlib.scores import EXAMPLES, MeanScores
-from trainlib.towers import Team, Tower, order_update_ops
+from trainlib.towers import Team, Tower, check_towers, order_update_ops
 
 logger = logging.getLogger("trainlib")
 
@@ -25,11 +24,13 @@ class _Batches:
     """A data set in batches. Batch n depends on n and the seed alone, so a resume needs no other state."""
 
     def __init__(self, name: str, data: Mapping[str, Any], keys: Iterable[str], size: int, seed: int | None) -> None:
+        if not isinstance(data, Mapping):
+            raise TypeError(f"{name} must be a dict of arrays, not {type(data).__name__}.")
         missing = [key for key in keys if key not in data]
         if missing:
             raise ValueError(f"{name} lacks {missing}, which the towers take as inputs.")
         self._arrays = {key: np.asarray(data[key]) for key in keys}
-        lengths = {key: len(array) for key, array in self._arrays.items()}
+        lengths = {key: len(array) if array.ndim else 0 for key, array in self._arrays.items()}
         if len(set(lengths.values())) != 1 or 0 in lengths.values():
             raise ValueError(f"The arrays of {name} must have one length, above 0, but have {lengths}.")
         self._examples = max(lengths.values())
@@ -107,17 +108,19 @@ class ModelTrainer:
         config: Any = None,
     ) -> None:
         towers = list(towers)
-        if not towers:
-            raise ValueError("ModelTrainer needs at least one tower.")
-        if any(tower.graph is not towers[0].graph for tower in towers):
-            raise ValueError("The towers come from different graphs. Build them all in one.")
+        check_towers(towers)
         if not callable(optimizer):
             raise TypeError(f"optimizer must be a class or a function that takes the learning rate, not {optimizer!r}.")
         check_count("batch_size", batch_size, minimum=1)
         check_count("epochs", epochs)
         check_count("decay_every_epochs", decay_every_epochs)
+        check_count("seed", seed)
+        check_count("metrics_every_n", metrics_every_n)
+        check_count("gradient_summaries_every_n", gradient_summaries_every_n)
+        check_count("trace_every_n", trace_every_n)
         check_non_negative("learning_rate", learning_rate)
-        check_non_negative("clip_value", clip_value or 0)
+        if clip_value is not None and not (is_number(clip_value) and clip_value > 0):
+            raise ValueError(f"clip_value must be a positive number, or None for no clipping, not {clip_value!r}.")
         sets = [
             (TRAIN, "train_data", train_data, seed),
             (VALID, "validation_data", validation_data, None),
@@ -126,7 +129,7 @@ class ModelTrainer:
         batches = {
             phase: _Batches(name, data, list(towers[0].inputs), batch_size, order)
             for phase, name, data, order in sets
-            if data is not None
+            if data is not None or phase == TRAIN
         }
         per_epoch = batches[TRAIN].per_epoch
         self._graph = towers[0].graph
@@ -175,11 +178,9 @@ def _build_programs(
                 scores = team.scores(is_training=phase == TRAIN)
                 fetches, summaries = {CONSOLE: scores, EXAMPLES: team.examples}, None
                 if phase == TRAIN:
-                    known = len(tf.get_collection(tf.GraphKeys.SUMMARIES))
                     # The train op's value is the loss from before the update.
-                    scores["loss"] = team.train_op(scores["loss"], optimizer, clip_value)
+                    scores["loss"], summaries = team.train_op(scores, optimizer, clip_value)
                     fetches["learning_rate"] = rate
-                    summaries = tf.summary.merge(tf.get_collection(tf.GraphKeys.SUMMARIES)[known:])
                 by_team_size[key] = _Program(team, fetches, summaries)
             programs[phase, size] = by_team_size[key]
     return programs
@@ -205,7 +206,7 @@ class _Epochs(Application, Handler):
 
     def begin(self, driver: ApplicationDriver) -> None:
         self._driver = driver
-        self._evaluated = 0
+        self._evaluated, self.latest = 0, {}
         self._reset_training_scores()
 
     def set_iteration_update(self, message: IterationMessage) -> None:
@@ -228,6 +229,7 @@ class _Epochs(Application, Handler):
             log.add_trace(message.run_metadata, message.current_iter)
         self._training_scores.add(message)
         self._examples += int(message.output_for(EXAMPLES))
+        self._seconds += message.iter_duration
         self._rate = float(message.output_for("learning_rate"))
         if is_due(message.current_iter, self._metrics_every_n):
             self._report_training()
@@ -247,14 +249,14 @@ class _Epochs(Application, Handler):
             self._report("test", scores.means())
 
     def _report_training(self) -> None:
-        speed = self._examples / (time.perf_counter() - self._since)
+        speed = self._examples / self._seconds
         self._report(
             TRAIN, {**self._training_scores.means(), "learning_rate": self._rate, "examples_per_second": speed}
         )
         self._reset_training_scores()
 
     def _reset_training_scores(self) -> None:
-        self._training_scores, self._examples, self._since = MeanScores(), 0, time.perf_counter()
+        self._training_scores, self._examples, self._seconds = MeanScores(), 0, 0.0
 
     def _report(self, name: str, scores: Mapping[str, float]) -> None:
         self.latest[name] = dict(scores)
