@@ -1,0 +1,155 @@
+"""`create_learning_rate_decay_fn`."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from trainspec.comparison import assert_close
+from trainspec.oracle.optimizers import rate_at
+from trainspec.requirement import CORE, SAFETY, requirement
+from trainspec.scenario import Schedule
+from trainspec.suite.drawing import briefly
+
+KINDS = ["exponential_decay", "natural_exp_decay", "inverse_time_decay"]
+
+
+@requirement("DECAY-001", CORE)
+@pytest.mark.parametrize("kind", [None, ""])
+def test_no_type_no_decay(api, kind):
+    """A `decay_type` of None or "" gives None."""
+    assert api.create_learning_rate_decay_fn(kind, 10, 0.9) is None
+
+
+@requirement("DECAY-002", CORE)
+@pytest.mark.parametrize(
+    ("floor", "step", "rate"),
+    [(None, 50, 1), (None, 115, 0.9**1.5), (None, 5000, 0.9**90), (0.01, 900, 0.01)],
+    ids=["before_start", "decaying", "after_stop", "floor"],
+)
+def test_worked_example(api, evaluate, floor, step, rate):
+    """With 10 decay steps, rate 0.9, start 100 and stop 1000, the rate is 0.9 ** ((step - 100) / 10) in between."""
+    decay = api.create_learning_rate_decay_fn("exponential_decay", 10, 0.9, 100, 1000, floor)
+    assert_close(evaluate(decay(1.0, step)), rate, f"the rate at step {step}")
+
+
+@requirement("DECAY-003", CORE)
+@pytest.mark.parametrize("staircase", [False, True], ids=["smooth", "staircase"])
+@pytest.mark.parametrize("kind", KINDS)
+@briefly(5)
+@given(
+    decay_steps=st.integers(3, 20),
+    decay_rate=st.sampled_from([0.5, 0.75, 0.96875]),
+    start=st.integers(0, 15),
+    length=st.integers(0, 30),
+    floor=st.sampled_from([None, 0.125, 0.375]),
+)
+def test_formulas(api, evaluate, kind, staircase, decay_steps, decay_rate, start, length, floor):
+    """Each type follows its formula on `min(step, stop) - start`, at every step."""
+    schedule = Schedule(kind, decay_steps, decay_rate, start, start + length, floor, staircase)
+    with tf.Graph().as_default(), tf.Session() as session:
+        step = tf.placeholder(tf.int64, [])
+        rate = api.create_learning_rate_decay_fn(*schedule)(0.5, step)
+        for number in range(50):
+            assert_close(
+                session.run(rate, {step: number}), rate_at(0.5, schedule, number), f"the rate at step {number}"
+            )
+
+
+@requirement("DECAY-004", CORE)
+@pytest.mark.parametrize("stop", [40, 40.0], ids=["int", "float"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_rate_holds_after_stop(api, evaluate, kind, stop):
+    """From `stop_decay_at` on, which may be a float, the rate no longer changes."""
+    decay = api.create_learning_rate_decay_fn(kind, decay_steps=10, decay_rate=0.9, stop_decay_at=stop)
+    before, at_stop, later = evaluate([decay(1.0, step) for step in (39, 40, 5000)])
+    assert before > at_stop == later
+
+
+@requirement("DECAY-005", CORE)
+def test_floor_holds_throughout(api, evaluate):
+    """`min_learning_rate` is a floor before `start_decay_at` too."""
+    decay = api.create_learning_rate_decay_fn("exponential_decay", 10, 0.9, start_decay_at=100, min_learning_rate=0.5)
+    assert evaluate([decay(0.25, 0), decay(1.0, 0), decay(1.0, 100)]) == [0.5, 1, 1]
+
+
+@requirement("DECAY-006", CORE)
+@pytest.mark.parametrize("form", ["int32", "int64", "variable", "python"])
+def test_steps_in_any_form(api, evaluate, form):
+    """The step may be a Python number, an int32 or int64 tensor, or a variable."""
+    forms = {
+        "int32": lambda: tf.constant(20),
+        "int64": lambda: tf.constant(20, tf.int64),
+        "variable": lambda: tf.Variable(20),
+    }
+    decay = api.create_learning_rate_decay_fn("exponential_decay", 10, 0.5)
+    rate = evaluate(decay(tf.constant(2.0), forms.get(form, lambda: 20)()))
+    assert rate == 0.5 and rate.dtype == np.float32
+
+
+LARGE = {
+    "past_int32": (Schedule("inverse_time_decay", 10**8, 1.0, stop=10**9), 2**31),
+    "late_stop": (Schedule("exponential_decay", 10**9, 0.5, stop=3e9), 4 * 10**9),
+    "late_start": (Schedule("exponential_decay", 2, 0.5, start=2**40, stop=2**41), 2**40 + 3),
+    "before_stair": (Schedule("exponential_decay", 10**8, 0.5, stop=1e9, staircase=True), 10**8 - 1),
+    "on_stair": (Schedule("exponential_decay", 10**8, 0.5, stop=1e9, staircase=True), 10**8),
+    "before_far_stair": (Schedule("exponential_decay", 2**60, 0.5, stop=float("inf"), staircase=True), 2**61 - 1),
+    "last_int64": (Schedule("inverse_time_decay", 2**62, 1.0, stop=1e30), 2**63 - 1),
+}
+
+
+@requirement("DECAY-007", SAFETY)
+@pytest.mark.parametrize("case", LARGE)
+def test_large_steps(api, evaluate, case):
+    """The formula holds at any int64 step."""
+    schedule, step = LARGE[case]
+    rate = api.create_learning_rate_decay_fn(*schedule)(1.0, tf.constant(step, tf.int64))
+    assert_close(evaluate(rate), rate_at(1.0, schedule, step), f"the rate at step {step}")
+
+
+FAULTS = {
+    "stop_before_start": {"start_decay_at": 100, "stop_decay_at": 50},
+    "zero_steps": {"decay_steps": 0},
+    "negative_rate": {"decay_rate": -0.5},
+    "negative_start": {"start_decay_at": -1},
+    "nan_stop": {"stop_decay_at": float("nan")},
+    "nan_floor": {"min_learning_rate": float("nan")},
+}
+
+
+@requirement("DECAY-008", SAFETY)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_impossible_schedules(api, fault):
+    """A stop before the start, or a number that makes no schedule, is a `ValueError` at once."""
+    create = api.create_learning_rate_decay_fn
+    with pytest.raises(ValueError):
+        create(**{"decay_type": "exponential_decay", "decay_steps": 10, "decay_rate": 0.9, **FAULTS[fault]})
+
+
+@requirement("DECAY-009", SAFETY)
+def test_misspelt_type(api):
+    """A misspelt `decay_type` is a `ValueError` at once, which lists the types."""
+    create = api.create_learning_rate_decay_fn
+    with pytest.raises(ValueError) as raised:
+        create("exponental_decay", 10, 0.9)
+    assert all(kind in str(raised.value) for kind in KINDS)
+
+
+@requirement("DECAY-010", SAFETY)
+def test_any_graph(api, evaluate):
+    """One decay function works in any graph."""
+    decay = api.create_learning_rate_decay_fn("exponential_decay", 10, 0.5, start_decay_at=5)
+    for _ in range(2):
+        with tf.Graph().as_default():
+            assert evaluate(decay(1.0, tf.constant(15))) == 0.5
+
+
+@requirement("DECAY-011", SAFETY)
+@pytest.mark.parametrize(("staircase", "periods"), [(False, 2.8), (True, 2)], ids=["smooth", "staircase"])
+def test_float64_and_fractional_periods(api, evaluate, staircase, periods):
+    """A float64 rate stays float64, and `decay_steps` need not be whole."""
+    decay = api.create_learning_rate_decay_fn("exponential_decay", 2.5, 0.5, staircase=staircase)
+    rate = evaluate(decay(tf.constant(1.0, tf.float64), 7))
+    assert rate.dtype == np.float64
+    assert_close(rate, 0.5**periods, "the rate")

@@ -1,0 +1,222 @@
+"""Hooks in `train`. The long runs matter, because a loop may change how it runs steps once they repeat."""
+
+import collections
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from trainspec.comparison import assert_close
+from trainspec.requirement import CORE, requirement
+from trainspec.suite.api.helpers import NO_FILES, EveryStep, FinalState, sgd, stop_at, stored_in, variable
+
+LONG = 80
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@pytest.fixture
+def increment():
+    return tf.identity(tf.assign_add(tf.train.get_or_create_global_step(), 1))
+
+
+class Diary(tf.train.SessionRunHook):
+    def __init__(self, name, entries):
+        self.note = lambda event: entries.append(f"{name}.{event}")
+
+    def begin(self):
+        tf.no_op()  # The graph is still open.
+        self.note("begin")
+
+    def after_create_session(self, session, coord):
+        assert session.graph.finalized and not coord.should_stop()
+        self.note("session")
+
+    def before_run(self, run_context):
+        self.note("before")
+
+    def after_run(self, run_context, run_values):
+        self.note("after")
+
+    def end(self, session):
+        session.run(tf.train.get_global_step())  # The session is still open.
+        self.note("end")
+
+
+class Asking(EveryStep):
+    """Asks for `request(n)` at its nth step, and keeps all that comes back."""
+
+    def __init__(self, request):
+        super().__init__()
+        self._request, self.values = request, []
+
+    def before_run(self, run_context):
+        return self._request(len(self.values) + 1)
+
+    def after_run(self, run_context, run_values):
+        super().after_run(run_context, run_values)
+        self.values.append(run_values)
+
+
+@requirement("HOOK-001", CORE)
+def test_callback_order(api, increment):
+    """Hooks get `begin`, `after_create_session`, `before_run` and `after_run` at every step, and `end`, in order."""
+    entries = []
+    hooks = [Diary("a", entries), stop_at(LONG), Diary("b", entries)]
+    api.train(increment, hooks=hooks, chief_only_hooks=[Diary("chief", entries)], **NO_FILES)
+    events = ["begin", "session", *["before", "after"] * LONG, "end"]
+    assert entries == [f"{name}.{event}" for event in events for name in ("chief", "a", "b")]
+
+
+@requirement("HOOK-002", CORE)
+@pytest.mark.parametrize("form", ["tensor", "name", "nested", "sparse", "changing"])
+def test_fetches(api, increment, form):
+    """A hook's fetches run in the same step as the train op, and come back in the form that it asked for."""
+    doubled, nothing = tf.multiply(increment, 2, name="doubled"), tf.no_op()
+    sparse = tf.SparseTensor([[0]], [increment], [1])
+    fetch, expect = {
+        "tensor": (lambda n: doubled, lambda n: 2 * n),
+        "name": (lambda n: "doubled:0", lambda n: 2 * n),
+        "nested": (
+            lambda n: {"pair": Pair(increment, [doubled, nothing]), "again": (doubled,)},
+            lambda n: {"pair": Pair(n, [2 * n, None]), "again": (2 * n,)},
+        ),
+        "sparse": (lambda n: sparse, lambda n: tf.SparseTensorValue([[0]], [n], [1])),
+        "changing": (lambda n: [None, doubled][n % 2], lambda n: [None, 2 * n][n % 2]),
+    }[form]
+    hook, silent = Asking(lambda n: tf.train.SessionRunArgs(fetch(n))), EveryStep()
+    assert api.train(increment, hooks=[silent, hook, stop_at(LONG)], **NO_FILES) == LONG
+    assert hook.results == [expect(n) for n in range(1, LONG + 1)]
+    assert type(hook.results[-2]) is type(hook.results[0]) and silent.results == [None] * LONG
+
+
+@requirement("HOOK-003", CORE)
+def test_feeds(api, increment):
+    """The feeds of all hooks reach the step, whatever their type and shape at each step."""
+    rows, factor = tf.placeholder(tf.float32, [None]), tf.placeholder_with_default(1, [], name="factor")
+    forms = [lambda n: [1.0] * n, lambda n: np.ones(n), lambda n: np.ones(2 * n, np.float32)[::2], lambda n: (1,) * n]
+    feed_rows = Asking(lambda n: tf.train.SessionRunArgs(None, {rows: forms[n % 4](n)}))
+    feed_factor = Asking(lambda n: tf.train.SessionRunArgs(None, {"factor:0": n}) if n % 10 else None)
+    watch = EveryStep(tf.cast(tf.reduce_sum(rows), tf.int32) * factor)
+    api.train(increment, hooks=[feed_rows, watch, feed_factor, stop_at(LONG)], **NO_FILES)
+    assert watch.results == [n * n if n % 10 else n for n in range(1, LONG + 1)]
+
+
+@requirement("HOOK-004", CORE)
+@pytest.mark.parametrize("fault", ["fed_twice", "wrong_shape"])
+def test_bad_feeds(api, increment, fault):
+    """A tensor fed by two hooks is a `RuntimeError`, and a feed of the wrong shape a `ValueError`, at any step."""
+    train, fed = api.train, tf.placeholder(tf.float32, [1])
+    doubled = 2 * fed
+    late = fault == "wrong_shape"
+    hooks = [Asking(lambda n: tf.train.SessionRunArgs(doubled, {fed: [1.0] * (1 + (late and n == LONG))}))]
+    if not late:
+        hooks.append(tf.train.FeedFnHook(lambda: {fed: [2.0]}))
+    with pytest.raises(ValueError if late else RuntimeError):
+        train(increment, hooks=[*hooks, stop_at(LONG)], **NO_FILES)
+
+
+@requirement("HOOK-005", CORE)
+def test_run_options(api, increment):
+    """Hooks' run options are merged, the stronger winning, and hold for that step alone."""
+    strong = tf.RunOptions(trace_level=tf.RunOptions.FULL_TRACE, timeout_in_ms=90_000)
+    weak = tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE, timeout_in_ms=80_000, output_partition_graphs=True)
+    hooks = [
+        Asking(lambda n, o=o: tf.train.SessionRunArgs(None, options=o) if n == LONG - 1 else None)
+        for o in (strong, weak)
+    ]
+    api.train(increment, hooks=[*hooks, stop_at(LONG)], **NO_FILES)
+    traced, after = hooks[0].values[-2:]
+    assert (traced.options.trace_level, traced.options.timeout_in_ms) == (strong.FULL_TRACE, 90_000)
+    assert traced.run_metadata.step_stats.dev_stats and traced.run_metadata.partition_graphs
+    assert not after.options.trace_level and not after.run_metadata.step_stats.dev_stats
+
+
+@requirement("HOOK-006", CORE)
+@pytest.mark.parametrize("when", ["before_run", "after_run", "coordinator"])
+def test_stop_requests(api, increment, when):
+    """A stop that is asked for during a step lets that step finish, with every hook's `after_run`."""
+
+    class Stopper(tf.train.SessionRunHook):
+        calls = 0
+
+        def after_create_session(self, session, coord):
+            self.coordinator = coord
+
+        def before_run(self, run_context):
+            self.calls += 1
+            if self.calls == 3 and when == "before_run":
+                run_context.request_stop()
+
+        def after_run(self, run_context, run_values):
+            if self.calls == 3 and when != "before_run":
+                (self.coordinator if when == "coordinator" else run_context).request_stop()
+
+    later = EveryStep(increment)
+    assert api.train(increment, hooks=[Stopper(), later, stop_at(9)], **NO_FILES) == 3
+    assert later.results == [1, 2, 3]
+
+
+@requirement("HOOK-007", CORE)
+def test_subclassed_stop_hook(api, increment):
+    """A subclass of a stock hook gets all its callbacks."""
+
+    class Lenient(tf.train.StopAtStepHook):
+        def after_run(self, run_context, run_values):
+            if run_context.session.run(tf.train.get_global_step()) == 5:
+                run_context.request_stop()
+
+    assert api.train(increment, hooks=[Lenient(last_step=2), stop_at(9)], **NO_FILES) == 5
+
+
+@requirement("HOOK-008", CORE)
+def test_stock_hooks(api, increment):
+    """TensorFlow's own logging, NaN and final-ops hooks work."""
+    loss, logged = tf.sqrt(tf.cast(LONG - increment, tf.float32)), []
+    logging = tf.train.LoggingTensorHook(
+        {"step": increment}, every_n_iter=40, formatter=lambda v: logged.append(v["step"])
+    )
+    final = tf.train.FinalOpsHook(tf.train.get_global_step())
+    hooks = [logging, tf.train.NanTensorHook(loss, fail_on_nan_loss=False), final, stop_at(2 * LONG)]
+    api.train(increment, hooks=hooks, **NO_FILES)
+    assert logged == [1, 41, 81] and final.final_ops_values == LONG + 1
+
+
+@requirement("HOOK-009", CORE)
+@pytest.mark.parametrize(("form", "steps"), [("one_op", 1), ("list", 3), ("one_op", 0)])
+def test_run_train_ops_hook(api, increment, form, steps):
+    """A `RunTrainOpsHook` runs its ops `train_steps` times in each step, so the train op may be a bare increment."""
+    a, b = variable("a", 0), variable("b", 0)
+    ops = [api.create_train_op(2 * a, sgd(), global_step=None, variables_to_train=[a]), tf.assign_add(b, 1.0)]
+    hook, final = api.RunTrainOpsHook(ops if form == "list" else ops[0], steps), FinalState()
+    assert api.train(increment, hooks=[hook, stop_at(4), final], **NO_FILES) == 4
+    assert_close(final.values, {"a": -8 * steps, "b": 4 * steps * (form == "list"), "global_step": 4}, "the variables")
+
+
+@requirement("HOOK-010", CORE)
+def test_run_train_ops_hook_elsewhere(api, increment):
+    """A `RunTrainOpsHook` works in TensorFlow's own `MonitoredSession` too."""
+    count = variable("count", 0)
+    with tf.train.MonitoredSession(hooks=[api.RunTrainOpsHook([tf.assign_add(count, 1.0)], 2)]) as session:
+        session.run(increment)
+        assert session.run(count) == 4
+
+
+@requirement("HOOK-011", CORE)
+@pytest.mark.parametrize("error", [tf.errors.AbortedError, tf.errors.UnavailableError], ids=["aborted", "unavailable"])
+def test_new_session_after_preemption(api, increment, logdir, error):
+    """After a preemption error the run goes on from its checkpoint in a new session, which the hooks are told of."""
+    entries = []
+
+    def preempt_once(context):
+        if len(steps.results) == 3:
+            raise error(None, None, "preempted")
+
+    steps = EveryStep(increment, preempt_once)
+    api.train(increment, logdir, hooks=[Diary("a", entries), steps, stop_at(4)])
+    assert steps.results == [1, 2, 3, 1, 2, 3, 4] and stored_in(logdir)["global_step"] == 4
+    assert [entry for entry in entries if entry not in ("a.before", "a.after")] == [
+        "a.begin",
+        "a.session",
+        "a.session",
+        "a.end",
+    ]

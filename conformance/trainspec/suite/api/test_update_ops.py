@@ -1,0 +1,85 @@
+"""Which update ops run, and when."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from trainspec.requirement import CORE, SAFETY, requirement
+from trainspec.suite.api.helpers import initialized_session, pause, variable
+from trainspec.suite.api.updates import ENTRIES, HEAD_START_SECS, racing_session, train_op_by
+
+
+def counter(name, collected=True, resource=True):
+    """A variable, and an update op that counts its runs in it."""
+    count = variable(name, 0, resource, trainable=False)
+    update = tf.assign_add(count, 1.0)
+    if collected:
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update)
+    return count, update
+
+
+@requirement("UPDATE-001", CORE)
+@pytest.mark.parametrize(("choice", "runs"), [("default", [3, 3, 0]), ("empty", [0, 0, 0]), ("list", [0, 3, 3])])
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_which_update_ops_run(api, entry, choice, runs):
+    """`update_ops=None` means the UPDATE_OPS collection, `[]` none, and a list just those; each runs once a step."""
+    counts, updates = zip(counter("first"), counter("second", resource=False), counter("outside", collected=False))
+    chosen = {"default": None, "empty": [], "list": [updates[1], updates[2], updates[1]]}[choice]
+    train_op = train_op_by(api, entry, 3 * variable("w", 0), update_ops=chosen)
+    with initialized_session() as session:
+        for _ in range(3):
+            session.run(train_op)
+        assert session.run(list(counts)) == runs
+
+
+@requirement("UPDATE-002", CORE)
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_update_ops_have_finished(api, entry):
+    """An update op keeps its own control dependencies, and has finished when the train op has."""
+    first, second = variable("first", 0, trainable=False), variable("second", 0, trainable=False)
+    with tf.control_dependencies([pause()]), tf.control_dependencies([tf.assign_add(first, 1.0)]):
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.assign(second, 10 * first.read_value()))
+    train_op = train_op_by(api, entry, 3 * variable("w", 0))
+    with tf.control_dependencies([train_op]):
+        afterwards = second.read_value()
+    with racing_session() as session:
+        assert [session.run(afterwards) for _ in range(2)] == [10, 20]
+
+
+@requirement("UPDATE-003", CORE)
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_loss_alone_updates_nothing(api, entry):
+    """Evaluating the loss runs no update op and trains nothing."""
+    (count, _), w = counter("count"), variable("w", 2)
+    loss = 3 * w
+    train_op_by(api, entry, loss)
+    with initialized_session() as session:
+        assert session.run(loss) == 6
+        assert session.run([count, w]) == [0, 2]
+
+
+@requirement("UPDATE-004", SAFETY)
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_update_ops_come_before_the_optimizer(api, entry, resource):
+    """Update ops, however slow, finish before the optimizer changes a variable or the step."""
+    w, seen = variable("w", 5, resource), variable("seen", [0, 0], trainable=False)
+    step = tf.train.get_or_create_global_step()
+    with tf.control_dependencies([pause(HEAD_START_SECS)]):
+        snapshot = tf.stack([w.read_value(), tf.cast(step.read_value(), tf.float32)])
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.assign(seen, snapshot))
+    train_op = train_op_by(api, entry, 3 * w)
+    with racing_session() as session:
+        session.run(train_op)
+        assert session.run(seen).tolist() == [5, 0]
+
+
+@requirement("UPDATE-005", CORE)
+def test_update_ops_run_before_the_guard(api):
+    """When the guard raises, the step's update ops have run."""
+    with tf.control_dependencies([pause()]):
+        count, _ = counter("count")
+    train_op = api.create_train_op(variable("w", 1) + np.nan, tf.train.GradientDescentOptimizer(1.0))
+    with racing_session() as session:
+        with pytest.raises(tf.errors.OpError):
+            session.run(train_op)
+        assert session.run(count) == 1

@@ -1,0 +1,93 @@
+"""`assign_from_checkpoint_fn`."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from trainspec.comparison import assert_close
+from trainspec.requirement import CORE, SAFETY, requirement
+from trainspec.suite.api.helpers import initialized_session, state_of, variable
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    with tf.Graph().as_default():
+        variable("a", [1, 2, 3, 4])
+        variable("b", 5)
+        with initialized_session() as session:
+            return tf.train.Saver().save(session, str(tmp_path / "model"), write_meta_graph=False)
+
+
+def state_after(assign):
+    with initialized_session() as session:
+        assign(session)
+        return state_of(session)
+
+
+@requirement("WARM-001", CORE)
+def test_loads_the_listed_variables(api, checkpoint, resource):
+    """The function loads the listed variables by name, and no others."""
+    a, _ = variable("a", np.zeros(4), resource), variable("b", 0, resource)
+    assert_close(
+        state_after(api.assign_from_checkpoint_fn(checkpoint, [a])), {"a": [1, 2, 3, 4], "b": 0}, "the variables"
+    )
+
+
+@requirement("WARM-002", CORE)
+def test_dict_renames(api, checkpoint):
+    """A dict maps names in the checkpoint to variables."""
+    assert state_after(api.assign_from_checkpoint_fn(checkpoint, {"b": variable("renamed", 0)})) == {"renamed": 5}
+
+
+@requirement("WARM-003", CORE)
+def test_missing_variable_raises(api, checkpoint):
+    """A variable that the checkpoint lacks is a `NotFoundError` that names it."""
+    create = api.assign_from_checkpoint_fn
+    with pytest.raises(tf.errors.NotFoundError, match="newcomer"):
+        state_after(create(checkpoint, [variable("b", 0), variable("newcomer", 0)]))
+
+
+@requirement("WARM-004", CORE)
+def test_missing_variables_can_be_ignored(api, checkpoint):
+    """With `ignore_missing_vars` the rest are loaded, and if none is left the result is None."""
+    b, newcomer = variable("b", 0), variable("newcomer", 0)
+    assert api.assign_from_checkpoint_fn(checkpoint, [newcomer], ignore_missing_vars=True) is None
+    assign = api.assign_from_checkpoint_fn(checkpoint, [b, newcomer], ignore_missing_vars=True)
+    assert state_after(assign) == {"b": 5, "newcomer": 0}
+
+
+@requirement("WARM-005", CORE)
+def test_reshape(api, checkpoint):
+    """With `reshape_variables`, a variable may have another shape with as many elements."""
+    assign = api.assign_from_checkpoint_fn(
+        checkpoint, [variable("a", np.zeros((2, 2)), resource=False)], reshape_variables=True
+    )
+    assert_close(state_after(assign), {"a": [[1, 2], [3, 4]]}, "the variables")
+
+
+@requirement("WARM-006", SAFETY)
+@pytest.mark.parametrize(("shape", "reshape"), [((2, 2), False), ((3,), True)], ids=["other_shape", "other_size"])
+def test_other_shape_raises(api, checkpoint, shape, reshape, resource):
+    """A shape that does not fit is an error, for resource variables too."""
+    create = api.assign_from_checkpoint_fn
+    with pytest.raises((tf.errors.InvalidArgumentError, ValueError)):
+        state_after(create(checkpoint, [variable("a", np.zeros(shape), resource)], reshape_variables=reshape))
+
+
+@requirement("WARM-007", CORE)
+def test_nothing_to_load_is_refused(api, checkpoint):
+    """An empty `var_list`, or a path of None, is a `ValueError`."""
+    create = api.assign_from_checkpoint_fn
+    with pytest.raises(ValueError):
+        create(checkpoint, [])
+    with pytest.raises(ValueError):
+        state_after(create(None, [variable("b", 0)]))
+
+
+@requirement("WARM-008", CORE)
+@pytest.mark.parametrize("ignore_missing_vars", [False, True], ids=["strict", "lenient"])
+def test_partitioned_variable(api, checkpoint, ignore_missing_vars):
+    """The parts of a partitioned variable load from the whole."""
+    parts = list(tf.get_variable("a", [4], partitioner=tf.fixed_size_partitioner(2)))
+    assign = api.assign_from_checkpoint_fn(checkpoint, parts, ignore_missing_vars)
+    assert_close(state_after(assign), {"a/part_0": [1, 2], "a/part_1": [3, 4]}, "the parts")

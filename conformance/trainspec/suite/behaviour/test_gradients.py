@@ -1,0 +1,96 @@
+"""Multipliers, clipping and variable subsets, alone and together."""
+
+import numpy as np
+import pytest
+
+from trainspec.comparison import assert_same_trace
+from trainspec.requirement import CORE, SAFETY, requirement
+from trainspec.scenario import OPTIMIZERS, Optimizer
+from trainspec.suite.behaviour.scenarios import STEPS, names, scenario_of
+from trainspec.suite.pairs import all_pairs
+from trainspec.tolerances import TOLERANCES
+
+CLIPS = ["clip_each", "clip_global"]
+
+
+def assert_unchanged(scenario, trace, variables):
+    for step in trace:
+        for name in variables:
+            assert np.array_equal(step.variables[name], scenario.problem.initial[name]), (
+                f"Step {step.number} changed {name}."
+            )
+
+
+@requirement("MULTIPLY-001", CORE)
+@pytest.mark.parametrize("case", ["sgd-mlp", "adam-mlp", "sgd-repeated_rows", "momentum-repeated_rows-optimize_loss"])
+def test_multipliers_scale_their_gradients(checker, case):
+    """A multiplier scales its own variable's gradient, once, before the optimizer sees it."""
+    checker.follows_oracle((scenario_of(f"{case}-multiplied"), STEPS))
+
+
+@requirement("MULTIPLY-002", CORE)
+def test_multiplier_equals_rate(checker):
+    """Under SGD, multiplier m at rate r equals rate r·m, step for step."""
+    plain = scenario_of("mlp").but(optimizer=Optimizer("sgd", 0.375))
+    multiplied = plain.but(optimizer=Optimizer("sgd", 0.125), multipliers=dict.fromkeys(plain.trained, 3.0))
+    assert_same_trace(checker.run((plain, STEPS)), checker.run((multiplied, STEPS)), TOLERANCES["float32"])
+
+
+@requirement("MULTIPLY-003", CORE)
+@pytest.mark.parametrize("case", ["sgd-mlp", "adam-repeated_rows", "rmsprop-mlp-optimize_loss"])
+def test_multiplier_zero_freezes(checker, case):
+    """Multiplier 0 leaves a variable bit-identical, while the others train."""
+    scenario = scenario_of(case)
+    scenario = scenario.but(multipliers={scenario.trained[0]: 0.0})
+    assert_unchanged(scenario, checker.follows_oracle((scenario, 4)), scenario.multipliers)
+
+
+@requirement("CLIP-001", CORE)
+@pytest.mark.parametrize("model", ["mlp", "sparse"])
+def test_each_gradient_is_clipped_alone(checker, model):
+    """Clipping by norm scales each gradient on its own, and only if its norm is above the limit."""
+    checker.follows_oracle((scenario_of(f"{model}-clip_each"), STEPS))
+
+
+@requirement("CLIP-002", CORE)
+@pytest.mark.parametrize("limit", [0.125, 64.0])
+@pytest.mark.parametrize("model", ["mlp", "sparse"])
+def test_gradients_are_clipped_together(checker, model, limit):
+    """Clipping by global norm scales all gradients by one factor, and only if that norm is above the limit."""
+    checker.follows_oracle((scenario_of(model).but(clip_global_norm=limit), STEPS))
+
+
+@requirement("CLIP-003", SAFETY)
+@pytest.mark.parametrize("clip", CLIPS)
+def test_repeated_rows_clip_as_dense(checker, clip):
+    """A sparse gradient that holds a row several times is clipped as its dense equivalent is."""
+    checker.follows_oracle((scenario_of(f"repeated_rows-{clip}"), STEPS))
+
+
+@requirement("SUBSET-001", CORE)
+@pytest.mark.parametrize("case", [f"{optimizer}-mlp" for optimizer in OPTIMIZERS] + ["adam-batch_norm-optimize_loss"])
+def test_other_variables_stay(checker, case):
+    """Variables outside the trained subset stay bit-identical under every optimizer."""
+    scenario = scenario_of(f"{case}-subset")
+    trace = checker.follows_oracle((scenario, 4))
+    assert_unchanged(scenario, trace, set(scenario.problem.trainable) - set(scenario.trained))
+
+
+@requirement("COMBINE-001", CORE)
+@pytest.mark.parametrize(
+    "case",
+    names(
+        all_pairs(OPTIMIZERS, ["batch_norm", "sparse"], ["", *CLIPS], ["", "multiplied"], ["", "subset"], ["", "decay"])
+    ),
+)
+def test_options_work_in_pairs(checker, case):
+    """Any two of optimizer, model, clipping, multipliers, subset and decay work together, across a resume too."""
+    scenario = scenario_of(case)
+    checker.follows_oracle((scenario, 3), (scenario.but(problem=scenario.problem.with_other_start()), 8))
+
+
+@requirement("COMBINE-002", CORE)
+@pytest.mark.parametrize("clip", CLIPS)
+def test_multipliers_come_before_clipping(checker, clip):
+    """Gradients are multiplied first and clipped second, and the global norm counts trained variables only."""
+    checker.follows_oracle((scenario_of(f"mlp-multiplied-subset-{clip}"), STEPS))

@@ -1,0 +1,60 @@
+"""N steps, a restart and M steps equal N + M steps."""
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from trainspec.comparison import assert_same_trace
+from trainspec.requirement import CORE, SAFETY, requirement
+from trainspec.scenario import OPTIMIZERS, Optimizer
+from trainspec.suite.behaviour.scenarios import STEPS, scenario_of
+from trainspec.suite.drawing import briefly
+from trainspec.tolerances import EXACT
+
+
+def interrupted(scenario, *splits):
+    """The legs of a run that stops at `splits`. Each restart is built with other initial values."""
+    restarted = scenario.but(problem=scenario.problem.with_other_start())
+    return [(scenario, splits[0]), *((restarted, step) for step in [*splits[1:], STEPS])]
+
+
+@requirement("RESUME-001", CORE)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@briefly(2)
+@given(split=st.integers(1, STEPS - 1))
+def test_optimizer_state_resumes(checker, optimizer, split):
+    """Wherever a run is split, it resumes with its weights, optimizer state, moving statistics and schedule."""
+    checker.follows_oracle(*interrupted(scenario_of(f"{optimizer}-batch_norm-decay"), split))
+
+
+@requirement("RESUME-002", CORE)
+@briefly(2)
+@given(splits=st.sets(st.integers(1, STEPS - 1), min_size=2, max_size=3))
+@example(splits={5, 6})
+def test_several_restarts(checker, splits):
+    """A run that is restarted several times, even after a single step, resumes from the latest stop."""
+    checker.follows_oracle(*interrupted(scenario_of("momentum-mlp"), *sorted(splits)))
+
+
+@requirement("RESUME-003", CORE)
+@pytest.mark.parametrize("case", ["adam-mlp", "momentum-batch_norm-decay", "adagrad-repeated_rows"])
+def test_resume_in_a_new_process(checker, case):
+    """A run resumes in a new process, from its files alone."""
+    checker.follows_oracle(*interrupted(scenario_of(case), 7), new_process=True)
+
+
+@requirement("RESUME-004", CORE)
+@pytest.mark.parametrize("case", ["adam-mlp", "adam-mlp-float64", "rmsprop-batch_norm-decay-ref"])
+def test_resume_is_exact(checker, case):
+    """A resumed run is bit-identical to the same target's unbroken run."""
+    scenario = scenario_of(case)
+    assert_same_trace(checker.run((scenario, STEPS)), checker.run(*interrupted(scenario, 5)), EXACT)
+
+
+@requirement("RESUME-005", SAFETY)
+@pytest.mark.parametrize("case", ["sgd-mlp", "adam-mlp-optimize_loss", "sgd-mlp-decay-optimize_loss"])
+def test_resume_with_a_new_rate(checker, case):
+    """A run that is resumed with a new learning rate uses the new one."""
+    scenario = scenario_of(case)
+    slower = scenario.but(optimizer=Optimizer(scenario.optimizer.name, scenario.optimizer.rate / 4))
+    checker.follows_oracle((scenario, 3), (slower, 6))
