@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any, Callable
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from trainspec import devices
 from trainspec.scenario import Optimizer, Scenario, Step
 from trainspec.target import Api
 from trainspec_fixtures import graph_models
+
+# The ops that must be on the GPU: matrix products and dense updates. TensorFlow has no GPU kernel for some sparse
+# updates, nor for Ftrl in older versions, and keeps counters and shapes on the host.
+_WORK = re.compile(r"MatMul|^(Resource)?Apply(?!Ftrl)")
 
 
 def make_optimizer(settings: Optimizer, rate: Any) -> Any:
@@ -38,6 +44,23 @@ class Recorder(tf.train.SessionRunHook):
     def after_run(self, run_context: Any, run_values: Any) -> None:
         number, variables = run_context.session.run(self._state)
         self.trace.append(Step(int(number), run_values.results, {name: np.array(v) for name, v in variables.items()}))
+
+
+class _Placement(tf.train.SessionRunHook):
+    """Learns from run metadata where the train op's work ran."""
+
+    def __init__(self) -> None:
+        self.devices: set[str] = set()
+
+    def before_run(self, run_context: Any) -> Any:
+        # A session places its graph once.
+        return (
+            None if self.devices else tf.train.SessionRunArgs([], options=tf.RunOptions(output_partition_graphs=True))
+        )
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        graphs = run_values.run_metadata.partition_graphs
+        self.devices.update(node.device for graph in graphs for node in graph.node if _WORK.search(node.op))
 
 
 class _Backstop(tf.train.SessionRunHook):
@@ -72,17 +95,24 @@ class GraphBridge:
 
     def run(self, scenario: Scenario, until_step: int, workdir: Any) -> list[Step]:
         with tf.Graph().as_default():
-            loss, variables = graph_models.build(scenario.problem, scenario.dtype, not scenario.ref_variables)
-            train_op = self._train_op(scenario, loss, [variables[name] for name in scenario.train_only or ()] or None)
-            recorder = Recorder(variables)
+            with tf.device(f"/device:{devices.TENSORFLOW_NAMES[scenario.device]}"):
+                loss, variables = graph_models.build(scenario.problem, scenario.dtype, not scenario.ref_variables)
+                subset = [variables[name] for name in scenario.train_only or ()] or None
+                train_op = self._train_op(scenario, loss, subset)
+            recorder, placement = Recorder(variables), _Placement()
             hooks = [recorder, tf.train.StopAtStepHook(last_step=until_step), _Backstop(until_step + 2)]
+            settings = {}
+            if scenario.device == devices.GPU:
+                hooks.append(placement)
+                # The second CPU device is what stands in for a GPU when placement itself is tested.
+                settings["config"] = tf.ConfigProto(allow_soft_placement=True, device_count={"CPU": 2})
             if "train" in self._api:
-                self._api.train(train_op, str(workdir), hooks=hooks, save_summaries_steps=None)
+                self._api.train(train_op, str(workdir), hooks=hooks, save_summaries_steps=None, **settings)
             else:
-                with tf.train.MonitoredSession(hooks=hooks) as session:
+                with tf.train.MonitoredSession(tf.train.ChiefSessionCreator(**settings), hooks) as session:
                     while not session.should_stop():
                         session.run(train_op)
-        return recorder.trace
+        return [step._replace(device=devices.kind_of(placement.devices)) for step in recorder.trace]
 
     def _train_op(self, scenario: Scenario, loss: Any, subset: list[Any] | None) -> Any:
         api, step, decay = self._api, tf.train.get_global_step(), self._decay_fn(scenario)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import numbers
+import pickle
 import tempfile
 from pathlib import Path
 from typing import Any, Sequence
 
 import numpy as np
 
-from trainspec import dialects
+from trainspec import devices, dialects
 from trainspec.comparison import TraceMismatch, first_divergence
 from trainspec.errors import AdapterError
 from trainspec.oracle.training import Leg, expected_trace
-from trainspec.outcomes import unsupported
+from trainspec.outcomes import not_run, unsupported
 from trainspec.processes import in_new_process
 from trainspec.scenario import Scenario, Step
 from trainspec.target import Target
-from trainspec.tolerances import TOLERANCES
+from trainspec.tolerances import EXACT, TOLERANCES
 
 
 class Checker:
@@ -32,6 +34,8 @@ class Checker:
         missing = needed.union(*(scenario.features for scenario, _ in legs)) - self._target.features
         if missing:
             unsupported(" and no ".join(sorted(missing)))
+        if new_process:
+            _require_picklable(self._target)
         trace: list[Step] = []
         with tempfile.TemporaryDirectory(prefix="trainspec-") as workdir:
             for scenario, until_step in legs:
@@ -47,40 +51,46 @@ class Checker:
         trace = self.run(*legs, new_process=new_process)
         tolerance = TOLERANCES[legs[0][0].dtype]
         dialect = dialects.complete(self._target.dialect)
-        divergence = first_divergence(expected_trace(legs, dialect), trace, tolerance)
+        expected = expected_trace(legs, dialect)
+        divergence = first_divergence(expected, trace, tolerance)
         if divergence is None:
             return trace
-        opening = [(scenario, min(until_step, divergence.step)) for scenario, until_step in legs]
-        for change in dialects.changes_to(dialect):
-            if not any(
-                first_divergence(expected_trace(part, {**dialect, **change}), trace, tolerance)
-                for part in (opening, legs)
-            ):
+
+        def matters(change: dict[str, Any]) -> bool:
+            return first_divergence(expected_trace(legs, {**dialect, **change}), expected, EXACT) is not None
+
+        for change in dialects.changes_to(dialect, matters):
+            if first_divergence(expected_trace(legs, {**dialect, **change}), trace, tolerance) is None:
                 raise TraceMismatch(
                     divergence, f"The run would match with the dialect {change}. If that is intended, declare it."
                 )
         raise TraceMismatch(divergence)
 
 
-def _check_numbers(numbers: Sequence[int], resumed_at: int, until_step: int) -> None:
+def _require_picklable(target: Target) -> None:
+    try:
+        pickle.dumps(target)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        not_run(f"the adapter cannot be pickled, to go to a new process ({error})")
+
+
+def _check_numbers(given: Sequence[int], resumed_at: int, until_step: int) -> None:
     __tracebackhide__ = True
     wanted = list(range(resumed_at + 1, until_step + 1))
-    if numbers != wanted:
-        problem = (
-            "Too few steps"
-            if len(numbers) < len(wanted)
-            else "Too many steps"
-            if len(numbers) > len(wanted)
-            else "Wrong step numbers"
-        )
-        resumed = f", resuming after step {resumed_at}," if resumed_at else ""
-        shown = numbers if len(numbers) <= 8 else f"{len(numbers)}, from {numbers[0]} to {numbers[-1]}"
-        raise AssertionError(
-            f"{problem}: the run{resumed} should give steps {resumed_at + 1} to {until_step}, and gave {shown}."
-        )
+    if given == wanted:
+        return
+    problem = "Wrong step numbers"
+    if len(given) != len(wanted):
+        problem = "Too few steps" if len(given) < len(wanted) else "Too many steps"
+    resumed = f", resuming after step {resumed_at}," if resumed_at else ""
+    due = f"steps {resumed_at + 1} to {until_step}" if wanted else f"no step, as its limit is {until_step}"
+    shown = given if len(given) <= 8 else f"{len(given)}, from {given[0]} to {given[-1]}"
+    raise AssertionError(f"{problem}: the run{resumed} should give {due}, and gave {shown}.")
 
 
 def _run_leg(target: Target, scenario: Scenario, until_step: int, workdir: Path) -> list[Step]:
+    if scenario.device == devices.GPU:
+        devices.make_gpu_exact()
     # An adapter may train its initial arrays in place.
     own = scenario.but(problem=scenario.problem.copy())
     steps = target.adapter.run(own, until_step, workdir)
@@ -94,16 +104,27 @@ def _checked(yielded: Any, scenario: Scenario) -> Step:
     if not isinstance(yielded, tuple) or len(yielded) not in (3, 4) or not hasattr(yielded[2], "keys"):
         raise AdapterError(f"run() must yield Step(number, loss, variables by name), not {yielded!r:.200}.")
     step = Step(*yielded)
-    if step.loss is None or np.shape(step.loss) != ():
-        raise AdapterError(f"The loss of step {step.number} must be one number, not {step.loss!r}.")
+    if not isinstance(step.number, numbers.Integral):
+        raise AdapterError(f"A step's number must be an integer, not {step.number!r:.200}.")
+    loss = _array(step.loss, f"The loss of step {step.number}")
+    if loss.shape != ():
+        raise AdapterError(f"The loss of step {step.number} must be one number, but has shape {loss.shape}.")
+    variables = {}
     for name, initial in scenario.problem.initial.items():
         if name not in step.variables:
             raise AdapterError(f"Step {step.number} lacks the variable {name}. It has {sorted(step.variables)}.")
-        if np.shape(step.variables[name]) != initial.shape:
-            raise AdapterError(
-                f"{name} has shape {tuple(np.shape(step.variables[name]))} in step {step.number}, not {initial.shape}."
-            )
+        variables[name] = _array(step.variables[name], f"{name} in step {step.number}")
+        if variables[name].shape != initial.shape:
+            raise AdapterError(f"{name} has shape {variables[name].shape} in step {step.number}, not {initial.shape}.")
     if step.device != scenario.device:
         raise AssertionError(f"Step {step.number} was to run on the {scenario.device}, and ran on the {step.device}.")
-    variables = {name: np.array(step.variables[name], np.float64) for name in scenario.problem.initial}
-    return Step(int(step.number), float(step.loss), variables, step.device)
+    return Step(int(step.number), float(loss), variables, step.device)
+
+
+def _array(value: Any, what: str) -> Any:
+    try:
+        if value is not None:
+            return np.array(value, np.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise AdapterError(f"{what} cannot be read as NumPy numbers: {error}") from error
+    raise AdapterError(f"{what} is None.")

@@ -14,6 +14,7 @@ from trainspec.errors import UsageError
 _COMMANDS = [
     "run",
     "list",
+    "report",
 ]
 
 

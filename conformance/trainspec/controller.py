@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import sys
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -10,8 +11,9 @@ import pytest
 
 from trainspec import exchange
 from trainspec.catalogue import catalogue
-from trainspec.options import as_pytest_options, deviations_of, target_of
+from trainspec.options import as_pytest_options, deviations_of, device_of, target_of
 from trainspec.outcomes import CRASHED, DEVIATION, ERRORED, FAILED, KINDS, NOT_RUN, PASSED, TIMEOUT, UNSUPPORTED
+from trainspec.report.matrix import write_report
 from trainspec.results import CaseResult, Results
 
 
@@ -24,7 +26,8 @@ class Controller:
         self._cases: dict[str, CaseResult] = {}
         self._ran_other_tests = False
         self._closing_lines: list[str] = []
-        self.results = Results(target_of(config.option), config.option.trainspec_device or "cpu")
+        self._load_error = None
+        self.results = Results(target_of(config.option), device_of(config.option))
 
     def _collected(self) -> dict[str, Any]:
         self._collection = self._collection or exchange.read(self._folder, exchange.COLLECTION) or {}
@@ -62,6 +65,12 @@ class Controller:
                 if earlier is None or earlier.outcome not in (FAILED, ERRORED):
                     self._cases[report.nodeid] = result
         yield
+        if case and report.when not in ("setup", "call", "teardown"):
+            # A crashed case has no teardown, which is when JUnit XML takes a test's properties.
+            teardown = pytest.TestReport(
+                report.nodeid, report.location, {}, "passed", None, "teardown", node=report.node
+            )
+            self._config.hook.pytest_runtest_logreport(report=teardown)
 
     def _judge(self, report: Any, requirement: str, case: str) -> CaseResult:
         if report.skipped:
@@ -99,7 +108,9 @@ class Controller:
 
     def _rerun_command(self, case: str) -> str:
         options = as_pytest_options(self._config.option, ("target", "device", "deviations"))
-        return " ".join(map(shlex.quote, ["trainspec", "run", *options, "--", "--case", case]))
+        limit = self._config.option.trainspec_time_limit
+        selection = ["--case", case, *([f"--time-limit={limit:g}"] if limit else [])]
+        return " ".join(map(shlex.quote, ["trainspec", "run", *options, "--", *selection]))
 
     def _stale_deviations(self) -> Iterator[str]:
         collected = self._collected()["cases"]
@@ -115,9 +126,9 @@ class Controller:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: Any) -> None:
-        load_error = exchange.read(self._folder, exchange.LOAD_ERROR)
-        if load_error:
-            self._closing_lines, session.exitstatus = [f"trainspec: {load_error}"], 2
+        self._load_error = exchange.read(self._folder, exchange.LOAD_ERROR)
+        if self._load_error:
+            session.exitstatus = 2
             return
         if self._config.option.collectonly or (self._ran_other_tests and not self._cases):
             return
@@ -144,8 +155,13 @@ class Controller:
     def _write_files(self) -> None:
         if self._config.option.trainspec_json:
             self.results.write(Path(self._config.option.trainspec_json))
+        if self._config.option.trainspec_html:
+            write_report([self.results], Path(self._config.option.trainspec_html))
 
     def pytest_unconfigure(self) -> None:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         for line in self._closing_lines if terminal else ():
             terminal.write_line(line)
+        if self._load_error:
+            sys.stdout.flush()
+            print(f"trainspec: {self._load_error}", file=sys.stderr)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Mapping, NamedTuple
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion
 
 from trainspec.catalogue import catalogue
 from trainspec.errors import UsageError, suggestion
@@ -20,6 +21,8 @@ else:
     import tomli as tomllib
 
 FORMAT_VERSION = 1
+# What a run records the version of, if it is loaded.
+PACKAGES = ("numpy", "tensorflow", "keras", "torch", "jax", "tf_slim", "tensorflow_gan", "niftynet")
 _KEYS = ("requirement", "cases", "versions", "kind", "match", "reason")
 
 
@@ -37,10 +40,13 @@ class Deviation(NamedTuple):
         return self.requirement if self.cases == "*" else f"{self.requirement}[{self.cases}]"
 
     def holds_for(self, versions: Mapping[str, str]) -> bool:
-        return all(
-            name in versions and SpecifierSet(wanted).contains(versions[name], prereleases=True)
-            for name, wanted in self.versions.items()
-        )
+        try:
+            return all(
+                name in versions and SpecifierSet(wanted).contains(versions[name], prereleases=True)
+                for name, wanted in self.versions.items()
+            )
+        except InvalidVersion:
+            return False
 
     def covers(self, requirement: str, case: str) -> bool:
         return requirement == self.requirement and (case == self.cases or fnmatch.fnmatchcase(case, self.cases))
@@ -53,7 +59,7 @@ def load_deviations(path: Path) -> list[Deviation]:
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return _parse(tomllib.loads("\n".join(text.splitlines())))
+        return _parse(tomllib.loads(re.sub(r"\r\n?", "\n", text)))
     except OSError as error:
         raise UsageError(f"Cannot read the deviations file {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
@@ -99,6 +105,7 @@ def _expand(entry: dict[str, Any]) -> list[Deviation]:
             SpecifierSet(wanted.strip())
     except (AttributeError, InvalidSpecifier) as error:
         raise ValueError(f'`versions` must look like {{ tensorflow = ">=2.16" }}, not {versions!r}.') from error
+    _refuse_unknown_keys(versions, ("python", *PACKAGES))
     requirements = _strings(entry, "requirement", None)
     for requirement in requirements:
         if requirement not in catalogue():

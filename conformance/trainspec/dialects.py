@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 # The first value of each is the default, and is TensorFlow 1's.
 DIALECTS: dict[str, tuple[Any, ...]] = {
@@ -20,7 +20,7 @@ DIALECTS: dict[str, tuple[Any, ...]] = {
     "batch_norm_variance": ("biased", "unbiased"),
     # Whether a batch norm layer with no trained variable goes on using and updating batch statistics.
     "frozen_batch_norm": ("trains_statistics", "freezes_statistics"),
-    # Added to the probability inside the log loss, which caps the loss at saturation.
+    # Added to the probability inside the log loss, as tf.losses.log_loss does. It caps the loss at saturation.
     "log_loss_epsilon": (0.0, 1e-7),
     # Added to the norm that clipping divides by.
     "clip_epsilon": (0.0, 1e-6),
@@ -31,8 +31,9 @@ def complete(declared: Mapping[str, Any]) -> dict[str, Any]:
     return {name: declared.get(name, values[0]) for name, values in DIALECTS.items()}
 
 
-def changes_to(dialect: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Every change of one entry, then of two, then of three."""
+def changes_to(dialect: Mapping[str, Any], matters: Callable[[dict[str, Any]], bool]) -> Iterator[dict[str, Any]]:
+    """Every combination of the single changes that matter, the smallest first."""
     others = [(name, value) for name, values in DIALECTS.items() for value in values if value != dialect[name]]
-    for count in (1, 2, 3):
+    others = [other for other in others if matters(dict([other]))]
+    for count in range(1, len(others) + 1):
         yield from map(dict, itertools.combinations(others, count))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import fnmatch
 import os
 from pathlib import Path
 from typing import Any, Callable
 
+from trainspec import devices
+from trainspec.catalogue import catalogue
 from trainspec.deviations import Deviation, load_deviations
 from trainspec.errors import UsageError
 from trainspec.loading import BUILT_IN, DEFAULT_TARGET, check_exists
@@ -18,7 +21,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": f"{', '.join(BUILT_IN)}, a module or a .py file, with an optional :attribute",
     },
     "level": {"choices": LEVELS, "help": "core, or safety, which includes core (the default)"},
-    "device": {"choices": ["cpu", "gpu"], "help": "where the behaviour tier runs (default cpu)"},
+    "device": {
+        "choices": [devices.CPU, devices.GPU],
+        "help": "cpu (the default), or gpu, which runs the behaviour tier",
+    },
     "deviations": {"metavar": "F", "help": "a file of known deviations, in place of a built-in target's own"},
     "json": {"metavar": "F", "help": "write the results here"},
     "html": {"metavar": "F", "help": "write a report here"},
@@ -39,6 +45,10 @@ def target_of(options: argparse.Namespace) -> str:
     return DEFAULT_TARGET if options.trainspec_target is None else str(options.trainspec_target)
 
 
+def device_of(options: argparse.Namespace) -> str:
+    return options.trainspec_device or devices.CPU
+
+
 def deviations_of(options: argparse.Namespace) -> list[Deviation]:
     if options.trainspec_deviations is not None:
         return load_deviations(Path(options.trainspec_deviations))
@@ -51,6 +61,25 @@ def check_options(options: argparse.Namespace) -> None:
     check_exists(target_of(options))
     deviations_of(options)
     for output in filter(None, [options.trainspec_json, options.trainspec_html]):
-        folder = next(parent for parent in Path(output).absolute().parents if parent.exists())
-        if Path(output).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise UsageError(f"Cannot write {output}: it is a folder, or {folder} is not a writable folder.")
+        check_writable(Path(output))
+    if device_of(options) == devices.GPU:
+        devices.require_driver_gpu()
+
+
+def check_selection(options: argparse.Namespace) -> None:
+    """As `check_options`, for the options that only the plugin has."""
+    for pattern in options.trainspec_cases:
+        if not any(fnmatch.fnmatchcase(id, pattern.partition("[")[0]) for id in catalogue()):
+            raise UsageError(f"--case {pattern} matches no requirement. `trainspec list` shows them all.")
+    if options.trainspec_time_limit is not None and not 0 < options.trainspec_time_limit < 1e6:
+        raise UsageError(f"--time-limit must be between 0 and a million seconds, not {options.trainspec_time_limit:g}.")
+
+
+def check_writable(path: Path) -> None:
+    if path.is_dir():
+        raise UsageError(f"Cannot write {path}: it is a folder.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir():
+        raise UsageError(f"Cannot write {path}: {folder} is not a folder.")
+    if not os.access(path if path.exists() else folder, os.W_OK):
+        raise UsageError(f"Cannot write {path}: permission denied.")

@@ -10,9 +10,11 @@ from typing import Any
 
 import pytest
 
+from trainspec import devices
+from trainspec.catalogue import SUITE
 from trainspec.controller import Controller
 from trainspec.errors import UsageError
-from trainspec.options import add_run_options, check_options
+from trainspec.options import add_run_options, check_options, check_selection, device_of
 from trainspec.worker import Worker
 
 DEFAULT_TIME_LIMIT = 120.0
@@ -46,6 +48,7 @@ def pytest_configure(config: Any) -> None:
     else:
         try:
             check_options(config.option)
+            check_selection(config.option)
         except UsageError as error:
             pytest.exit(f"trainspec: {error}", returncode=2)
         exchange = Path(tempfile.mkdtemp(prefix="trainspec-"))
@@ -60,5 +63,14 @@ def pytest_configure(config: Any) -> None:
     settings.update(TF_CPP_MIN_LOG_LEVEL="2", HYPOTHESIS_STORAGE_DIRECTORY=str(exchange / "hypothesis"))
     for name, value in settings.items():
         os.environ.setdefault(name, value)
-    if is_xdist_worker or getattr(config.option, "dist", "no") == "no" or config.option.collectonly:
+    os.environ.update(devices.ENVIRONMENT[device_of(config.option)])
+    runs_cases = is_xdist_worker or getattr(config.option, "dist", "no") == "no" or config.option.collectonly
+    if runs_cases and _includes_the_suite(config):
         config.pluginmanager.register(Worker(config, exchange, DEFAULT_TIME_LIMIT), "trainspec-worker")
+
+
+def _includes_the_suite(config: Any) -> bool:
+    """Whether a target is needed. Other tests should not wait for its framework, nor fail for the lack of it."""
+    paths = [(config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in config.args]
+    named_by_module = config.option.pyargs and any(argument.startswith("trainspec") for argument in config.args)
+    return named_by_module or any(path in (SUITE, *SUITE.parents) or SUITE in path.parents for path in paths)

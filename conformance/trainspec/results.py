@@ -9,11 +9,35 @@ import math
 from pathlib import Path
 from typing import Any
 
+from trainspec.errors import UsageError
 from trainspec.outcomes import DEVIATION, ERRORED, FAILED, OUTCOMES, PASSED
 from trainspec.requirement import LEVELS
 
 FORMAT = "trainspec-results"
 FORMAT_VERSION = 1
+
+_NUMBERS = [(int, float, type(None))]
+_DIVERGENCE_SHAPE = {
+    "step": int,
+    "variable": str,
+    "entry": [int],
+    "steps": [int],
+    "expected": _NUMBERS,
+    "actual": _NUMBERS,
+}
+_CASE_SHAPE = {
+    **dict.fromkeys(("requirement", "case", "kind", "message", "reason", "rerun"), str),
+    "outcome": set(OUTCOMES),
+    "divergence": object,
+}
+_RUN_SHAPE = {
+    "target": str,
+    "device": str,
+    "versions": {"*": str},
+    "requirements": {"*": {"level": set(LEVELS), "statement": str}},
+    "cases": [_CASE_SHAPE],
+    "problems": [str],
+}
 
 
 @dataclasses.dataclass
@@ -60,23 +84,77 @@ class Results:
         found = collections.Counter(c.outcome for c in self.cases if self.requirements[c.requirement]["level"] == level)
         return {outcome: found[outcome] for outcome in OUTCOMES if found[outcome]}
 
+    def counts_text(self, level: str) -> str:
+        return ", ".join(f"{count} {outcome}" for outcome, count in self.counts(level).items())
+
     @property
     def checked_anything(self) -> bool:
         return any(case.outcome in (PASSED, FAILED, ERRORED, DEVIATION) for case in self.cases)
 
     @property
     def ok(self) -> bool:
-        return not self.problems and not any(case.outcome in (FAILED, ERRORED) for case in self.cases)
+        failed = any(case.outcome in (FAILED, ERRORED) for case in self.cases)
+        return self.checked_anything and not self.problems and not failed
 
     def verdict(self) -> str:
-        counts = {level: self.counts(level) for level in LEVELS if self.counts(level)}
-        parts = [f"{level}: {', '.join(f'{n} {name}' for name, n in found.items())}" for level, found in counts.items()]
+        parts = [f"{level}: {self.counts_text(level)}" for level in LEVELS if self.counts(level)]
         return " | ".join([f"{'PASS' if self.ok else 'FAIL'} {self.target}", *parts])
 
     def write(self, path: Path) -> None:
         document = {"format": FORMAT, "version": FORMAT_VERSION, **_json_safe(dataclasses.asdict(self))}
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+    @staticmethod
+    def read(path: Path) -> Results:
+        """Raise `UsageError` unless the file holds whole results, in a version that this release knows."""
+        try:
+            document = json.loads(path.read_bytes())
+        except OSError as error:
+            raise UsageError(f"Cannot read the results file {path}: {error.strerror}.") from error
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"The results file {path} is truncated, or is not JSON: {error}.") from error
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise UsageError(f"{path} is not a results file. `trainspec run --json` writes those.")
+        version = document.get("version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UsageError(
+                f"The results file {path} has format version {version}, and this trainspec reads up to "
+                f"{FORMAT_VERSION}. Upgrade trainspec."
+            )
+        try:
+            return _from_document(document)
+        except ValueError as error:
+            raise UsageError(f"The results file {path} is damaged: {error}.") from error
+
+
+def _from_document(document: dict[str, Any]) -> Results:
+    _check(document, {"version": {FORMAT_VERSION}, **_RUN_SHAPE}, "")
+    for index, case in enumerate(document["cases"]):
+        if case["requirement"] not in document["requirements"]:
+            raise ValueError(f"cases/{index} is of {case['requirement']!r}, which is not among the requirements")
+        if case["divergence"] is not None:
+            _check(case["divergence"], _DIVERGENCE_SHAPE, f"cases/{index}/divergence")
+    cases = [CaseResult(**{key: case[key] for key in _CASE_SHAPE}) for case in document["cases"]]
+    return Results(**{**{key: document[key] for key in _RUN_SHAPE}, "cases": cases})
+
+
+def _check(value: Any, shape: Any, where: str) -> None:
+    """A shape is a type, a set of choices, [each item's shape], {"*": each value's shape} or {key: shape, ...}."""
+    if isinstance(shape, set):
+        if value not in list(shape):
+            raise ValueError(f"{where} is {value!r:.60}, not one of {sorted(shape)}")
+    elif not isinstance(value, type(shape) if isinstance(shape, (list, dict)) else shape):
+        raise ValueError(f"{where} cannot be {value!r:.60}")
+    elif isinstance(shape, list):
+        for index, item in enumerate(value):
+            _check(item, shape[0], f"{where}/{index}")
+    elif isinstance(shape, dict):
+        for key, inner in (dict.fromkeys(value, shape["*"]) if "*" in shape else shape).items():
+            place = f"{where}/{key}".lstrip("/")
+            if key not in value:
+                raise ValueError(f"{place} is missing")
+            _check(value[key], inner, place)
 
 
 def _json_safe(value: Any) -> Any:

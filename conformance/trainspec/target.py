@@ -70,6 +70,7 @@ class Target:
             self.adapter: Any = GraphBridge(implementation)
         else:
             self.adapter = implementation() if isinstance(implementation, type) else implementation
+            self._check_signature()
         self.features = self._checked_features(getattr(self.adapter, "features", ()))
         self.dialect = self._checked_dialect(getattr(self.adapter, "dialect", {}))
 
@@ -77,6 +78,15 @@ class Target:
         if self._reload is None and inspect.ismodule(self._implementation):
             return _from_module, (self._implementation.__name__,)
         return self._reload or (Target, (self._implementation, self.name))
+
+    def _check_signature(self) -> None:
+        signature = inspect.signature(self.adapter.run)
+        try:
+            signature.bind("scenario", "until_step", "workdir")
+        except TypeError:
+            raise UsageError(
+                f"{self.name} has run{signature}, but an adapter needs run(scenario, until_step, workdir)."
+            ) from None
 
     def _checked_features(self, features: Any) -> set[str]:
         if not isinstance(features, (set, frozenset, list, tuple, dict)):

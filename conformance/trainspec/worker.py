@@ -13,15 +13,15 @@ from typing import Any, Generator, Iterator
 
 import pytest
 
-from trainspec import exchange
+from trainspec import devices, exchange
 from trainspec.catalogue import SUITE, Requirement, catalogue
+from trainspec.deviations import PACKAGES
 from trainspec.errors import UsageError
 from trainspec.loading import load_target
-from trainspec.options import target_of
+from trainspec.options import device_of, target_of
 from trainspec.outcomes import ERRORED, FAILED
 from trainspec.requirement import CORE
-
-_FRAMEWORKS = ("numpy", "tensorflow", "keras", "torch", "tf_slim", "tensorflow_gan", "niftynet")
+from trainspec.without_hypothesis import stand_in_if_missing
 
 
 def case_of(item: Any) -> tuple[str, str] | None:
@@ -52,18 +52,24 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
+        stand_in_if_missing()
         marker = exchange.loading_marker(self._folder, self._name)
         marker.touch()
         try:
             # Importing a framework takes its time, however short the cases' limit is.
             with self._time_limit(max(self._options.trainspec_time_limit or self._default_time_limit, 30)):
-                self._target = load_target(target_of(self._options))
+                target = load_target(target_of(self._options))
+                if device_of(self._options) == devices.GPU:
+                    devices.require_framework_gpu()
+            self._target = target
         except UsageError as error:
             exchange.post(self._folder, exchange.LOAD_ERROR, str(error))
         marker.unlink()
 
     def _selected(self, entry: Requirement, case: str | None = None) -> bool:
         if self._options.trainspec_level == CORE and entry.level != CORE:
+            return False
+        if device_of(self._options) == devices.GPU and entry.tier != "behaviour":
             return False
         for pattern in self._options.trainspec_cases:
             id_pattern, bracket, rest = pattern.partition("[")
@@ -93,7 +99,7 @@ class Worker:
             items.clear()
             return
         cases = {item.nodeid: case for item, case in zip(items, map(case_of, items)) if case}
-        loaded = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in _FRAMEWORKS}
+        loaded = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in PACKAGES}
         collection = {
             "cases": cases,
             "versions": {"python": platform.python_version(), **{name: v for name, v in loaded.items() if v}},

@@ -6,9 +6,14 @@ Arguments after -- go to pytest, such as `-- -n 4` or `-- --case 'RESUME-*'`.
 from __future__ import annotations
 
 import argparse
+import importlib.util
 
 from trainspec.catalogue import SUITE
-from trainspec.options import add_run_options, as_pytest_options, check_options
+from trainspec.devices import GPU
+from trainspec.options import add_run_options, as_pytest_options, check_options, device_of
+
+# Each worker holds a CUDA context of several hundred megabytes on the one card.
+_MOST_WORKERS_ON_A_GPU = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +30,12 @@ def main(arguments: argparse.Namespace) -> int:
     import pytest
 
     check_options(arguments)
-    parallel = ["-n", "auto", "-q", "--tb=short"]
-    status = pytest.main([*pytest_arguments(), *parallel, *as_pytest_options(arguments), *arguments.pytest_args])
+    defaults = ["-q", "--tb=short"]
+    if importlib.util.find_spec("xdist"):
+        defaults += [
+            "-n",
+            "auto",
+            *([f"--maxprocesses={_MOST_WORKERS_ON_A_GPU}"] if device_of(arguments) == GPU else []),
+        ]
+    status = pytest.main([*pytest_arguments(), *defaults, *as_pytest_options(arguments), *arguments.pytest_args])
     return 2 if status == pytest.ExitCode.USAGE_ERROR else int(status) if status in (0, 2) else 1

@@ -49,9 +49,11 @@ class Pass:
         labels = batch["labels"]
         if self._problem.loss == "sigmoid":
             sign = 2 * labels - 1
-            right = 1 / (1 + np.exp(-sign * logits))
-            padded = right + self._dialect["log_loss_epsilon"]
-            return -np.log(padded).mean(), -sign * right * (1 - right) / padded / labels.size
+            # Logarithms of the chances of the right and the wrong label, which stay finite at saturation.
+            right, wrong = -np.logaddexp(0, -sign * logits), -np.logaddexp(0, sign * logits)
+            epsilon = self._dialect["log_loss_epsilon"]
+            padded = np.logaddexp(right, np.log(epsilon)) if epsilon else right
+            return -padded.mean(), -sign * np.exp(right - padded + wrong) / labels.size
         shifted = logits - logits.max(-1, keepdims=True)
         log_p = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
         mask = batch.get("mask", np.ones(labels.shape))

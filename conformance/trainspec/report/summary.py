@@ -1,0 +1,31 @@
+"""Targets against levels."""
+
+from __future__ import annotations
+
+import re
+from typing import Sequence
+
+from trainspec.requirement import LEVELS
+from trainspec.results import Results
+
+HEADINGS = ("Target", "Versions", "Device", "Verdict", *(level.capitalize() for level in LEVELS))
+
+
+def versions_of(run: Results) -> list[str]:
+    """As "name version", without NumPy, which never tells two runs apart."""
+    return [f"{name} {version}" for name, version in run.versions.items() if name != "numpy"]
+
+
+def summary_row(run: Results) -> list[str]:
+    counts = [run.counts_text(level) or "none" for level in LEVELS]
+    return [run.target, ", ".join(versions_of(run)), run.device, "PASS" if run.ok else "FAIL", *counts]
+
+
+def markdown_table(runs: Sequence[Results]) -> str:
+    rows = [HEADINGS, ["---"] * len(HEADINGS), *([_plain(cell) for cell in summary_row(run)] for run in runs)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _plain(text: str) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    return re.sub(r"[\\|<>\[\]*`&]", r"\\\g<0>", printable)
