@@ -14,7 +14,11 @@ from trainspec.errors import UsageError
 _COMMANDS = [
     "run",
     "list",
+    "mutants",
     "report",
+    "audit",
+    "record",
+    "compare",
 ]
 
 

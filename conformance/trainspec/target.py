@@ -34,7 +34,7 @@ class Api:
         return hasattr(self._namespace, name)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "is_hypothesis_test":
+        if name.startswith("_") or "hypothesis" in name:  # Hypothesis probes the arguments of a test.
             raise AttributeError(name)
         if name not in self:
             unsupported(self._prefix + name)

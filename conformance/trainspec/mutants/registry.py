@@ -8,6 +8,7 @@ import sys
 from typing import Any, Callable, NamedTuple
 
 CLASSIC_SLIP = "classic slip"
+SEEN_IN_ORIGINALS = "seen in the originals"
 
 
 class Mutant(NamedTuple):

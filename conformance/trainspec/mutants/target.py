@@ -6,14 +6,18 @@ import functools
 from types import ModuleType
 
 import trainlib
+from trainspec.mutants.arguments import ignore, optional_arguments
 from trainspec.mutants.registry import planted_mutants
 
 
 @functools.lru_cache(maxsize=None)
 def __getattr__(name: str) -> ModuleType:
-    if name.startswith("_") or name not in planted_mutants():
+    if name.startswith("ignore_") and name in optional_arguments():
+        ignore(optional_arguments()[name])
+    elif not name.startswith("_") and name in planted_mutants():
+        planted_mutants()[name].plant()
+    else:
         raise AttributeError(name)
-    planted_mutants()[name].plant()
     return trainlib
 
 

@@ -53,9 +53,11 @@ def summaries_in(directory: Any) -> dict[str, dict[int, float]]:
     """The values in a directory's event files, by tag and step. A histogram gives its sum."""
     found: dict[str, dict[int, float]] = {}
     for name in sorted(os.listdir(directory)) if os.path.isdir(directory) else ():
-        for event in tf.train.summary_iterator(os.path.join(directory, name)) if "tfevents" in name else ():
-            for tag, value in summary_values(event.summary).items():
-                found.setdefault(tag, {})[event.step] = value
+        # A writer that is still open may have written half a record.
+        with contextlib.suppress(tf.errors.DataLossError):
+            for event in tf.train.summary_iterator(os.path.join(directory, name)) if "tfevents" in name else ():
+                for tag, value in summary_values(event.summary).items():
+                    found.setdefault(tag, {})[event.step] = value
     return found
 
 

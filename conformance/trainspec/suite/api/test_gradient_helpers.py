@@ -174,7 +174,7 @@ ADAPTIVE = {
     "std_factor": {"std_factor": 6.0},
     "decay": {"decay": 0.5},
     "static_max_norm": {"static_max_norm": 1.25},
-    "global_step": {"decay": 0.75, "std_factor": 1.0, "global_step": True},
+    "global_step": {"decay": 0.75, "std_factor": 0.5, "global_step": True},
     "epsilon": {"epsilon": 2.0},
 }
 

@@ -30,7 +30,7 @@ def test_one_update_a_run(api, entry, resource):
 @requirement("TRAINOP-002", CORE)
 @pytest.mark.parametrize(("counter", "counts"), [("default", [1, 0]), ("none", [0, 0]), ("own", [0, 1])])
 def test_global_step_argument(api, counter, counts):
-    """`create_train_op` counts in the graph's global step, in the variable that it is given, or with None not at all."""
+    """`create_train_op` counts in the graph's global step, in the given variable, or with None not at all."""
     tf.train.create_global_step()
     own = variable("own", 0, trainable=False, dtype=np.int32)
     options = {"default": {}, "none": {"global_step": None}, "own": {"global_step": own}}[counter]
@@ -144,7 +144,7 @@ def test_variables_in_any_form(api, entry, form):
     """The variables to train may come from a generator, and one that is listed twice is updated once."""
     w, other = variable("w", 0), variable("other", 0)
     chosen = [w, w] if form == "twice" else (item for item in [w])
-    train_op = train_op_by(api, entry, 3 * w + other, variables=chosen)
+    train_op = train_op_by(api, entry, 3 * w + other, tf.train.GradientDescentOptimizer(1.0, use_locking=True), chosen)
     state = after_one_step(train_op)
     assert [state["w"], state["other"]] == [-3, 0]
 

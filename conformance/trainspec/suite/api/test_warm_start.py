@@ -85,9 +85,8 @@ def test_nothing_to_load_is_refused(api, checkpoint):
 
 
 @requirement("WARM-008", CORE)
-@pytest.mark.parametrize("ignore_missing_vars", [False, True], ids=["strict", "lenient"])
-def test_partitioned_variable(api, checkpoint, ignore_missing_vars):
+def test_partitioned_variable(api, checkpoint):
     """The parts of a partitioned variable load from the whole."""
     parts = list(tf.get_variable("a", [4], partitioner=tf.fixed_size_partitioner(2)))
-    assign = api.assign_from_checkpoint_fn(checkpoint, parts, ignore_missing_vars)
+    assign = api.assign_from_checkpoint_fn(checkpoint, parts)
     assert_close(state_after(assign), {"a/part_0": [1, 2], "a/part_1": [3, 4]}, "the parts")

@@ -1,0 +1,71 @@
+"""Imports go one way, and the catalogue is well formed."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from parameterized import parameterized
+
+from trainspec.catalogue import SUITE, catalogue
+from trainspec.requirement import LEVELS
+
+ROOT = Path(__file__).resolve().parents[2]
+IMPLEMENTATIONS = ["trainlib", "tf_slim", "tensorflow_gan", "niftynet", "tensorflow.contrib"]
+
+
+def importers(folder, modules):
+    """The files below `folder` that import one of `modules`."""
+    found = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            names += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            if any(f"{name}.".startswith(f"{module}.") for name in names for module in modules):
+                found.add(path.relative_to(ROOT / folder).as_posix())
+    return found
+
+
+@parameterized.expand(
+    [
+        ("trainlib", ["trainspec", "trainspec_fixtures", "tf_slim", "tf_keras", "keras"], ()),
+        ("trainlib", ["tensorflow.python", "tensorflow.core"], ("_tf.py",)),
+        ("conformance/trainspec", IMPLEMENTATIONS, ("targets/", "mutants/")),
+        ("fixtures", [*IMPLEMENTATIONS, "trainspec"], ()),
+    ]
+)
+def test_imports_go_one_way(folder, modules, allowed):
+    assert {path for path in importers(folder, modules) if not path.startswith(allowed)} == set()
+
+
+def test_the_neutral_parts_import_no_framework():
+    packages = [SUITE / "behaviour", SUITE.parent / "oracle", SUITE.parent / "report", SUITE.parent / "commands"]
+    files = [
+        path.relative_to(SUITE.parents[1]).with_suffix("") for package in packages for path in package.glob("*.py")
+    ]
+    modules = ["trainspec.plugin", *(".".join(path.parts) for path in files)]
+    script = f"import sys, {', '.join(modules)}; print(*sorted({{'tensorflow', 'torch', 'keras'}} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_importing_trainlib_changes_no_setting():
+    script = """if True:
+        import signal, tensorflow.compat.v1 as tf
+        def settings():
+            return (tf.executing_eagerly(), tf.resource_variables_enabled(), tf.logging.get_verbosity(),
+                    signal.getsignal(signal.SIGTERM), len(tf.get_default_graph().get_operations()))
+        before = settings()
+        import trainlib
+        print(before == settings())
+    """
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "True"
+
+
+def test_every_suite_test_is_one_stated_requirement():
+    tests = sum(len(re.findall(r"^def test_", path.read_text("utf-8"), re.M)) for path in SUITE.rglob("test_*.py"))
+    assert len(catalogue()) == tests
+    for entry in catalogue().values():
+        assert re.fullmatch(r"[A-Z]+-\d{3}", entry.id) and entry.level in LEVELS and entry.statement.endswith("."), (
+            entry
+        )

@@ -1,0 +1,109 @@
+"""Plant each fault in trainlib, and show which requirement catches it.
+
+Caught means that a requirement's own check failed, or its time limit ran out. An error in the mutant does not count.
+"""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Iterable
+
+from trainspec.errors import UsageError
+
+CLASSIC_THRESHOLDS = [*(f"CONVERGE-00{number}" for number in range(1, 6)), "LOOP-007", "LOOP-008"]
+_TARGET = "trainspec.mutants.target"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("names", nargs="*", metavar="NAME", help="run only these mutants; * matches anything")
+    parser.add_argument("--skip-classic", action="store_true", help="do not also try the classic thresholds alone")
+    parser.add_argument(
+        "--arguments", action="store_true", help="in place of the planted faults, ignore each optional argument in turn"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    from trainspec.loading import load_object
+
+    load_object(_TARGET)
+    missed = (
+        _try_arguments(arguments.names)
+        if arguments.arguments
+        else _try_planted(arguments.names, arguments.skip_classic)
+    )
+    return 1 if missed else 0
+
+
+def _chosen(names: Iterable[str], patterns: list[str]) -> list[str]:
+    names = list(names)
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            raise UsageError(f"No mutant is called {pattern!r}. Without a name, the command runs and lists them all.")
+    return [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns or ["*"])]
+
+
+def _try_planted(patterns: list[str], skip_classic: bool) -> int:
+    from trainspec.mutants.registry import planted_mutants
+    from trainspec.mutants.trials import Trial, run_trials
+
+    mutants = [planted_mutants()[name] for name in _chosen(planted_mutants(), patterns)]
+    classic = {}
+    if not skip_classic:
+        trials = [Trial(mutant.name, f"{_TARGET}:{mutant.name}", CLASSIC_THRESHOLDS) for mutant in mutants]
+        classic = {trial.name: "caught" if finding.caught_by else "missed" for trial, finding in run_trials(trials)}
+    row = "{:<42}{:<16}{:<8}{:<9}{}".format
+    print(row("Mutant", "Requirement", "Result", "Classic", "Source"))
+    missed = 0
+    for trial, finding in run_trials(Trial(m.name, f"{_TARGET}:{m.name}", [m.caught_by]) for m in mutants):
+        mutant = planted_mutants()[trial.name]
+        missed += not finding.caught_by
+        result = "caught" if finding.caught_by else "MISSED"
+        print(row(mutant.name, mutant.caught_by, result, classic.get(mutant.name, "-"), mutant.source), finding.error)
+    alone = f" The classic thresholds alone catch {list(classic.values()).count('caught')}." if classic else ""
+    print(f"The suite catches {len(mutants) - missed} of {len(mutants)} planted mutants.{alone}")
+    return missed
+
+
+def _try_arguments(patterns: list[str]) -> int:
+    from trainspec.mutants import spy
+    from trainspec.mutants.arguments import UNOBSERVABLE, optional_arguments
+    from trainspec.mutants.trials import Trial, run_trials
+
+    chosen = {name: optional_arguments()[name] for name in _chosen(optional_arguments(), patterns)}
+    with tempfile.TemporaryDirectory(prefix="trainspec-") as folder:
+        print("Running the suite once, to see which cases pass which arguments.", flush=True)
+        command = [
+            sys.executable,
+            "-m",
+            "trainspec",
+            "run",
+            f"--target={spy.__name__}:watched",
+            "--",
+            "-p",
+            spy.__name__,
+        ]
+        if subprocess.run(command, env={**os.environ, spy.FOLDER_VARIABLE: folder}, check=False).returncode:
+            print("The suite fails without any mutant.")
+            return 1
+        cases = {name: spy.cases_that_pass(Path(folder), name) for name in chosen}
+    observable = [name for name in chosen if chosen[name].label not in UNOBSERVABLE]
+    # A call that fails because its argument was dropped has noticed, so here an error counts.
+    trials = [Trial(name, f"{_TARGET}:{name}", cases[name], time_limit=30) for name in observable if cases[name]]
+    noticed = {
+        trial.name: finding.caught_by or finding.error.partition(":")[0] for trial, finding in run_trials(trials, True)
+    }
+    for name, argument in chosen.items():
+        result = noticed.get(name) or (
+            "MISSED" if name in observable else f"unobservable: {UNOBSERVABLE[argument.label]}"
+        )
+        print(f"{argument.label:<70}{result}")
+    missed = sum(not noticed.get(name) for name in observable)
+    print(f"The suite catches {len(observable) - missed} of {len(observable)} ignored arguments.")
+    return missed

@@ -1,0 +1,78 @@
+"""One generated mutant for each optional argument of trainlib: the function ignores that argument."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from types import CodeType, FunctionType
+from typing import Any, Iterator, NamedTuple
+
+import trainlib
+from trainlib.gan import features, losses
+
+# Arguments that no requirement can observe, each with the reason.
+UNOBSERVABLE: dict[str, str] = {}
+
+
+class Argument(NamedTuple):
+    function: FunctionType
+    name: str
+    default: Any
+
+    @property
+    def label(self) -> str:
+        return f"{self.function.__qualname__.replace('.__init__', '')}({self.name})"
+
+    @property
+    def mutant_name(self) -> str:
+        module = self.function.__module__.rpartition(".")[2]
+        return f"ignore_{module}_{self.function.__qualname__.replace('.__init__', '').replace('.', '_')}_{self.name}"
+
+
+def _public_functions() -> Iterator[FunctionType]:
+    for module in (trainlib, features, losses, losses.wargs):
+        for name, value in vars(module).items():
+            members = (
+                vars(value).items() if isinstance(value, type) and not issubclass(value, tuple) else [(name, value)]
+            )
+            for member_name, member in members:
+                function = inspect.unwrap(getattr(member, "__func__", member))
+                public = not name.startswith("_") and (member_name == "__init__" or not member_name.startswith("_"))
+                defined_here = module is trainlib or getattr(function, "__module__", None) == module.__name__
+                if public and defined_here and isinstance(function, FunctionType):
+                    yield function
+
+
+@functools.lru_cache(maxsize=None)
+def optional_arguments() -> dict[str, Argument]:
+    """By the name of their mutant."""
+    arguments = [
+        Argument(function, parameter.name, parameter.default)
+        for function in _public_functions()
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.default is not parameter.empty
+    ]
+    return {argument.mutant_name: argument for argument in arguments}
+
+
+def prepend(function: FunctionType, source: str) -> None:
+    """Put statements at the start of a function, in place, so that every reference to it is affected."""
+    old = function.__code__
+    tree = ast.parse(inspect.getsource(inspect.getmodule(function) or function))
+    (definition,) = (
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef)
+        and old.co_firstlineno == min(n.lineno for n in [node, *node.decorator_list])
+    )
+    definition.body[:0] = ast.parse(source).body
+    pending = [compile(tree, old.co_filename, "exec")]
+    while (pending[0].co_name, pending[0].co_firstlineno) != (old.co_name, old.co_firstlineno):
+        pending += [constant for constant in pending.pop(0).co_consts if isinstance(constant, CodeType)]
+    function.__code__ = pending[0]
+
+
+def ignore(argument: Argument) -> None:
+    default = f"optional_arguments()[{argument.mutant_name!r}].default"
+    prepend(argument.function, f"from {__name__} import optional_arguments; {argument.name} = {default}")

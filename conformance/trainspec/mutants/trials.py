@@ -1,0 +1,97 @@
+"""Runs chosen cases on many targets, each in a process of its own."""
+
+from __future__ import annotations
+
+import json
+import multiprocessing.connection
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Iterable, Iterator, NamedTuple, Sequence
+
+import pytest
+
+from trainspec.commands.run import pytest_arguments
+from trainspec.outcomes import ERRORED, FAILED
+
+
+class Trial(NamedTuple):
+    """`cases` are patterns for --case. `path` goes first on the import path. The first failure ends the trial."""
+
+    name: str
+    target: str
+    cases: Sequence[str]
+    path: str = ""
+    time_limit: float | None = None
+
+
+class Finding(NamedTuple):
+    """The requirement whose own check failed or ran out of time, or else the first error, if there was either."""
+
+    caught_by: str = ""
+    error: str = ""
+
+
+class _StopWhenCaught:
+    """Notes the case that is running, for when a time limit ends the process."""
+
+    def __init__(self, folder: Path, stop_on_error: bool) -> None:
+        self._folder = folder
+        self._stop_on_error = stop_on_error
+
+    def pytest_runtest_setup(self, item: pytest.Function) -> None:
+        self._session = item.session
+        (self._folder / "running").write_text(getattr(item.function, "requirement_id", ""))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed and (self._stop_on_error or getattr(report, "trainspec_failure", {}).get("kind") == FAILED):
+            self._session.shouldfail = "caught"
+
+
+def _run(trial: Trial, folder: Path, stop_on_error: bool) -> None:
+    with (folder / "log").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    if trial.path:
+        sys.path.insert(0, trial.path)
+        os.environ["PYTHONPATH"] = trial.path
+    options = [f"--target={trial.target}", f"--json={folder / 'results.json'}", "-q", "--tb=no"]
+    options += [f"--case={case}" for case in trial.cases]
+    options += [f"--time-limit={trial.time_limit}"] if trial.time_limit else []
+    pytest.main([*pytest_arguments(), *options], plugins=[_StopWhenCaught(folder, stop_on_error)])
+
+
+def _finding(folder: Path) -> Finding:
+    if not (folder / "results.json").exists():
+        log = (folder / "log").read_text(errors="replace")
+        if "Timeout (" in log and (folder / "running").exists():
+            return Finding(caught_by=(folder / "running").read_text())
+        return Finding(error=" ".join(log.strip().splitlines()[-1:]) or "the process crashed")
+    cases = json.loads((folder / "results.json").read_text(encoding="utf-8"))["cases"]
+    failed = [case["requirement"] for case in cases if case["outcome"] == FAILED]
+    errors = [f"{case['requirement']}: {case['message'][:200]}" for case in cases if case["outcome"] == ERRORED]
+    return Finding(caught_by=failed[0]) if failed else Finding(error=errors[0] if errors else "")
+
+
+def run_trials(trials: Iterable[Trial], stop_on_error: bool = False) -> Iterator[tuple[Trial, Finding]]:
+    """Yield each finding as it comes. Forking saves the imports, so the caller must not have run a session."""
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    waiting, running = list(trials)[::-1], {}
+    with tempfile.TemporaryDirectory(prefix="trainspec-") as root:
+        try:
+            while waiting or running:
+                while waiting and len(running) < (os.cpu_count() or 1):
+                    trial, folder = waiting.pop(), Path(tempfile.mkdtemp(dir=root))
+                    sys.stdout.flush()
+                    process = context.Process(target=_run, args=(trial, folder, stop_on_error))  # type: ignore[attr-defined]
+                    process.start()
+                    running[process] = trial, folder
+                # Not by the sentinel alone: a child's own children hold that open.
+                multiprocessing.connection.wait([process.sentinel for process in running], timeout=0.2)
+                for process in [process for process in running if not process.is_alive()]:
+                    trial, folder = running.pop(process)
+                    yield trial, _finding(folder)
+        finally:
+            for process in running:
+                process.kill()

@@ -1,0 +1,23 @@
+"""Checkpoints that tf.contrib wrote on TensorFlow 1.14."""
+
+import shutil
+
+import pytest
+
+from trainspec.comparison import assert_same_trace
+from trainspec.golden import unpack
+from trainspec.requirement import CORE, requirement
+from trainspec.suite.api import legacy
+from trainspec.tolerances import TOLERANCES
+from trainspec_fixtures import golden
+
+
+@requirement("LEGACY-001", CORE)
+@pytest.mark.parametrize("kind", legacy.KINDS)
+def test_old_checkpoints_resume(api, logdir, kind):
+    """A checkpoint written by tf.contrib resumes, under the same variable names, to the trace that it recorded."""
+    shutil.copytree(golden.FOLDER / kind, logdir)
+    recorded = unpack(golden.load(golden.FOLDER / f"{kind}.npz"))
+    trace = legacy.run(api, kind, logdir, legacy.LAST_STEP, resource=True)
+    assert set(trace[0].variables) == set(recorded[0].variables)
+    assert_same_trace(recorded, trace, TOLERANCES["float32"])
