@@ -1,0 +1,59 @@
+"""Check that your own model still trains as a recording says.
+
+Starts from the recorded values, replays the inputs and random draws, and reports the first step that differs.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from trainspec.errors import UsageError
+from trainspec.models.naming import add_model_argument, load_function
+
+
+def _rename(text: str) -> tuple[str, str]:
+    old, _, new = text.partition("=")
+    if not (old and new):
+        raise argparse.ArgumentTypeError(f"expected OLD=NEW, got {text!r}")
+    return old, new
+
+
+def _tolerance(text: str) -> float:
+    value = float(text)
+    if not 0 <= value < 1:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to below 1, got {text}")
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    parser.add_argument("recording", type=Path, help="a file that `trainspec record` wrote")
+    parser.add_argument(
+        "--rename",
+        type=_rename,
+        action="append",
+        default=[],
+        metavar="OLD=NEW",
+        help="the new name of a recorded variable or scope; optimizer slots follow",
+    )
+    parser.add_argument(
+        "--tolerance", type=_tolerance, help="relative to each variable's largest entry (default: by float type)"
+    )
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page that plots both runs")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    build = load_function(arguments.model)
+    from trainspec.models.compare import compare
+    from trainspec.models.plots import comparison_page
+    from trainspec.models.recording import load
+
+    result = compare(build, load(arguments.recording), dict(arguments.rename), arguments.tolerance)
+    print(result)
+    if arguments.html:
+        try:
+            arguments.html.write_text(comparison_page(result), encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"Cannot write {arguments.html}: {error.strerror}.") from error
+    return 0 if result.equal else 1

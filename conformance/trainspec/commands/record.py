@@ -1,0 +1,37 @@
+"""Record a run of your own model, for `compare`.
+
+The file holds the initial values, the inputs and random draws, and at most 1,024 numbers a variable for each step.
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from trainspec.models.defaults import MAX_MEGABYTES, RECORDED_STEPS
+from trainspec.models.findings import counted, listed
+from trainspec.models.naming import add_model_argument, load_function
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="where to write it")
+    parser.add_argument("--steps", type=int, default=RECORDED_STEPS, help="steps to record (default: %(default)s)")
+    parser.add_argument(
+        "--max-mb", type=float, default=MAX_MEGABYTES, help="refuse to write a larger file (default: %(default)s)"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    build = load_function(arguments.model)
+    from trainspec.models.record import record
+
+    recording = record(build, arguments.output, arguments.steps, arguments.max_mb)
+    if recording.hidden:
+        print(
+            f"Note: {listed(recording.hidden)} cannot be recorded inside a conditional, a loop or a tf.function. "
+            "On another TensorFlow version, the runs may not be comparable."
+        )
+    contents = f"{counted(len(recording.trace), 'step')} of {counted(len(recording.initial), 'variable')}"
+    print(f"Recorded {contents} in {arguments.output} ({arguments.output.stat().st_size / 1e6:.2f} MB).")
+    return 0

@@ -1,0 +1,1 @@
+"""Checks on the user's own model: audit it, record it, and compare it with a recording."""

@@ -1,0 +1,120 @@
+"""The checks that need only the graph and one run."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterator
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from trainspec.models.findings import Finding
+from trainspec.models.history import History
+from trainspec.models.model import Model
+from trainspec.models.running import Run
+from trainspec.models.structure import Operation, Variable, ancestors
+from trainspec.models.zeros import stuck_variables
+
+_BATCH_STATISTIC = re.compile(r"(moving|running|pop|population)_?(mean|var|variance|std|stddev)(_\d+)?$", re.IGNORECASE)
+_AVERAGE = re.compile(r"ExponentialMovingAverage(_\d+)?$|moving_(average|avg)(_\d+)?$")
+_SEED_STATE = re.compile(r"seed_generator_state(_\d+)?$")
+_THRESHOLDS = ("Greater", "GreaterEqual", "Less", "LessEqual", "Floor")
+
+
+def is_statistic(name: str) -> bool:
+    return bool(_BATCH_STATISTIC.search(name) or _AVERAGE.search(name))
+
+
+def untrained_variables(run: Run, history: History) -> Iterator[Finding]:
+    model = run.model
+    still = [v for v in model.variables.values() if v.trainable and history.is_still(v.name)]
+    written = [variable.name for variable in still if variable.writers & model.ops]
+    stuck = stuck_variables(run, history, written) if written else {}
+    for variable in still:
+        if variable.name in stuck:
+            cause = f"its update is zero, because {stuck[variable.name]}"
+        elif variable.name in written:
+            continue
+        elif variable.op in model.ops:
+            cause = "the step uses it, but it has no gradient or the optimizer was not given it"
+        else:
+            cause = "the step does not use it"
+        yield Finding("untrained", variable.name, f"is trainable but never changes: {cause}.")
+
+
+def idle_update_ops(model: Model) -> Iterator[Finding]:
+    updates = (model.graph.as_graph_element(item) for item in _update_ops(model))
+    for op in dict.fromkeys(getattr(update, "op", update) for update in updates):
+        if op in model.ops:
+            continue
+        needed = ancestors([op])
+        targets = [v for v in model.variables.values() if v.writers & (needed - model.ops)]
+        # Of several towers that share their statistics, it is usual to run the updates of only one.
+        stale = [variable.name for variable in targets if not variable.writers & model.ops]
+        writes = any(variable.writers & needed for variable in model.variables.values())
+        if stale or not writes:
+            purpose = f", so nothing updates {', '.join(stale)}" if stale else ""
+            yield Finding("update-op", op.name, f"is in UPDATE_OPS but never runs{purpose}.")
+
+
+def _update_ops(model: Model) -> list[object]:
+    items = tf.nest.flatten(model.graph.get_collection(tf.GraphKeys.UPDATE_OPS))
+    # An assignment to a resource variable comes as a variable, whose op is the assignment.
+    return [item.op if hasattr(item, "initializer") else item for item in items]
+
+
+def still_statistics(model: Model, history: History) -> Iterator[Finding]:
+    for name, variable in model.variables.items():
+        if not is_statistic(name) or not history.is_still(name):
+            continue
+        scope = name.rpartition("/")[0]
+        layer = [other for other in history.changed if other.rpartition("/")[0] == scope]
+        if variable.writers & model.ops:
+            # One statistic can be at rest, as can the average of a variable that is.
+            if _BATCH_STATISTIC.search(name) and not any(map(is_statistic, layer)):
+                yield Finding("statistics", name, "never moves, though its update is part of the step.")
+        elif any(_advances(writer, variable) for writer in variable.writers):
+            yield Finding("statistics", name, "never moves: the graph has an update for it, which no step runs.")
+        # Statistics that the step reads and nothing updates are those of a layer in inference mode.
+        elif variable.op not in model.ops and any(model.variables[other].trainable for other in layer):
+            yield Finding("statistics", name, "never moves: its layer is trained, but nothing updates it.")
+
+
+def _advances(writer: Operation, variable: Variable) -> bool:
+    """Whether the new value builds on the old one, which that of a restore does not."""
+    if writer.type not in ("Assign", "AssignVariableOp"):
+        return True
+    return variable.op in ancestors([writer.inputs[1].op], control=False)
+
+
+def repeated_masks(model: Model, history: History) -> Iterator[Finding]:
+    explained: set[Operation] = set()
+    for name, variable in model.variables.items():
+        if _SEED_STATE.search(name) and variable.op in model.ops and not variable.writers & model.ops:
+            explained.add(variable.op)
+            yield Finding("dropout", name, "never advances, so its layer draws the same mask at every step.")
+    first, *later = history.draws
+    repeated = [s for s in first if s.kind == "uniform" and all(np.array_equal(first[s], d[s]) for d in later)]
+    for name in dict.fromkeys(source.name for source in repeated if first[source].size > 1):
+        op = model.graph.get_tensor_by_name(name).op
+        # Other draws may be fixed on purpose, as synthetic data and a shuffle for the epoch are.
+        if _becomes_mask(op) and not explained & ancestors([op], control=False):
+            yield Finding("dropout", op.name, "draws the same mask at every step.")
+
+
+def _becomes_mask(op: Operation, depth: int = 4) -> bool:
+    """Whether a uniform draw is scaled, shifted and then held against a threshold."""
+    return any(
+        user.type in _THRESHOLDS
+        or (depth > 0 and user.type in ("Mul", "Add", "AddV2", "Cast") and _becomes_mask(user, depth - 1))
+        for user in op.outputs[0].consumers()
+    )
+
+
+def miscounted_steps(model: Model, history: History) -> Iterator[Finding]:
+    name = None if model.global_step is None else model.global_step.op.name
+    if name in history.initial:
+        counts = [int(history.initial[name]), *(int(step.variables[name]) for step in history.trace)]
+        if set(np.diff(counts)) != {1}:
+            course = ", ".join(map(str, counts[:7]))
+            yield Finding("global-step", name, f"does not advance by one a step: it goes {course}.")

@@ -1,0 +1,174 @@
+"""Builds the model again, resumes it from the audit's checkpoint, and looks for what was lost."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from trainspec.comparison import Divergence, first_divergence
+from trainspec.models.checks import is_statistic
+from trainspec.models.findings import Finding, Report, listed
+from trainspec.models.history import History, saver_of
+from trainspec.models.model import Build, Model
+from trainspec.models.running import Arrays, Draws, Run
+from trainspec.models.sketch import sketch, true_entry, variable_of
+from trainspec.models.sources import PYTHON, constants, find_sources, hidden_sources
+from trainspec.models.structure import Operation, Tensor, ancestors
+from trainspec.scenario import Step
+from trainspec.tolerances import ONE_STEP
+
+
+def check_resume(build: Build, model: Model, history: History, report: Report) -> None:
+    """Add the findings on unsaved state, on names and on the resume itself."""
+    left_out = list(_left_out(model, history))
+    report.findings += left_out
+    rerun = _Rerun(build, model, history)
+    rebuilt = rerun.rebuild()
+    renamed = list(_changed_names(model, rebuilt))
+    report.findings += renamed
+    if renamed or not history.checkpoint or len(history.trace) <= history.cut:
+        report.notes.append(f"The resume was not checked: {'names change' if renamed else 'no run to resume'}.")
+    elif [s[1:] for s in find_sources(model)] != [s[1:] for s in find_sources(rebuilt)]:
+        report.notes.append("The resume was not checked: a second build has other inputs or random ops.")
+    else:
+        _explain(rerun, rebuilt, report, known={finding.subject for finding in left_out})
+
+
+def _left_out(model: Model, history: History) -> Iterator[Finding]:
+    """Local variables are meant to be left out. They are at fault only if the resume shows it."""
+    for name, variable in model.variables.items():
+        matters = variable.collection != "local" or variable.trainable or is_statistic(name)
+        if name in history.changed and name not in history.saved and matters:
+            yield Finding("unsaved", name, "changes in training, but a checkpoint leaves it out.")
+
+
+def _changed_names(model: Model, rebuilt: Model) -> Iterator[Finding]:
+    first, second = ([name for name, v in m.variables.items() if v.collection == "global"] for m in (model, rebuilt))
+    gone, new = [name for name in first if name not in second], [name for name in second if name not in first]
+    for old_name, new_name in zip(gone, new):
+        yield Finding("names", old_name, f"is called {new_name} when the model is built again.")
+    for name in gone[len(new) :] + new[len(gone) :]:
+        yield Finding("names", name, "is in only one of two builds.")
+
+
+def _explain(rerun: _Rerun, rebuilt: Model, report: Report, known: set[str]) -> None:
+    model, history = rerun.model, rerun.history
+    data, settings = _changed_constants(model, rebuilt)
+    if data:
+        names = listed([tensor.op.name for tensor in data])
+        report.notes.append(f"These constants differ between builds, and were replayed as random data: {names}.")
+    departure = rerun.resumed(rebuilt, {})
+    if departure is None:
+        return
+    if rerun.from_the_start() is not None:
+        report.notes.append("The resume was not checked: two runs with the same inputs and draws differ already.")
+        return
+    lost = {name: history.unsaved_at_cut[name] for name in _feeding_saved_state(model, history)}
+    remaining = rerun.resumed(rerun.rebuild(), lost) if lost else departure
+    if remaining is None:
+        problem = f"is left out of checkpoints, so a resumed run departs. {departure}"
+        differing = [name for name in lost if name in rerun.differed_after_restore and name not in known]
+        report.findings += [Finding("unsaved", name, problem) for name in differing]
+        return
+    problem = f"departs from the unbroken run after a resume at step {history.cut}. {remaining}"
+    suspects = [op.name for op in settings] + [s.name for s in history.draws[0] if s.kind == PYTHON]
+    if suspects:
+        problem += f" Look at {listed(suspects)}, whose value comes from Python."
+    report.findings.append(Finding("resume", variable_of(remaining.variable), problem))
+
+
+def _feeding_saved_state(model: Model, history: History) -> list[str]:
+    """The unsaved variables whose values reach a saved one. A metric's do not."""
+    reached = set(history.saved)
+    while True:
+        writers = [op for name in reached for op in model.variables[name].writers & model.ops]
+        upstream = ancestors(writers, control=False)
+        used = {name for name, variable in model.variables.items() if variable.op in upstream}
+        if used <= reached:
+            return [name for name in history.unsaved_at_cut if name in reached]
+        reached |= used
+
+
+def _changed_constants(model: Model, rebuilt: Model) -> tuple[dict[Tensor, Any], list[Operation]]:
+    """The second build's constants that differ: data, with the first build's values, and settings or weights."""
+    data, settings = {}, []
+    first, second = constants(model), constants(rebuilt)
+    for old, new in zip(first, second) if len(first) == len(second) else ():
+        if old.get_attr("value") == new.get_attr("value"):
+            continue
+        value, tensor = tf.make_ndarray(old.get_attr("value")), new.outputs[0]
+        is_weight = any(op.type in ("MatMul", "Conv2D") and op.inputs[1] is tensor for op in tensor.consumers())
+        if value.ndim and not is_weight and tensor.shape.is_compatible_with(value.shape):
+            data[tensor] = value
+        else:
+            settings.append(new)
+    return data, settings
+
+
+class _Rerun:
+    """Runs new builds on the unbroken run's inputs and draws, and gives their first departure from it."""
+
+    def __init__(self, build: Build, model: Model, history: History) -> None:
+        self.model, self.history, self._build = model, history, build
+        self.differed_after_restore: set[str] = set()
+        self._sources = find_sources(model)
+        self._has_hidden_sources = bool(hidden_sources(model))
+
+    def rebuild(self) -> Model:
+        # Another seed shows up random state that is not saved. But hidden draws repeat only under the same seed.
+        return Model(self._build, seed=1 if self._has_hidden_sources else 2)
+
+    def resumed(self, rebuilt: Model, mended: Arrays) -> Divergence | None:
+        history = self.history
+        data, _ = _changed_constants(self.model, rebuilt)
+        with Run(rebuilt) as run:
+            if self._has_hidden_sources:
+                # They cannot be fed, so bring their streams to where the unbroken run had them.
+                self._trace(run, history.cut, data)
+                run.write({name: history.initial[name] for name in history.unsaved_at_cut if name in rebuilt.variables})
+            run.finished = history.cut
+            run.restore(saver_of(rebuilt), history.checkpoint)
+            if history.unsaved_at_cut:
+                now = run.read()
+                then = history.unsaved_at_cut
+                self.differed_after_restore = {name for name in then if not np.array_equal(then[name], now.get(name))}
+            run.write({name: value for name, value in mended.items() if name in rebuilt.variables})
+            return self._departure(self._trace(run, len(history.trace), data))
+
+    def from_the_start(self) -> Divergence | None:
+        """The control: does the model repeat itself at all, given the first build's constants?"""
+        rebuilt = self.rebuild()
+        overrides, settings = _changed_constants(self.model, rebuilt)
+        originals = dict(zip(constants(rebuilt), constants(self.model)))
+        overrides.update({op.outputs[0]: tf.make_ndarray(originals[op].get_attr("value")) for op in settings})
+        with Run(rebuilt) as run:
+            run.write({name: value for name, value in self.history.initial.items() if name in rebuilt.variables})
+            return self._departure(self._trace(run, len(self.history.trace), overrides))
+
+    def _trace(self, run: Run, until: int, overrides: dict[Tensor, Any]) -> list[Step]:
+        feedable = {tensor: value for tensor, value in overrides.items() if run.model.graph.is_feedable(tensor)}
+        trace = []
+        while run.finished < until:
+            run.step(self._replay(run), feedable)
+            trace.append(Step(run.finished, 0.0, sketch(run.read())))
+        return trace
+
+    def _replay(self, run: Run) -> Draws:
+        draws = self.history.draws[run.finished]
+        counterpart = dict(zip(self._sources, run.sources))
+        # A lone number from Python is no batch. It is a schedule or the like, which has to resume by itself.
+        return {counterpart[s]: value for s, value in draws.items() if s.kind != PYTHON or value.ndim}
+
+    def _departure(self, trace: list[Step]) -> Divergence | None:
+        history = self.history
+        expected = [
+            step._replace(variables={k: v for k, v in step.variables.items() if variable_of(k) in history.saved})
+            for step in history.trace[trace[0].number - 1 :]
+        ]
+        found = first_divergence(expected, trace, ONE_STEP)
+        if found is None:
+            return None
+        shape = history.initial[variable_of(found.variable)].shape
+        return found._replace(entry=true_entry(found.variable, found.entry, shape))
