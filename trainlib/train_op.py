@@ -138,8 +138,8 @@ def assemble_update(
             checks = [_check(*pair) for pair in pairs if check_numerics and pair[0] is not None]
         with tf.control_dependencies(handover + checks):
             checked_loss = tf.identity(loss)
-        # A fed op still runs for its control edges, so those hang on a second identity.
-        gate = tf.identity(checked_loss)
+        # A fed op still runs for its control edges, so those hang on a copy. Grappler would bypass an identity.
+        gate = tf.raw_ops.DeepCopy(x=checked_loss)
 
     replica = None
     if is_sync(optimizer):
