@@ -61,9 +61,8 @@ def main() -> None:
         hooks = [tf.train.StopAtStepHook(num_steps=arguments.steps), trainlib.ProgressHook(), final]
         trainlib.train(train_op, arguments.logdir, hooks=hooks)
     step, predicted = final.final_ops_values
-    print(
-        f"Steps {step - arguments.steps + 1} to {step}: held-out accuracy {np.mean(predicted == HELD_OUT['labels']):.1%}"
-    )
+    accuracy = np.mean(predicted == HELD_OUT["labels"])
+    print(f"Steps {step - arguments.steps + 1} to {step}: held-out accuracy {accuracy:.1%}")
 
 
 if __name__ == "__main__":

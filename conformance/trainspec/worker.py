@@ -30,6 +30,14 @@ def case_of(item: Any) -> tuple[str, str] | None:
     return (requirement, item.callspec.id if hasattr(item, "callspec") else "") if requirement else None
 
 
+def _encodable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _encodable(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_encodable, value))
+    return value.encode("utf-8", "backslashreplace").decode("utf-8") if isinstance(value, str) else value
+
+
 class Worker:
     def __init__(self, config: Any, folder: Path, default_time_limit: float) -> None:
         self._options = config.option
@@ -121,6 +129,12 @@ class Worker:
             yield
 
     @pytest.hookimpl(hookwrapper=True)
+    def pytest_report_to_serializable(self) -> Generator[None, Any, None]:
+        # xdist loses the whole worker over a message that is not valid Unicode, as a file's name can be.
+        outcome = yield
+        outcome.force_result(_encodable(outcome.get_result()))
+
+    @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
         outcome = yield
         report = outcome.get_result()
@@ -133,5 +147,5 @@ class Worker:
             report.trainspec_failure = {
                 "kind": FAILED if checked else ERRORED,
                 "message": "\n".join([str(error) if checked else f"{type(error).__name__}: {error}", *notes])[:4000],
-                "divergence": divergence and divergence._asdict(),
+                "divergence": divergence and dict(divergence._asdict()),
             }
