@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from typing import Any, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
@@ -41,7 +42,7 @@ class EventLog:
     def add_trace(self, run_metadata: Any, step: int) -> None:
         tagged = {"tag": f"step_{step}", "run_metadata": run_metadata.SerializeToString()}
         with self._writing() as writer:
-            writer.add_event(tf.Event(tagged_run_metadata=tagged), step)
+            writer.add_event(tf.Event(wall_time=time.time(), step=step, tagged_run_metadata=tagged))
 
     def mark_start(self, first_step: int) -> None:
         """Make TensorBoard drop what an interrupted run logged from this step on."""
