@@ -139,14 +139,13 @@ class Team:
     ) -> tuple[_tf.Tensor, _tf.Tensor]:
         """The train op, and a summary of its gradients. `scores` are taken before any variable changes."""
         check_optimizer(optimizer)
-        losses = [self._scores_of(tower, True)["loss"] for tower in self.towers]
+        losses = [(tower.device, self._scores_of(tower, True)["loss"]) for tower in self.towers]
         update_ops = [op for tower in self.towers for op in tower.training.update_ops]
         per_tower = _PerTowerGradients(optimizer, losses, self._weights, clip_value)
         train_op = create_train_op(
             scores["loss"],
             per_tower,
             update_ops=[*update_ops, *tf.get_collection(tf.GraphKeys.UPDATE_OPS), *scores.values()],
-            colocate_gradients_with_ops=True,
         )
         # After the train op, whose guard names a bad gradient better than a histogram does.
         with tf.control_dependencies([train_op]):
@@ -174,7 +173,9 @@ def _summarize(pairs: Pairs) -> _tf.Tensor:
 class _PerTowerGradients:
     """An optimizer whose gradient is the weighted mean of the towers' own, each clipped first."""
 
-    def __init__(self, optimizer: Any, losses: list[_tf.Tensor], weights: list[_tf.Tensor], clip_value: float | None):
+    def __init__(
+        self, optimizer: Any, losses: list[tuple[str, _tf.Tensor]], weights: list[_tf.Tensor], clip_value: float | None
+    ) -> None:
         self.apply_gradients = optimizer.apply_gradients
         self._optimizer = optimizer
         self._losses = losses
@@ -184,8 +185,10 @@ class _PerTowerGradients:
 
     def compute_gradients(self, _mean_loss: _tf.Tensor, variables: list[_tf.Variable], **options: Any) -> Pairs:
         by_tower = []
-        for loss in self._losses:
-            own = [gradient for gradient, _ in self._optimizer.compute_gradients(loss, variables, **options)]
+        for device, loss in self._losses:
+            # Not `colocate_gradients_with_ops`, which cannot place the gradient of a lookup on another device.
+            with tf.device(device):
+                own = [gradient for gradient, _ in self._optimizer.compute_gradients(loss, variables, **options)]
             limit = self._clip_value
             by_tower.append(own if limit is None else [gradients.clip_by_value(gradient, limit) for gradient in own])
         self.averaged = [

@@ -1,0 +1,187 @@
+"""The driver's handlers: early stopping, the best checkpoint, and progress."""
+
+import io
+import json
+import os
+import shutil
+import sys
+from math import inf, nan
+from pathlib import Path
+
+import pytest
+
+from trainspec.comparison import assert_close
+from trainspec.requirement import CORE, SAFETY, requirement
+from trainspec.suite.api.applications import PowerCut, Run, at, chased, cut_power, saved_steps
+from trainspec.suite.api.helpers import stored_in
+
+
+def scored(api, model_dir, scores, *handlers, **options):
+    """A run that validates after each iteration, with these scores."""
+    options = {"final_iter": len(scores), "validation_every_n": 1, **options}
+    return Run(api, model_dir, scores=scores, handlers=handlers, **options)
+
+
+def assert_best_is(step, logdir, folder="best"):
+    __tracebackhide__ = True
+    best = os.path.join(logdir, folder)
+    assert saved_steps(best) == [step]
+    assert len(list(Path(best).glob("*.index"))) == 1
+    assert_close(stored_in(best)["weight"], chased(step)[0], "the best checkpoint's weight")
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@requirement("DRIVER-030", CORE)
+@pytest.mark.parametrize(
+    ("options", "scores", "last"),
+    [
+        ({}, [3, 2, 2, 2, 2, 2, 2, 0], 7),
+        ({"patience": 1}, [3, 2, 2.5, 0], 3),
+        ({"patience": 2}, [5, 6, 4, 7, 3.9, 6, 5, 0], 7),
+        ({"patience": 2}, [4, 3, 2, 1], 4),
+        ({"patience": 2, "min_delta": 1}, [9, 8.5, 7.5, 7, 6.5, 0], 5),
+        ({"patience": 2, "mode": "max"}, [1, 3, 2, 3, 9], 4),
+        ({"patience": 2, "mode": "max", "min_delta": 1}, [1, 3, 3.5, 4, 9], 4),
+    ],
+    ids=["default", "patience_1", "patience_2", "improving", "min_delta", "max", "max_min_delta"],
+)
+def test_early_stopping(api, options, scores, last):
+    """`EarlyStopping` ends training once `patience` validations in a row fail to beat the best by over `min_delta`."""
+    assert scored(api, None, scores, api.EarlyStopping("score", **options)).last == last
+
+
+@requirement("DRIVER-031", SAFETY)
+@pytest.mark.parametrize(
+    ("mode", "scores"),
+    [("min", [nan, 5, nan, 4, nan, nan, 0]), ("max", [nan, 4, -inf, 5, nan, nan, 9])],
+    ids=["min", "max"],
+)
+def test_early_stopping_on_nan(api, mode, scores):
+    """For `EarlyStopping`, NaN is no improvement and does not hide later ones."""
+    assert scored(api, None, scores, api.EarlyStopping("score", patience=2, mode=mode)).last == 6
+
+
+@requirement("DRIVER-032", SAFETY)
+def test_early_stopping_across_a_resume(api, logdir):
+    """After a resume `EarlyStopping` knows the best score and the wait up to the checkpoint. A stopped run stays so."""
+
+    def resume(**options):
+        return scored(api, logdir, [3, nan, 4, 5, 4, 0, 0], api.EarlyStopping("score", patience=4), **options)
+
+    with pytest.raises(PowerCut):
+        resume(save_every_n=2, after=at("T4", cut_power))
+    assert resume().iterations == "T3 V3 T4 V4 T5 V5"
+    assert resume().calls == ["begin5", "end5"]
+
+
+@requirement("DRIVER-033", CORE)
+@pytest.mark.parametrize(("options", "step"), [({}, 2), ({"mode": "max"}, 3)], ids=["min", "max"])
+def test_best_checkpoint(api, logdir, options, step):
+    """`BestCheckpoint` keeps the first checkpoint with the best score in "best", and leaves the others as they are."""
+    scored(api, logdir, [3, 1, 5, 1, 5, 2], api.BestCheckpoint("score", **options))
+    assert_best_is(step, logdir)
+    assert saved_steps(logdir) == [6]
+
+
+@requirement("DRIVER-034", SAFETY)
+@pytest.mark.parametrize(("mode", "step"), [("min", 4), ("max", 2)], ids=["min", "max"])
+def test_nan_is_never_best(api, logdir, mode, step):
+    """NaN never counts as the best score, and does not block later ones."""
+    saved_after_nan = []
+    look = at("T2", lambda _: saved_after_nan.extend(saved_steps(os.path.join(logdir, "best"))))
+    scored(api, logdir, [nan, 3, nan, 2, nan], api.BestCheckpoint("score", mode=mode), after=look)
+    assert saved_after_nan == []
+    assert_best_is(step, logdir)
+
+
+@requirement("DRIVER-035", SAFETY)
+def test_best_checkpoint_across_a_resume(api, logdir):
+    """After a resume only a better score replaces the best checkpoint, unless that has been deleted."""
+    scores = [3, 1, 4, 2, 0.5, 7]
+    for final_iter, step in [(3, 2), (4, 2), (5, 5)]:
+        scored(api, logdir, scores, api.BestCheckpoint("score"), final_iter=final_iter)
+        assert_best_is(step, logdir)
+    shutil.rmtree(os.path.join(logdir, "best"))
+    scored(api, logdir, scores, api.BestCheckpoint("score"))
+    assert_best_is(6, logdir)
+
+
+@requirement("DRIVER-036", SAFETY)
+def test_several_best_checkpoints(api, logdir):
+    """Each `BestCheckpoint` follows its own score, "loss" by default, in its own folder. Sharing one is refused."""
+    with pytest.raises(ValueError):
+        scored(api, logdir, [0], api.BestCheckpoint(), api.BestCheckpoint("score"))
+    # Validation's loss only grows.
+    handlers = api.BestCheckpoint(), api.BestCheckpoint("score/negated", folder="other"), api.EarlyStopping(patience=2)
+    assert scored(api, logdir, [1, 5, 2, 9], *handlers).last == 3
+    assert_best_is(1, logdir)
+    assert_best_is(2, logdir, "other")
+
+
+@requirement("DRIVER-037", SAFETY)
+def test_unreadable_score_file(api, logdir):
+    """A score file that is damaged, or from a later version, is a `ValueError` that names it."""
+    scored(api, logdir, [1], api.EarlyStopping("score"))
+    (path,) = Path(logdir).glob("*.json")
+    stored = json.loads(path.read_text())
+    for content in (path.read_text()[:-5], "{}", "[]", json.dumps({**stored, "version": stored["version"] + 1})):
+        path.write_text(content)
+        with pytest.raises(ValueError, match=path.name):
+            scored(api, logdir, [1, 2], api.EarlyStopping("score"))
+
+
+@requirement("DRIVER-038", SAFETY)
+@pytest.mark.parametrize(
+    ("handler", "name", "value"),
+    [
+        ("EarlyStopping", "mode", "lowest"),
+        ("EarlyStopping", "patience", 0),
+        ("EarlyStopping", "min_delta", -1),
+        ("BestCheckpoint", "mode", "lowest"),
+        ("BestCheckpoint", "folder", ""),
+        ("BestCheckpoint", "folder", "a/b"),
+    ],
+)
+def test_bad_handler_arguments(api, handler, name, value):
+    """A handler's bad argument is a `ValueError` that names it."""
+    with pytest.raises(ValueError, match=name):
+        getattr(api, handler)(**{name: value})
+
+
+@requirement("DRIVER-039", SAFETY)
+def test_handlers_that_cannot_work(api):
+    """A score that validation does not give, or a `BestCheckpoint` with no `model_dir`, is a `ValueError`."""
+    with pytest.raises(ValueError, match="accuracy"):
+        scored(api, None, [1], api.EarlyStopping("accuracy"))
+    with pytest.raises(ValueError, match="model_dir"):
+        scored(api, None, [1], api.BestCheckpoint())
+
+
+@requirement("DRIVER-040", SAFETY)
+def test_progress_is_quiet_off_a_terminal(api, capsys):
+    """`ProgressHandler` prints nothing when standard error is no terminal."""
+
+    def printed(*handlers):
+        scored(api, None, [1, 2], *handlers)
+        return capsys.readouterr()
+
+    printed()  # TensorFlow gives some notices only once.
+    assert printed(api.ProgressHandler()) == printed()
+
+
+@requirement("DRIVER-041", SAFETY)
+def test_progress_shows_on_a_terminal(api, monkeypatch):
+    """On a terminal `ProgressHandler` shows the iteration, out of how many, and the training loss."""
+    handler, terminal = api.ProgressHandler(), Terminal()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("LINES", "40")
+    Run(api, initial_iter=6, final_iter=7, validation_every_n=1, handlers=[handler])
+    shown = terminal.getvalue()
+    last = shown.rpartition("\r")[2]
+    assert "6/7" in shown and "7/7" in last and last.endswith("\n"), shown
+    assert f"loss={(7 - 0.5) ** 2}" in last
