@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 from parameterized import parameterized
 
 import trainlib
+from trainspec.suite.api.helpers import summaries_in
 
 
 @parameterized.expand(
@@ -39,3 +40,11 @@ def test_warm_start_function_is_an_init_fn(tmp_path):
             hooks = [tf.train.StopAtStepHook(last_step=1)]
             loss = trainlib.train(train_op, tmp_path / logdir, scaffold=tf.train.Scaffold(init_fn=init_fn), hooks=hooks)
     assert loss == 10
+
+
+def test_summaries_come_at_exact_steps(tmp_path):
+    with tf.Graph().as_default():
+        increment = tf.assign_add(tf.train.get_or_create_global_step(), 1)
+        tf.summary.scalar("step", increment)
+        trainlib.train(increment, tmp_path, hooks=[tf.train.StopAtStepHook(last_step=9)], save_summaries_steps=3)
+    assert summaries_in(tmp_path)["step"] == {1: 1, 4: 4, 7: 7}

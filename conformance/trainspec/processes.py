@@ -58,6 +58,7 @@ class Child:
         except EOFError:
             self.process.join()
             return "died", self.process.exitcode
+        self.process.join(5)  # Time to exit tidily, and to write its coverage if that is being measured.
         if how == "skipped":
             pytest.skip(value)
         if how in ("failed", "raised"):

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# trainlib's branch coverage by the suite alone. It also notes which case runs which line, for ci/mutation_test.py.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+mkdir -p build
+export COVERAGE_FILE="$PWD/build/coverage"
+trainspec run -- --cov=trainlib --cov-config="$PWD/pyproject.toml" --cov-context=test --cov-report= "$@"
+coverage report --show-missing --skip-covered
+coverage json --quiet -o - | python -c '
+import json, sys
+totals = json.load(sys.stdin)["totals"]
+print("{covered_branches} of {num_branches} branches are covered.".format(**totals))
+sys.exit(totals["covered_branches"] < 0.95 * totals["num_branches"])'
