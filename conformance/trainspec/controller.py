@@ -24,7 +24,7 @@ class Controller:
         self._deviations = deviations_of(config.option)
         self._collection: dict[str, Any] = {}
         self._cases: dict[str, CaseResult] = {}
-        self._ran_other_tests = False
+        self._other_tests: set[str] = set()
         self._closing_lines: list[str] = []
         self._load_error = None
         self.results = Results(target_of(config.option), device_of(config.option))
@@ -56,8 +56,9 @@ class Controller:
     def pytest_runtest_logreport(self, report: Any) -> Iterator[None]:
         """Judge a report before pytest counts or prints it."""
         case = self._collected()["cases"].get(report.nodeid)
-        self._ran_other_tests |= case is None
-        if case:
+        if case is None:
+            self._other_tests.add(report.nodeid)
+        else:
             report.user_properties = [("requirement", case[0]), ("level", catalogue()[case[0]].level)]
             if report.when == "call" or not report.passed:
                 result = self._judge(report, *case)
@@ -130,7 +131,7 @@ class Controller:
         if self._load_error:
             session.exitstatus = 2
             return
-        if self._config.option.collectonly or (self._ran_other_tests and not self._cases):
+        if self._config.option.collectonly or (self._other_tests and not self._cases):
             return
         results = self.results
         results.versions = self._collected()["versions"]
@@ -142,10 +143,13 @@ class Controller:
         for entry in (catalogue()[case.requirement] for case in results.cases):
             results.requirements[entry.id] = {"level": entry.level, "statement": entry.statement}
         results.problems = list(self._stale_deviations())
-        if not results.checked_anything:
+        unfinished = session.testscollected - len(self._cases) - len(self._other_tests)
+        if unfinished > 0:
+            results.problems.append(f"The run was cut short: {unfinished} of its tests did not finish.")
+        elif not results.checked_anything:
             results.problems.append("Nothing was checked: no selected case is one that the target supports.")
         elif results.ok and session.exitstatus != 0:
-            results.problems.append("The run was cut short, or a test outside the suite failed.")
+            results.problems.append("A file could not be collected, or a test outside the suite failed.")
         if not results.ok and session.exitstatus in (0, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = 1
         self._write_files()

@@ -18,7 +18,7 @@ def _leave_as_it_is(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
 
 def stand_in_if_missing() -> None:
     """Without Hypothesis, make its import succeed, and report each case that draws examples as not run."""
-    if "hypothesis" in sys.modules or importlib.util.find_spec("hypothesis"):
+    if sys.modules.get("hypothesis") or importlib.util.find_spec("hypothesis"):
         return
     skip = pytest.mark.skip(reason=f"{NOT_RUN}: Hypothesis is not installed")
     stand_in = mock.MagicMock(given=lambda *args, **kwargs: skip, settings=_leave_as_it_is, example=_leave_as_it_is)

@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Runs the behaviour tier on the GPU, from a checkout, with the Python at hand. It installs nothing.
+#
+#   ci/gpu.sh [TARGET...]    by default, each of trainlib, keras and torch whose framework is installed
+#
+# PYTHON names the interpreter (default python3), and RESULTS the output folder (default build/gpu).
+# It needs NumPy, pytest and a framework. pytest-xdist and Hypothesis are used if they are there.
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=${PYTHON:-python3}
+results=${RESULTS:-$root/build/gpu}
+export PYTHONPATH="$root:$root/conformance:$root/fixtures${PYTHONPATH:+:$PYTHONPATH}"
+
+installed() {
+    "$python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$1"
+}
+keras_3() {
+    installed keras && "$python" -c 'from importlib.metadata import version; exit(version("keras") < "3")'
+}
+
+targets=("$@")
+if [ $# -eq 0 ]; then
+    if installed tensorflow; then targets+=(trainlib); fi
+    if installed tensorflow && keras_3; then targets+=(keras); fi
+    if installed torch; then targets+=(torch); fi
+    if [ ${#targets[@]} -eq 0 ]; then
+        echo "ci/gpu.sh: $python has neither TensorFlow nor PyTorch. Install one, or set PYTHON." >&2
+        exit 2
+    fi
+fi
+
+files=()
+worst=0
+for target in "${targets[@]}"; do
+    file="$results/${target//[^[:alnum:]_]/-}.json"
+    rm -f "$file" "$results/report.html"
+    status=0
+    "$python" -m trainspec run --target "$target" --device gpu --json "$file" || status=$?
+    # No GPU, or a target that would not load: the command has said which.
+    if [ "$status" -eq 2 ]; then exit 2; fi
+    if [ "$status" -ne 0 ]; then worst=1; fi
+    if [ -f "$file" ]; then files+=("$file"); fi
+done
+if [ ${#files[@]} -gt 0 ]; then
+    "$python" -m trainspec report "${files[@]}" --html "$results/report.html"
+fi
+exit "$worst"

@@ -1,0 +1,176 @@
+"""What an adapter's author meets: messages, dialects, `trainspec.checks` and the built-in adapters."""
+
+import importlib.util
+import re
+
+import numpy as np
+import pytest
+from command_line import ROOT, TESTS, python
+from numpy_adapters import Correct
+from parameterized import parameterized
+
+from trainspec.checker import Checker
+from trainspec.comparison import TraceMismatch, first_divergence
+from trainspec.dialects import DIALECTS
+from trainspec.errors import AdapterError, UsageError
+from trainspec.loading import load_target
+from trainspec.oracle.network import Pass
+from trainspec.oracle.training import expected_trace
+from trainspec.scenario import FEATURES
+from trainspec.suite.behaviour.scenarios import scenario_of
+from trainspec.target import Target
+from trainspec.tolerances import Tolerance
+from trainspec_fixtures import problems
+
+MLP = scenario_of("mlp")
+
+
+def checker_of(base=Correct, **changes):
+    return Checker(Target(type("Changed", (base,), changes), "mine"))
+
+
+def with_variable(step, value):
+    return step._replace(variables={**step.variables, "hidden/kernel": value})
+
+
+class TestMessages:
+    def test_a_correct_adapter_gets_none(self):
+        assert len(checker_of().follows_oracle((MLP, 2), (MLP, 2), (MLP, 5))) == 5
+
+    @parameterized.expand(
+        [
+            (r"hidden/kernel has shape \(6, 5\) in step 1, not \(5, 6\)", lambda s: with_variable(s, np.zeros((6, 5)))),
+            ("hidden/kernel in step 1 cannot be read", lambda s: with_variable(s, "weights")),
+            ("lacks the variable hidden/kernel", lambda s: s._replace(variables={"w": 0})),
+            ("must be one number", lambda s: s._replace(loss=np.zeros(8))),
+            ("The loss of step 1 is None", lambda s: s._replace(loss=None)),
+            ("number must be an integer", lambda s: s._replace(number=s.loss)),
+            (r"must yield Step\(number", lambda s: s.loss),
+        ]
+    )
+    def test_a_malformed_step(self, message, spoil):
+        with pytest.raises(AdapterError, match=message):
+            checker_of(step=lambda self, step: spoil(step)).run((MLP, 3))
+
+    @parameterized.expand(
+        [
+            (r"Too few steps: the run should give steps 1 to 3, and gave \[1, 2\]", lambda steps: steps[:-1]),
+            ("Too many steps", lambda steps: steps * 2),
+            ("Wrong step numbers", lambda steps: [step._replace(number=step.number - 1) for step in steps]),
+        ]
+    )
+    def test_the_wrong_steps(self, message, spoil):
+        with pytest.raises(AssertionError, match=message):
+            checker_of(run=lambda *arguments: spoil(list(Correct.run(*arguments)))).run((MLP, 3))
+
+    def test_a_run_that_returns_nothing(self):
+        with pytest.raises(AdapterError, match="returned None"):
+            checker_of(run=lambda *arguments: None).run((MLP, 3))
+
+    @parameterized.expand(
+        [
+            ("unknown feature 'batchnorm'. Did you mean 'batch_norm'", {"features": {"batchnorm"}}),
+            ("must be a set of names", {"features": "resume"}),
+            ("Did you mean 'adam_epsilon'", {"dialect": {"adam_eps": 0}}),
+            ("must be one of", {"dialect": {"adam_epsilon": "after"}}),
+            ("must be a dict", {"dialect": {"adam_epsilon"}}),
+        ]
+    )
+    def test_a_misspelt_declaration(self, message, changes):
+        with pytest.raises(UsageError, match=message):
+            checker_of(**changes)
+
+    def test_an_undeclared_dialect_is_named(self):
+        with pytest.raises(TraceMismatch, match=re.escape("dialect {'rmsprop_initial_accumulator': 0.0}")):
+            checker_of(dialect={}).follows_oracle((scenario_of("rmsprop-mlp"), 3))
+
+    def test_a_fault_is_not_taken_for_a_dialect(self):
+        with pytest.raises(TraceMismatch, match="at step 1, in hidden/kernel") as caught:
+            checker_of(rate=lambda *_: 0.035).follows_oracle((scenario_of("rmsprop-mlp"), 3))
+        assert "dialect" not in str(caught.value)
+
+    def test_an_adapter_that_cannot_reach_a_new_process_is_not_blamed(self):
+        with pytest.raises(pytest.skip.Exception, match="not run: the adapter cannot be pickled"):
+            checker_of().run((MLP, 1), (MLP, 2), new_process=True)
+
+
+def test_the_checks_run_in_a_suite_of_ones_own(tmp_path):
+    (tmp_path / "test_mine.py").write_text(
+        "import numpy_adapters, pytest\n"
+        "from trainspec.checks import *\n"
+        "@pytest.fixture(params=['Correct', 'LateSchedule'])\n"
+        "def implementation(request):\n"
+        "    return getattr(numpy_adapters, request.param)()\n"
+    )
+    selection = "SCHEDULE_001 or CLIP_001 or (STEP_001 and sgd-mlp)"
+    done = python("-m", "pytest", "-q", "-k", selection, cwd=tmp_path, PYTHONPATH=str(TESTS))
+    assert "6 failed, 8 passed, 4 skipped" in done.stdout, done.stdout + done.stderr
+    assert "First difference at step 2" in done.stdout
+
+
+def built_in(name):
+    if not importlib.util.find_spec(name) or (name == "keras" and not hasattr(importlib.import_module(name), "ops")):
+        pytest.skip(f"needs {'Keras 3' if name == 'keras' else 'PyTorch'}")
+    return load_target(name)
+
+
+SHOWN_BY = {
+    ("keras", "frozen_batch_norm"): "batch_norm-subset",
+    ("keras", "momentum_folds_rate"): "momentum-mlp-decay",
+    ("keras", "rmsprop_initial_accumulator"): "rmsprop-mlp",
+    ("keras", "sparse_updates"): "momentum-sparse",
+    ("torch", "adam_epsilon"): "adam-mlp",
+    ("torch", "batch_norm_variance"): "batch_norm",
+    ("torch", "rmsprop_epsilon"): "rmsprop-mlp",
+    ("torch", "rmsprop_initial_accumulator"): "rmsprop-mlp",
+    ("torch", "sparse_updates"): "momentum-sparse",
+}
+
+
+@pytest.mark.parametrize(("framework", "name"), SHOWN_BY)
+def test_a_framework_needs_each_of_its_dialects(framework, name):
+    adapter = built_in(framework).adapter
+    others = {other: value for other, value in adapter.dialect.items() if other != name}
+    with pytest.raises(TraceMismatch, match=re.escape(f"match with the dialect { {name: adapter.dialect[name]} }")):
+        checker_of(type(adapter), dialect=others).follows_oracle((scenario_of(SHOWN_BY[framework, name]), 4))
+
+
+def test_pytorch_pads_the_norm_that_it_clips_by():
+    # The effect is inside the suite's tolerance unless gradients are tiny, so this looks closer.
+    target, legs = built_in("torch"), [(scenario_of("mlp-clip_global-float64"), 4)]
+    trace, close = Checker(target).run(*legs), Tolerance(1e-12, 0)
+    assert first_divergence(expected_trace(legs, target.dialect), trace, close) is None
+    assert first_divergence(expected_trace(legs, {**target.dialect, "clip_epsilon": 0.0}), trace, close)
+
+
+@pytest.mark.parametrize("epsilon", DIALECTS["log_loss_epsilon"])
+def test_log_loss_at_saturation_is_tensorflows(epsilon):
+    tf = pytest.importorskip("tensorflow.compat.v1")
+    problem = problems.one_unit()
+    batch, kernel = problem.batch(1), np.array([[18.0], [0.5], [-2.0], [-40.0 if epsilon else -900.0]])
+    with tf.Graph().as_default(), tf.Session() as session:
+        weights, labels = tf.constant(kernel), tf.constant(batch["labels"])
+        logits = tf.matmul(batch["inputs"], weights)
+        if epsilon:
+            # log_loss works in float32. Mirroring the logits keeps a small probability exact there.
+            loss = tf.losses.log_loss(tf.ones_like(labels), tf.sigmoid((2 * labels - 1) * logits))
+        else:
+            loss = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels=labels, logits=logits))
+        loss, (gradient,) = session.run([loss, tf.gradients(loss, weights)])
+    oracle = Pass(problem, {"unit/kernel": kernel, "unit/bias": np.zeros(1)}, {"log_loss_epsilon": epsilon}, ())
+    assert oracle.run(batch) == pytest.approx(loss, rel=1e-5)
+    np.testing.assert_allclose(oracle.gradients["unit/kernel"], gradient, rtol=1e-5)
+
+
+def test_every_dialect_is_checked_against_a_framework():
+    assert set(DIALECTS) == {name for _, name in SHOWN_BY} | {"clip_epsilon", "log_loss_epsilon"}
+
+
+def test_the_worked_example_is_the_built_in_adapter():
+    page = (ROOT / "docs/adapters.md").read_text(encoding="utf-8")
+    assert (ROOT / "conformance/trainspec/targets/torch.py").read_text(encoding="utf-8") in page
+
+
+def test_the_docs_name_every_feature_and_dialect():
+    pages = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("adapters.md", "validating.md"))
+    assert [name for name in [*FEATURES, *DIALECTS] if f"`{name}`" not in pages] == []
