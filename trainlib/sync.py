@@ -32,6 +32,7 @@ class Replica:
         self.release_workers = queue.close(cancel_pending_enqueues=True)
         self._chief_has_left = queue.is_closed()
         self._catch_up = optimizer.local_step_init_op
+        self._session = None
         # Without this, TensorFlow logs an error for a graph that is built but never run.
         getattr(optimizer.ready_for_local_init_op, "mark_used", bool)()
 
@@ -45,6 +46,8 @@ class Replica:
     ) -> list[Any]:
         """Run `fetches`, which hold the train op, and return once the update has been applied."""
         session = runner.session
+        if session is not self._session:
+            self._check_queue_is_open(session)
         deadline = time.monotonic() + runner.max_wait_secs
         options = options or tf.RunOptions()
         options.timeout_in_ms = options.timeout_in_ms or max(1, int(min(runner.max_wait_secs * 1000, 2**31 - 1)))
@@ -60,6 +63,17 @@ class Replica:
                 raise self._gave_up(runner.max_wait_secs)
             time.sleep(0.001)
         return values
+
+    def _check_queue_is_open(self, session: _tf.Session) -> None:
+        """A closed queue looks like the end of the input, so a second run would end silently, having done nothing."""
+        if session.run(self._chief_has_left):
+            raise tf.errors.FailedPreconditionError(
+                None,
+                None,
+                "A chief has already ended a synchronous run on these parameter servers, and TensorFlow cannot "
+                "reopen its token queue. Restart the parameter servers: training resumes from the checkpoint.",
+            )
+        self._session = session
 
     def _gave_up(self, seconds: float) -> Exception:
         return tf.errors.DeadlineExceededError(

@@ -15,8 +15,8 @@ def tensor_pool(
 ) -> Any:
     """Return `input_values`, or earlier ones, so that a discriminator also sees the generator's history.
 
-    Until the pool is full, each input is stored and returned. After that, with `pooling_probability`, the input
-    takes the place of a random stored one, which is returned. The pool is not saved in checkpoints.
+    Until the pool is full, each input is stored and returned. After that each input takes the place of a random
+    stored one, which is returned in its stead with `pooling_probability`. The pool is not saved in checkpoints.
     """
     check_count("pool_size", pool_size)
     if pool_size == 0:
@@ -32,12 +32,10 @@ def tensor_pool(
         def swap() -> list[Any]:
             earlier = tf.nest.flatten(pool.dequeue())
             with tf.control_dependencies(earlier):
-                return store(earlier)
+                use_earlier = tf.random_uniform([]) < pooling_probability
+                return store(tf.cond(use_earlier, lambda: earlier, lambda: inputs, strict=True))
 
-        def maybe_swap() -> list[Any]:
-            return tf.cond(tf.random_uniform([]) < pooling_probability, swap, lambda: inputs, strict=True)
-
-        outputs = tf.cond(pool.size() < pool_size, lambda: store(inputs), maybe_swap, strict=True)
+        outputs = tf.cond(pool.size() < pool_size, lambda: store(inputs), swap, strict=True)
         for output, value in zip(outputs, inputs):
             output.set_shape(value.shape)
         return tf.nest.pack_sequence_as(input_values, outputs)

@@ -26,6 +26,9 @@ def _in_use(name: str, weight: Any) -> bool:
 
 
 def _plus(loss: Tensor, term: Tensor, weight: Any = 1.0) -> Tensor:
+    if tf.is_tensor(weight):
+        with tf.control_dependencies([tf.assert_non_negative(weight, message="A loss weight is negative.")]):
+            weight = tf.identity(weight)
     return loss + as_dtype(weight, loss.dtype) * tf.cast(term, loss.dtype)
 
 
@@ -168,12 +171,13 @@ def stargan_loss(
 
     The generator also pays for its round trip, and for outputs that are not classified as their target domain.
     The discriminator also pays the gradient penalty, and for inputs that it misclassifies. Labels that are not
-    one-hot need `classification_one_hot=False` and a sigmoid `classification_loss_fn`.
+    one-hot need `classification_one_hot=False` and a `classification_loss_fn` that gives a loss for each example
+    and domain, which is summed over the domains.
     """
     if not isinstance(model, StarGANModel):
         raise ValueError(f"stargan_loss needs a StarGANModel, not a {type(model).__name__}.")
-    if not classification_one_hot and classification_loss_fn is tf.losses.softmax_cross_entropy:
-        raise ValueError("classification_one_hot=False needs another classification_loss_fn than the softmax one.")
+    check_non_negative("reconstruction_loss_weight", reconstruction_loss_weight)
+    check_non_negative("classification_loss_weight", classification_loss_weight)
 
     def summarized(tag: str, loss: Tensor) -> Tensor:
         if add_summaries:
@@ -182,7 +186,18 @@ def stargan_loss(
 
     def classification(name: str, labels: Tensor, logits: Tensor) -> Tensor:
         with tf.name_scope(name):
-            return summarized(name, classification_loss_fn(labels, logits))
+            if "onehot_labels" in inspect.signature(classification_loss_fn).parameters:
+                loss = classification_loss_fn(onehot_labels=labels, logits=logits)
+            else:
+                loss = classification_loss_fn(labels, logits)
+            if not classification_one_hot:
+                if loss.shape.ndims != 2:
+                    raise ValueError(
+                        "classification_one_hot=False needs a classification_loss_fn that gives one loss for each "
+                        f"example and domain, not the shape {loss.shape}."
+                    )
+                loss = tf.reduce_sum(loss, axis=1)
+            return summarized(name, tf.reduce_mean(loss))
 
     generator = _call(generator_loss_fn, model, add_summaries=add_summaries)
     discriminator = _call(discriminator_loss_fn, model, add_summaries=add_summaries)

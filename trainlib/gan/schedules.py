@@ -10,8 +10,9 @@ import tensorflow.compat.v1 as tf
 from trainlib import _tf
 from trainlib.arguments import check_count, graph_mode_only
 from trainlib.gan.tuples import GANTrainOps, GANTrainSteps
-from trainlib.hooks import RunTrainOpsHook
+from trainlib.hooks import RunTrainOpsHook, StepContext
 from trainlib.loop import train
+from trainlib.runner import Runner
 
 HooksFn = Callable[[GANTrainOps], List[_tf.Hook]]
 _ONE_EACH = GANTrainSteps(1, 1)
@@ -53,17 +54,26 @@ def get_sequential_train_steps(train_steps: GANTrainSteps = _ONE_EACH) -> Callab
     """One sequential iteration as a `train_step_fn`, for loops in the style of `slim.learning.train`.
 
     The function returns the sum of the iteration's losses, and the value of `train_step_kwargs["should_stop"]`.
+    It logs that sum while `train_step_kwargs["should_log"]` is true.
     """
     generator_steps, discriminator_steps = _counts(train_steps)
 
     def train_step(
         sess: _tf.Session, train_ops: GANTrainOps, global_step: Any, train_step_kwargs: Mapping[str, Any]
     ) -> tuple[Any, Any]:
-        ops = [train_ops.generator_train_op] * generator_steps + [
-            train_ops.discriminator_train_op
-        ] * discriminator_steps
-        total_loss = sum(np.sum(sess.run(op)) for op in ops)
-        sess.run(train_ops.global_step_inc_op)
+        losses: list[Any] = []
+        context = StepContext(tf.train.SessionRunArgs([]), Runner(sess, prepare=False))
+        for op, count in zip(train_ops[:2], (generator_steps, discriminator_steps)):
+            hook = RunTrainOpsHook(op)
+            with sess.graph.as_default():
+                hook.begin()
+            for _ in range(count):
+                hook.before_run(context)
+                losses += context.losses[hook]
+        total_loss = np.sum(losses)
+        step = sess.run(train_ops.global_step_inc_op)
+        if "should_log" in train_step_kwargs and sess.run(train_step_kwargs["should_log"]):
+            tf.logging.info("global step %d: loss = %.4f", step, total_loss)
         return total_loss, "should_stop" in train_step_kwargs and sess.run(train_step_kwargs["should_stop"])
 
     return train_step

@@ -7,14 +7,15 @@ from typing import Any, Callable
 
 from trainlib._tf import Tensor
 from trainlib.gan.losses import wargs
-from trainlib.gan.tuples import CycleGANModel, StarGANModel
+from trainlib.gan.tuples import CycleGANModel, GANLoss, StarGANModel
 
 Loss = Callable[..., Tensor]
 
 
 def _on_model(loss_fn: Loss, fields_of: Callable[[Any], dict[str, Any]] = lambda model: model._asdict()) -> Loss:
     """Make a loss take its required arguments from the model's fields of the same names."""
-    parameters = inspect.signature(loss_fn).parameters.values()
+    signature = inspect.signature(loss_fn)
+    parameters = signature.parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
 
     def loss_of_model(gan_model: Any, **kwargs: Any) -> Tensor:
@@ -22,10 +23,19 @@ def _on_model(loss_fn: Loss, fields_of: Callable[[Any], dict[str, Any]] = lambda
         missing = [name for name in required if name not in fields and name not in kwargs]
         if missing:
             raise ValueError(f"{loss_of_model.__name__} needs {missing}, which a {type(gan_model).__name__} lacks.")
+        ambiguous = [name for name in required if name in fields and name in kwargs]
+        if ambiguous:
+            raise ValueError(f"{loss_of_model.__name__} takes {ambiguous} from the model, so they cannot be passed.")
         return loss_fn(**{name: fields[name] for name in required if name in fields}, **kwargs)
 
     loss_of_model.__name__ = loss_of_model.__qualname__ = getattr(loss_fn, "__name__", "loss")
     loss_of_model.__doc__ = loss_fn.__doc__
+    # gan_loss goes by the signature to tell which options a loss takes.
+    options = [p.replace(kind=p.KEYWORD_ONLY) if p.default is not p.empty else p for p in parameters]
+    model = inspect.Parameter("gan_model", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    vars(loss_of_model)["__signature__"] = signature.replace(
+        parameters=[model, *(p for p in options if p.name not in required)]
+    )
     return loss_of_model
 
 
@@ -38,6 +48,8 @@ minimax_generator_loss = _on_model(wargs.minimax_generator_loss)
 modified_discriminator_loss = _on_model(wargs.modified_discriminator_loss)
 modified_generator_loss = _on_model(wargs.modified_generator_loss)
 mutual_information_penalty = _on_model(wargs.mutual_information_penalty)
+relativistic_discriminator_loss = _on_model(wargs.relativistic_discriminator_loss)
+relativistic_generator_loss = _on_model(wargs.relativistic_generator_loss)
 wasserstein_discriminator_loss = _on_model(wargs.wasserstein_discriminator_loss)
 wasserstein_generator_loss = _on_model(wargs.wasserstein_generator_loss)
 wasserstein_gradient_penalty = _on_model(wargs.wasserstein_gradient_penalty)
@@ -53,6 +65,30 @@ def cycle_consistency_loss(cyclegan_model: Any, scope: str | None = None, add_su
     return wargs.cycle_consistency_loss(
         x2y.generator_inputs, reconstructed_x, y2x.generator_inputs, reconstructed_y, scope, add_summaries
     )
+
+
+def combine_adversarial_loss(
+    gan_loss: GANLoss,
+    gan_model: Any,
+    non_adversarial_loss: Tensor,
+    weight_factor: Any = None,
+    gradient_ratio: Any = None,
+    gradient_ratio_epsilon: float = 1e-6,
+    scalar_summaries: bool = True,
+    gradient_summaries: bool = True,
+) -> GANLoss:
+    """`gan_loss`, with the generator's loss weighted and added to `non_adversarial_loss`."""
+    combined = wargs.combine_adversarial_loss(
+        non_adversarial_loss,
+        gan_loss.generator_loss,
+        weight_factor,
+        gradient_ratio,
+        gradient_ratio_epsilon,
+        gan_model.generator_variables,
+        scalar_summaries,
+        gradient_summaries,
+    )
+    return gan_loss._replace(generator_loss=combined)
 
 
 def _stargan_fields(model: StarGANModel) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """GAN losses on tensors. Below, r and g are the discriminator's outputs on real and on generated data.
 
-Each loss takes the `weights`, `scope`, `loss_collection` and `reduction` of `tf.compat.v1.losses`, and adds
+Most take the `weights`, `scope`, `loss_collection` and `reduction` of `tf.compat.v1.losses`, and add
 scalar summaries if `add_summaries` is set.
 """
 
@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from trainlib._tf import Tensor
 from trainlib.arguments import as_dtype, graph_mode_only
+from trainlib.gan.losses.combining import combine_adversarial_loss as combine_adversarial_loss
 from trainlib.gan.scopes import network
 
 LOSSES = tf.GraphKeys.LOSSES
@@ -211,6 +212,28 @@ def least_squares_discriminator_loss(
     return _report_sides(real, generated, loss_collection, add_summaries, "lsq")
 
 
+def _relativistic(favoured: Any, other: Any) -> Tensor:
+    above = _log_loss(favoured - tf.reduce_mean(other), 1)
+    below = _log_loss(other - tf.reduce_mean(favoured), 0)
+    return tf.reduce_mean(above) + tf.reduce_mean(below)
+
+
+def relativistic_discriminator_loss(
+    discriminator_real_outputs: Any, discriminator_gen_outputs: Any, scope: str | None = None
+) -> Tensor:
+    """Log loss of r - mean(g) against 1, plus that of g - mean(r) against 0 (arXiv:1807.00734)."""
+    with tf.name_scope(scope, "relativistic_discriminator_loss"):
+        return _relativistic(discriminator_real_outputs, discriminator_gen_outputs)
+
+
+def relativistic_generator_loss(
+    discriminator_real_outputs: Any, discriminator_gen_outputs: Any, scope: str | None = None
+) -> Tensor:
+    """The discriminator's loss with r and g swapped."""
+    with tf.name_scope(scope, "relativistic_generator_loss"):
+        return _relativistic(discriminator_gen_outputs, discriminator_real_outputs)
+
+
 def acgan_discriminator_loss(
     discriminator_real_classification_logits: Any,
     discriminator_gen_classification_logits: Any,
@@ -294,6 +317,9 @@ def mutual_information_penalty(
     """Minus the mean log probability of each structured input, averaged over the inputs."""
     if len(structured_generator_inputs) != len(predicted_distributions):
         raise ValueError("There must be one predicted distribution for each structured input.")
+    for predicted in predicted_distributions:
+        if not hasattr(predicted, "log_prob"):
+            raise ValueError(f"A predicted distribution needs a log_prob method, which {predicted!r} lacks.")
     with tf.name_scope(scope, "mutual_information_loss"):
         pairs = zip(predicted_distributions, structured_generator_inputs)
         log_probabilities = tf.stack([tf.reduce_mean(predicted.log_prob(value)) for predicted, value in pairs])

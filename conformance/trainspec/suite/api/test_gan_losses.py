@@ -1,0 +1,449 @@
+"""The single losses, and the functions that add them up for each network."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from trainspec.comparison import assert_close
+from trainspec.oracle import gan_losses as formulas
+from trainspec.oracle import gans as oracle
+from trainspec.requirement import CORE, SAFETY, requirement
+from trainspec.suite.api.gan_support import FLOAT32, FULL_LOSS, Gan, Gaussian, constant_batch, summary_tags
+from trainspec.suite.api.helpers import summary_values, variable
+from trainspec_fixtures import gans
+from trainspec_fixtures.gans import KINDS
+
+REAL, FAKE = np.array([[1.5], [-0.3], [0.6], [2.5]]), np.array([[-2.0], [0.4], [-0.7], [1.2]])
+ROW_WEIGHTS = np.array([2.0, 0.0, 0.5, 1.0])
+SLOPES = np.array([0.5, 1.5, 2.5, 4.0])
+ONE, TWO = gans.batch(1), gans.batch(2)
+ONE_SIDE = {"weights": ROW_WEIGHTS[:, None], "reduction": formulas.SUM}
+TWO_SIDES = {"real_weights": ROW_WEIGHTS[:, None], "generated_weights": 3.0, "reduction": formulas.SUM}
+SMOOTHED = {"label_smoothing": 0.4}
+
+# Each loss's inputs, and a value other than the default for each of its options.
+LOSSES = {
+    "wasserstein_generator_loss": ([FAKE], ONE_SIDE),
+    "wasserstein_discriminator_loss": ([REAL, FAKE], TWO_SIDES),
+    "wasserstein_hinge_generator_loss": ([FAKE], ONE_SIDE),
+    "wasserstein_hinge_discriminator_loss": ([REAL, FAKE], {**TWO_SIDES, "real_hinge": 2.0, "generated_hinge": 0.5}),
+    "minimax_generator_loss": ([FAKE], {**ONE_SIDE, **SMOOTHED}),
+    "minimax_discriminator_loss": ([REAL, FAKE], {**TWO_SIDES, **SMOOTHED}),
+    "modified_generator_loss": ([FAKE], {**ONE_SIDE, **SMOOTHED}),
+    "modified_discriminator_loss": ([REAL, FAKE], {**TWO_SIDES, **SMOOTHED}),
+    "least_squares_generator_loss": ([FAKE], {**ONE_SIDE, "real_label": 0.7}),
+    "least_squares_discriminator_loss": ([REAL, FAKE], {**TWO_SIDES, "real_label": 0.7, "fake_label": -0.4}),
+    "acgan_generator_loss": ([ONE.code, ONE.labels], {**ONE_SIDE, "weights": ROW_WEIGHTS}),
+    "acgan_discriminator_loss": (
+        [TWO.code, ONE.code, ONE.labels],
+        {**TWO_SIDES, **SMOOTHED, "real_weights": ROW_WEIGHTS},
+    ),
+    "wasserstein_gradient_penalty": (
+        [SLOPES],
+        {**ONE_SIDE, "weights": ROW_WEIGHTS, "epsilon": 0.3, "target": 2.0, "one_sided": True},
+    ),
+    "mutual_information_penalty": ([[ONE.code, ONE.real], [TWO.code, TWO.real]], {**ONE_SIDE, "weights": [2.0, 0.5]}),
+    "relativistic_generator_loss": ([REAL, FAKE], {}),
+    "relativistic_discriminator_loss": ([REAL, FAKE], {}),
+    "cycle_consistency_loss": ([ONE.noise, TWO.noise, ONE.real, TWO.real], {}),
+}
+
+
+def sides(kind):
+    return [f"discriminator_{side}{kind}_loss" for side in ("", "real_", "gen_")]
+
+
+# Each loss's default scope, "" where its summaries lie outside it, and its tags, the total's first.
+TAGS = {
+    "wasserstein_generator_loss": ("generator_wasserstein_loss", ["generator_wass_loss"]),
+    "wasserstein_discriminator_loss": ("discriminator_wasserstein_loss", sides("wass")),
+    "wasserstein_hinge_generator_loss": ("generator_wasserstein_loss", ["generator_wass_loss"]),
+    "wasserstein_hinge_discriminator_loss": ("discriminator_wasserstein_hinge_loss", sides("wass_hinge")),
+    "minimax_generator_loss": ("", ["generator_minimax_loss_1"]),  # The scope has taken the plain name.
+    "minimax_discriminator_loss": ("discriminator_minimax_loss", sides("minimax")),
+    "modified_generator_loss": ("generator_modified_loss", ["generator_modified_loss"]),
+    "modified_discriminator_loss": ("discriminator_modified_loss", sides("minimax")),
+    "least_squares_generator_loss": ("", ["generator_lsq_loss"]),
+    "least_squares_discriminator_loss": ("", sides("lsq")),
+    "acgan_generator_loss": ("acgan_generator_loss", ["generator_ac_loss"]),
+    "acgan_discriminator_loss": ("acgan_discriminator_loss", sides("ac")),
+    "wasserstein_gradient_penalty": ("wasserstein_gradient_penalty", ["gradient_penalty_loss"]),
+    "mutual_information_penalty": ("mutual_information_loss", ["mutual_information_penalty"]),
+    "cycle_consistency_loss": (
+        "cycle_consistency_loss",
+        [f"cycle_consistency_loss{part}" for part in ("", "_x2x", "_y2y")],
+    ),
+}
+
+
+def tags_of(name, outer=""):
+    scope, tags = TAGS[name]
+    return ["/".join(filter(None, [outer, scope, tag])) for tag in tags]
+
+
+def tensor(value):
+    return tf.constant(np.float32(value))
+
+
+def call_on_tensors(api, name, **options):
+    loss_fn, inputs = getattr(api.losses.wargs, name), LOSSES[name][0]
+    if name == "wasserstein_gradient_penalty":
+
+        def discriminator(data, slopes):
+            return tf.reduce_sum(data * [0.6, 0.8], 1) * slopes
+
+        return loss_fn(tensor(ONE.real), tensor(TWO.real), tensor(SLOPES), discriminator, "Discriminator", **options)
+    if name == "mutual_information_penalty":
+        return loss_fn([tensor(code) for code in inputs[0]], [Gaussian(tensor(mean)) for mean in inputs[1]], **options)
+    return loss_fn(*map(tensor, inputs), **options)
+
+
+@requirement("GANLOSS-001", CORE)
+@pytest.mark.parametrize("name", LOSSES)
+def test_each_loss_follows_its_formula(api, evaluate, name):
+    """Each loss on tensors follows its formula: by default, with each option, and with all options together."""
+    inputs, options = LOSSES[name]
+    variants = {"default": {}, "all options": options, **{key: {key: value} for key, value in options.items()}}
+    actual = evaluate({label: call_on_tensors(api, name, **chosen) for label, chosen in variants.items()})
+    expected = {label: getattr(formulas, name)(*inputs, **chosen) for label, chosen in variants.items()}
+    assert_close(actual, expected, name)
+
+
+@requirement("GANLOSS-002", CORE)
+@pytest.mark.parametrize("name", TAGS)
+def test_summaries_keep_their_tags(api, evaluate, name):
+    """With add_summaries, and only then, a loss reports itself and its parts under TF-GAN's tags."""
+    with tf.name_scope("quiet"):
+        call_on_tensors(api, name)
+    assert not summary_tags()
+    loss = call_on_tensors(api, name, add_summaries=True)
+    tags = tags_of(name)
+    assert summary_tags() == set(tags)
+    loss, summary = evaluate([loss, tf.summary.merge_all()])
+    total, *parts = (summary_values(summary)[tag] for tag in tags)
+    assert_close(total, loss, "the summary")
+    if name == "cycle_consistency_loss":
+        assert_close(parts, [np.abs(ONE.noise - TWO.noise).mean(), np.abs(ONE.real - TWO.real).mean()], "the parts")
+    elif parts:
+        real = getattr(formulas, name)(*LOSSES[name][0], generated_weights=0, reduction=formulas.SUM) / len(REAL)
+        sign = -1 if name == "wasserstein_discriminator_loss" else 1
+        assert_close(parts, [sign * real, loss - real], "the parts")
+
+
+@requirement("GANLOSS-003", CORE)
+@pytest.mark.parametrize("name", LOSSES)
+def test_scope_and_collection(api, name):
+    """A loss builds its ops under `scope`, and adds one entry to loss_collection, by default LOSSES."""
+    before = len(tf.get_default_graph().get_operations())
+    call_on_tensors(api, name, scope="mine")
+    assert any(op.name.startswith("mine/") for op in tf.get_default_graph().get_operations()[before:])
+    if "reduction" in LOSSES[name][1]:
+        call_on_tensors(api, name, loss_collection="kept")
+        call_on_tensors(api, name, loss_collection=None)
+        assert len(tf.get_collection(tf.GraphKeys.LOSSES)) == len(tf.get_collection("kept")) == 1
+
+
+@requirement("GANLOSS-004", CORE)
+def test_penalty_looks_between_real_and_generated(api, evaluate):
+    """The gradient penalty takes each example's slope at its own random point between real and generated data."""
+    points = []
+
+    def discriminator(data, _):
+        points.append(data)
+        return tf.reduce_sum(tf.square(data), [1, 2]) / 2
+
+    penalty = api.losses.wargs.wasserstein_gradient_penalty(
+        tf.fill([400, 2, 2], 1.0), tf.fill([400, 2, 2], 3.0), None, discriminator, "Discriminator"
+    )
+    penalty, between = evaluate([penalty, points[0]])
+    assert_close(penalty, formulas.wasserstein_gradient_penalty(np.sqrt(np.sum(between**2, (1, 2)))), "the penalty")
+    assert (between == between[:, :1, :1]).all(), "One example's entries must share their point on the line."
+    assert 1 <= between.min() < 1.2 and 2.8 < between.max() <= 3
+
+
+FAMILIES = ["wasserstein_hinge", "minimax", "modified", "least_squares"]
+PENALTY = {
+    "gradient_penalty_weight": 0.5,
+    "gradient_penalty_epsilon": 0.3,
+    "gradient_penalty_target": 0.7,
+}
+ONE_SIDED = {"gradient_penalty_weight": 3.0, "gradient_penalty_target": 5.0, "gradient_penalty_one_sided": True}
+SUMMED = {"reduction": formulas.SUM, "gradient_penalty_weight": 0.5}
+TOTALS = {
+    **{f"{kind}-default": {} for kind in KINDS},
+    **{f"gan-{family}": {"family": family} for family in FAMILIES},
+    **{f"{kind}-penalty": {**FULL_LOSS[kind], **PENALTY} for kind in KINDS},
+    **{f"{kind}-summed": {**FULL_LOSS[kind], **SUMMED} for kind in KINDS[:4]},
+    "gan-plain_penalty": {"gradient_penalty_weight": 2.0},
+    "gan-one_sided": ONE_SIDED,
+    "gan-zero_weights": {"mutual_information_penalty_weight": 0.0, "aux_cond_generator_weight": 0.0},
+    "acgan-generator_only": {"aux_cond_generator_weight": 0.6},
+    "acgan-discriminator_only": {"aux_cond_discriminator_weight": 0.8},
+    "cyclegan-minimax": {"family": "minimax"},
+    "stargan-least_squares": {"family": "least_squares", "classification_loss_weight": 0.3},
+    "stargan-one_sided": ONE_SIDED,
+    "stargan-no_penalty": {"gradient_penalty_weight": None},
+}
+
+
+def expected_losses(kind, **options):
+    return oracle.losses(kind, gans.initial_weights(kind), gans.batch(), **options)
+
+
+@requirement("GANLOSS-005", CORE)
+@pytest.mark.parametrize("case", TOTALS)
+def test_totals_follow_the_oracle(api, evaluate, case):
+    """gan_loss, cyclegan_loss and stargan_loss add each weighted term to the network that it belongs to."""
+    gan = Gan(api, case.partition("-")[0])
+    loss = gan.loss(**TOTALS[case])
+    assert isinstance(loss, api.CycleGANLoss if gan.kind == "cyclegan" else api.GANLoss)
+    assert_close(evaluate(gan.by_scope(loss)), expected_losses(gan.kind, **TOTALS[case]), "the loss", FLOAT32)
+
+
+def assert_regularized(api, evaluate, kind):
+    variable("bystander", 1.0)
+    tf.add_to_collection(tf.GraphKeys.REGULARIZATION_LOSSES, tf.constant(100.0))
+    gan = Gan(api, kind, regularized=True)
+    assert_close(evaluate(gan.by_scope(gan.loss())), expected_losses(kind, regularized=True), "the loss", FLOAT32)
+
+
+@requirement("GANLOSS-006", CORE)
+@pytest.mark.parametrize("kind", KINDS[:4])
+def test_own_regularizers(api, evaluate, kind):
+    """Each loss includes its own scope's regularisers, once, and no others."""
+    assert_regularized(api, evaluate, kind)
+
+
+@requirement("GANLOSS-007", SAFETY)
+def test_stargan_regularizers(api, evaluate):
+    """A StarGAN's losses include their scopes' regularisers too."""
+    assert_regularized(api, evaluate, "stargan")
+
+
+@requirement("GANLOSS-008", SAFETY)
+@pytest.mark.parametrize(
+    ("outer", "scopes"),
+    [("", ("Gen", "Gen_critic")), ("", ("Generator", "Generator_1")), ("tower_0", ("Generator", "Discriminator"))],
+    ids=["Gen_critic", "Generator_1", "tower"],
+)
+def test_regularizers_match_whole_components(api, evaluate, outer, scopes):
+    """A regulariser goes to its own network even where one scope's name begins with the other's, or under a tower."""
+    with tf.name_scope(outer):
+        gan = Gan(api, generator_scope=scopes[0], discriminator_scope=scopes[1])
+        for scope, strength in zip((gan.model.generator_scope, gan.model.discriminator_scope), (1.0, 10.0)):
+            with tf.name_scope(scope.original_name_scope):
+                tf.add_to_collection(tf.GraphKeys.REGULARIZATION_LOSSES, tf.constant(strength))
+        loss = api.gan_loss(gan.model, *[lambda model, **_: tf.constant(0.0)] * 2)
+    assert_close(evaluate(list(loss)), [1.0, 10.0], "the regularisers")
+
+
+@requirement("GANLOSS-009", CORE)
+@pytest.mark.parametrize("kind", KINDS[:3])
+def test_pool_feeds_the_discriminator_alone(api, evaluate, kind):
+    """With tensor_pool_fn, every term of the discriminator's loss sees pooled data, and the generator's sees fresh."""
+    gan, options = Gan(api, kind), {**FULL_LOSS[kind], "gradient_penalty_weight": 0.5}
+    old = constant_batch(ONE)
+    inputs = [ONE.noise, ONE.code] if kind == "infogan" else [ONE.noise]
+    generated = tensor(oracle.generate(gans.initial_weights(kind), "", *inputs))
+    pooled = ([old.noise, old.code], generated, [old.code]) if kind == "infogan" else (old.noise, generated)
+    offered = []
+    loss = gan.loss(tensor_pool_fn=lambda values: offered.append(values) or pooled, **options)
+    assert len(offered) == 1 and len(offered[0]) == len(pooled) and offered[0][1] is gan.model.generated_data
+    assert_close(evaluate(gan.by_scope(loss)), expected_losses(kind, pooled=ONE, **options), "the loss", FLOAT32)
+
+
+WEIGHTS = {
+    "gradient_penalty_weight": "gan",
+    "mutual_information_penalty_weight": "infogan",
+    "aux_cond_generator_weight": "acgan",
+    "aux_cond_discriminator_weight": "acgan",
+    "cycle_consistency_loss_weight": "cyclegan",
+}
+
+
+@requirement("GANLOSS-010", CORE)
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_weights_are_checked(api, evaluate, name):
+    """A term's weight may be a tensor, and a negative one is refused: a number at once, a tensor when it is run."""
+    gan, weight = Gan(api, WEIGHTS[name]), tf.placeholder(tf.float32, [])
+    loss = gan.by_scope(gan.loss(**{name: weight}))
+    assert_close(evaluate(loss, {weight: 0.4}), expected_losses(gan.kind, **{name: 0.4}), "the loss", FLOAT32)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        evaluate(loss, {weight: -0.4})
+    with pytest.raises(ValueError):
+        gan.loss(**{name: -0.4})
+
+
+MISUSES = {
+    "information_without_infogan": lambda api, model: api.gan_loss(model, mutual_information_penalty_weight=1.0),
+    "generator_classes_without_acgan": lambda api, model: api.gan_loss(model, aux_cond_generator_weight=1.0),
+    "discriminator_classes_without_acgan": lambda api, model: api.gan_loss(model, aux_cond_discriminator_weight=1.0),
+    "cyclegan_loss": lambda api, model: api.cyclegan_loss(model),
+    "cycle_consistency_loss": lambda api, model: api.losses.cycle_consistency_loss(model),
+    "missing_field": lambda api, model: api.losses.acgan_generator_loss(model),
+    "field_given_twice": lambda api, model: api.losses.modified_generator_loss(model, discriminator_gen_outputs=1.0),
+    "no_log_prob": lambda api, model: api.losses.wargs.mutual_information_penalty([model.real_data], [object()]),
+    "too_few_distributions": lambda api, model: api.losses.wargs.mutual_information_penalty([model.real_data], []),
+    "unknown_rank": lambda api, model: api.losses.wasserstein_gradient_penalty(
+        model._replace(real_data=tf.placeholder(tf.float32))
+    ),
+}
+
+
+@requirement("GANLOSS-011", CORE)
+@pytest.mark.parametrize("misuse", MISUSES)
+def test_loss_needs_its_model(api, misuse):
+    """A loss that the model cannot supply the inputs of is a ValueError."""
+    model = Gan(api).model
+    with pytest.raises(ValueError):
+        MISUSES[misuse](api, model)
+
+
+WASSERSTEIN = ["wasserstein_generator_loss", "wasserstein_discriminator_loss", "wasserstein_gradient_penalty"]
+LEAST_SQUARES = ["least_squares_generator_loss", "least_squares_discriminator_loss", "wasserstein_gradient_penalty"]
+
+
+@requirement("GANLOSS-012", CORE)
+@pytest.mark.parametrize("kind", KINDS)
+def test_totals_summarize_every_term(api, kind):
+    """The whole losses summarise each of their terms by default, and none with add_summaries=False."""
+    gan, options = Gan(api, kind), {**FULL_LOSS[kind], "family": None, "gradient_penalty_weight": 1.0}
+    with tf.name_scope("quiet"):
+        gan.loss(add_summaries=False, **options)
+    assert not summary_tags()
+    gan.loss(**options)
+    extra = {"infogan": ["mutual_information_penalty"], "acgan": ["acgan_generator_loss", "acgan_discriminator_loss"]}
+    expected = [tag for name in WASSERSTEIN + extra.get(kind, []) for tag in tags_of(name)]
+    if kind == "cyclegan":
+        expected = tags_of("cycle_consistency_loss")
+        expected += [tag for way in ("x2y", "y2x") for n in LEAST_SQUARES for tag in tags_of(n, f"cyclegan_loss_{way}")]
+    if kind == "stargan":
+        classifications = [f"{role}_classification_loss" for role in ("generator", "discriminator")]
+        expected += ["reconstruction_loss", *(f"{name}/{name}" for name in classifications)]
+    assert summary_tags() == set(expected)
+
+
+@requirement("GANLOSS-013", CORE)
+def test_custom_cycle_loss(api, evaluate):
+    """cyclegan_loss adds the given cycle_consistency_loss_fn to both generators."""
+    gan = Gan(api, "cyclegan")
+    loss = gan.loss(cycle_consistency_loss_fn=lambda model, add_summaries: tf.constant(3.0))
+    without = expected_losses("cyclegan", cycle_consistency_loss_weight=0)
+    expected = {scope: value + 30 * scope.endswith("Generator") for scope, value in without.items()}
+    assert_close(evaluate(gan.by_scope(loss)), expected, "the loss", FLOAT32)
+
+
+@requirement("GANLOSS-014", CORE)
+@pytest.mark.parametrize("one_hot", [True, False], ids=["one_hot", "many_hot"])
+def test_custom_stargan_losses(api, evaluate, one_hot):
+    """stargan_loss uses the given loss functions, and sums classification over domains if labels are not one-hot."""
+    gan = Gan(api, "stargan")
+    loss = gan.loss(
+        reconstruction_loss_fn=lambda data, reconstructed: tf.constant(0.5),
+        classification_loss_fn=lambda logits, onehot_labels: onehot_labels * 6,
+        classification_one_hot=one_hot,
+    )
+    without = expected_losses("stargan", reconstruction_loss_weight=0, classification_loss_weight=0)
+    classification = 2 if one_hot else 6
+    expected = [without["Generator"] + 5 + classification, without["Discriminator"] + classification]
+    assert_close(evaluate(list(loss)), expected, "the losses", FLOAT32)
+    with pytest.raises(ValueError):
+        gan.loss(classification_one_hot=False)
+
+
+@requirement("GANLOSS-015", CORE)
+@pytest.mark.parametrize("family", ["least_squares", "relativistic"])
+def test_losses_take_a_model(api, evaluate, family):
+    """A loss called on a model takes its inputs from the model's fields, and passes its options on."""
+    loss_fn, model = getattr(api.losses, f"{family}_discriminator_loss"), Gan(api).model
+    options = {"fake_label": -0.4} if family == "least_squares" else {}
+    loss = loss_fn(model, **options)
+    loss, real, fake = evaluate([loss, model.discriminator_real_outputs, model.discriminator_gen_outputs])
+    assert_close(loss, getattr(formulas, f"{family}_discriminator_loss")(real, fake, **options))
+
+
+@requirement("GANLOSS-016", SAFETY)
+@pytest.mark.parametrize("case", ["no_options", "relativistic", "no_scopes"])
+def test_any_loss_function_fits(api, evaluate, case):
+    """gan_loss passes a loss function only the options that it takes, and needs no scopes on a hand-made model."""
+    model = Gan(api).model
+    real, fake = evaluate([model.discriminator_real_outputs, model.discriminator_gen_outputs])
+    if case == "relativistic":
+        loss = api.gan_loss(model, api.losses.relativistic_generator_loss, api.losses.relativistic_discriminator_loss)
+        expected = [formulas.relativistic_generator_loss(real, fake), formulas.relativistic_generator_loss(fake, real)]
+    elif case == "no_options":
+        loss = api.gan_loss(model, lambda model: tf.constant(1.0), lambda model: tf.constant(2.0))
+        expected = [1, 2]
+    else:
+        loss = api.gan_loss(model._replace(generator_scope=None, discriminator_scope=None))
+        expected = [-fake.mean(), fake.mean() - real.mean()]
+    assert_close(evaluate(list(loss)), expected, "the losses")
+
+
+COMBINATIONS = {
+    # The main gradient is (3, 4) and the adversarial one (2, 0).
+    "weight": ({"weight_factor": 0.25}, 0.25),
+    "zero_weight": ({"weight_factor": 0.0}, 0),
+    "ratio": ({"gradient_ratio": 2.0}, 5 / 2 / 2),
+    "zero_ratio": ({"gradient_ratio": 0.0}, 0),
+    "epsilon": ({"gradient_ratio": 2.0, "gradient_ratio_epsilon": 0.5}, 5 / 2.5 / 2),
+    "variables": ({"gradient_ratio": 2.0}, 3 / 2 / 2),
+}
+
+
+@requirement("GANLOSS-017", CORE)
+@pytest.mark.parametrize("on", ["tensors", "model"])
+@pytest.mark.parametrize("case", COMBINATIONS)
+def test_combined_loss(api, evaluate, case, on):
+    """combine_adversarial_loss weights the adversarial term by a factor, or to a ratio of the gradients' norms."""
+    (options, coefficient), a, b = COMBINATIONS[case], variable("a", 1.0), variable("b", 1.0)
+    main, adversarial = 3 * a + 4 * b, tf.square(a)
+    chosen = [a] if case == "variables" else None
+    if on == "tensors":
+        combined = api.losses.wargs.combine_adversarial_loss(main, adversarial, variables=chosen, **options)
+    else:
+        model = api.GANModel(*[None] * 11)._replace(generator_variables=chosen or [a, b])
+        combined, other = api.losses.combine_adversarial_loss(api.GANLoss(adversarial, b), model, main, **options)
+        assert other is b
+    actual = evaluate([combined, *tf.gradients(combined, [a, b])])
+    assert_close(actual, [7 + coefficient, 3 + 2 * coefficient, 4], "the loss and its gradients")
+
+
+@requirement("GANLOSS-018", CORE)
+@pytest.mark.parametrize("on", ["tensors", "model"])
+@pytest.mark.parametrize("off", ["neither", "scalar_summaries", "gradient_summaries"])
+def test_combined_loss_summaries(api, evaluate, off, on):
+    """combine_adversarial_loss summarises both losses and their gradient norms, unless asked not to."""
+    a = variable("a", 2.0)
+    options = {"weight_factor": 1.0, **({} if off == "neither" else {off: False})}
+    if on == "tensors":
+        api.losses.wargs.combine_adversarial_loss(3 * a, tf.constant(5.0), scope="both", **options)
+    else:
+        model = api.GANModel(*[None] * 11)._replace(generator_variables=[a])
+        api.losses.combine_adversarial_loss(api.GANLoss(tf.constant(5.0), None), model, 3 * a, **options)
+    groups = {
+        "scalar_summaries": {"main_loss": 6, "adversarial_loss": 5},
+        "gradient_summaries": {"main_loss_gradients": 3, "adversarial_loss_gradients": 0},
+    }
+    scope = "both" if on == "tensors" else "adversarial_loss"
+    expected = {f"{scope}/{tag}": value for name in groups if name != off for tag, value in groups[name].items()}
+    assert_close(summary_values(evaluate(tf.summary.merge_all())), expected, "the summaries")
+
+
+@requirement("GANLOSS-019", CORE)
+@pytest.mark.parametrize("options", [{}, {"weight_factor": 1.0, "gradient_ratio": 1.0}], ids=["neither", "both"])
+def test_combined_loss_needs_one_weighting(api, options):
+    """combine_adversarial_loss needs exactly one of weight_factor and gradient_ratio."""
+    combine, loss = api.losses.wargs.combine_adversarial_loss, 2 * variable("a", 1.0)
+    with pytest.raises(ValueError):
+        combine(loss, loss, **options)
+
+
+@requirement("GANLOSS-020", SAFETY)
+def test_combined_losses_of_different_shapes(api, evaluate):
+    """Combined losses of different shapes are averaged for each example, and must agree in batch size."""
+    combine, options = api.losses.wargs.combine_adversarial_loss, {"weight_factor": 2.0, "gradient_summaries": False}
+    combined = combine(tensor(ONE.code), tensor(ONE.real), **options)
+    assert_close(evaluate(combined), ONE.code.mean(1) + 2 * ONE.real.mean(1))
+    with pytest.raises(ValueError):
+        combine(tensor(ONE.code), tensor(ONE.real[:3]), **options)
