@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow
@@ -40,7 +41,8 @@ def prepare_callable(
     )
     if inline:
         options.run_options.inter_op_thread_pool = -1
-    return session._make_callable_from_options(options)
+    # This wrapper gives an error its op and that op's traceback, as in Session.run.
+    return functools.partial(session._do_call, session._make_callable_from_options(options))
 
 
 def run_after(op: Operation, predecessors: Iterable[Operation]) -> None:

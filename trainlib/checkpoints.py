@@ -7,7 +7,7 @@ import os
 import re
 import time
 import warnings
-from typing import Any, Iterable
+from typing import Any, Iterable, Mapping
 
 import tensorflow.compat.v1 as tf
 from google.protobuf import text_format
@@ -17,12 +17,16 @@ from trainlib.files import gfile
 from trainlib.graphs import private_key
 
 _BASENAME = "model.ckpt"
+# Stands in for a checkpoint while that is being replaced by another of the same step.
+_SPARE = "model.ckpt.spare"
 _STATE = "checkpoint"
 _PART = re.compile(r"(?P<name>.+)\.(index|meta|data-\d{5}-of-\d{5})")
 _NUMBERED = re.compile(r"(?P<basename>.+)-(?P<step>\d+)")
-_TEMPORARY = re.compile(
-    r"(?P<name>.+?)((\.index|\.meta|\.data-\d{5}-of-\d{5})?(\.tmp[0-9a-f]{32}|\.tempstate\d+)|_temp(_[0-9a-f]{32})?)"
+# What TensorFlow's saver leaves when it is killed.
+_UNFINISHED_SAVE = re.compile(
+    r"(?P<basename>.+)-\d+(\.(index|meta|data-\d{5}-of-\d{5})(\.tmp[0-9a-f]{32}|\.tempstate\d+)?|_temp(_[0-9a-f]{32})?)"
 )
+_UNFINISHED_TEXT = re.compile(r"(checkpoint|graph\.pbtxt)\.tmp[0-9a-f]{32}")
 
 
 def step_of(name: str) -> int:
@@ -45,7 +49,7 @@ class Checkpoints:
         logdir: The directory.
         scaffold: Its saver writes the checkpoints, and says how many to keep.
         saver_hooks: The user's `CheckpointSaverHook`s, which may write here too.
-        keep: Overrides the saver's `max_to_keep`.
+        keep: How many to keep, whatever the saver says.
     """
 
     def __init__(self, logdir: str, scaffold: Any, saver_hooks: Iterable[Any] = (), keep: int | None = None) -> None:
@@ -62,21 +66,21 @@ class Checkpoints:
     def newest(self) -> str | None:
         """The path to resume from, or None for a fresh start. Raises rather than start afresh over old work."""
         state = self._read_state()
-        self._names = self._history(state)
-        failures = []
-        for name in reversed(self._names):
+        retired, self._names = self._history(state)
+        damaged = {}
+        for name in [*self._names[-1:], *sorted(retired + self._names[:-1], key=step_of, reverse=True)]:
             damage = restore.damage_in(self._path(name))
             if damage is None:
                 restore.check_fit(self._path(name), self._scaffold.saver)
-                if failures:
-                    warnings.warn(f"Resuming from {self._path(name)}. Damaged: {'; '.join(failures)}", stacklevel=2)
+                if damaged:
+                    warnings.warn(f"Resuming from {self._path(name)}. Damaged: {_list(damaged)}", stacklevel=2)
                 # The damaged ones become the oldest, so that they go first.
-                after = self._names.index(name) + 1
-                self._names = self._names[after:] + self._names[:after]
+                self._names.sort(key=lambda other: other not in damaged)
+                self._make_newest(name)
                 self._share_history()
                 return self._path(name)
-            failures.append(f"{name} ({damage})")
-        if not failures:
+            damaged[name] = damage
+        if not damaged:
             return None
         if not self._on_disk() and restore.damage_in(state.model_checkpoint_path) is None:
             # A state file on its own, pointing at a model elsewhere: an old way to warm-start.
@@ -86,20 +90,22 @@ class Checkpoints:
         raise tf.errors.DataLossError(
             None,
             None,
-            f"No checkpoint in {self.logdir} can be read: {'; '.join(failures)}. Nothing has been changed. "
+            f"No checkpoint in {self.logdir} can be read: {_list(damaged)}. Nothing has been changed. "
             "Restore the files, or train in an empty directory.",
         )
 
     def holds(self, step: int) -> bool:
-        return bool(self._names) and self._names[-1] == f"{_BASENAME}-{step}"
+        return self._names[-1:] == [f"{_BASENAME}-{step}"]
 
     def prepare_to_save(self, session: _tf.Session) -> None:
-        """Clear what interrupted saves left behind, and write the graph."""
+        """Mend what an interrupted save left behind, and write the graph."""
         self._never_sound = self._unsound(session)
         graph = session.graph.as_graph_def(add_shapes=True)
         with files.writing(self.logdir):
             gfile.makedirs(self.logdir)
             self.clear_leftovers()
+            if self._names:
+                self._record(self._names[-1])
             files.write_atomically(self._path("graph.pbtxt"), text_format.MessageToString(graph))
         meta_graph = tf.train.export_meta_graph(graph_def=graph, saver_def=self._scaffold.saver.saver_def)
         self._meta_graph = meta_graph.SerializeToString()
@@ -111,87 +117,119 @@ class Checkpoints:
             warnings.warn(f"Step {step} is not saved: inf or nan in {', '.join(unsound)}.", stacklevel=2)
             return None
         name = f"{_BASENAME}-{step}"
-        path = self._path(name)
         try:
             with files.writing(self.logdir):
-                # The index appears last, by a rename, and makes the checkpoint count.
-                files.write_atomically(f"{path}.meta", self._meta_graph)
-                self._scaffold.saver.save(session, path, write_meta_graph=False, write_state=False)
-                self._record(name)
+                if self.holds(step):  # Its files are replaced one at a time, and it may be the only one.
+                    self._write(session, f"{_SPARE}-{step}")
+                self._write(session, name)
         except OSError:
             with contextlib.suppress(tf.errors.OpError):
                 self.clear_leftovers()
             raise
-        return path
+        return self._path(name)
 
     def clear_leftovers(self) -> None:
-        whole = {*self._names, *self._on_disk()}
-        basenames = self._basenames()
+        whole, basenames = {*self._names, *self._on_disk()}, self._savers_by_basename()
         for file in files.list_names(self.logdir):
-            temporary, part = _TEMPORARY.fullmatch(file), _PART.fullmatch(file)
-            abandoned = temporary and _basename_of(temporary["name"]) in {*basenames, _STATE, "graph.pbtxt"}
-            unfinished = part and part["name"] not in whole and _basename_of(part["name"]) in basenames - {part["name"]}
-            if abandoned or unfinished:
+            saving, part = _UNFINISHED_SAVE.fullmatch(file), _PART.fullmatch(file)
+            unfinished = saving and saving["basename"] in basenames and not (part and part["name"] in whole)
+            if unfinished or file.endswith(files.UNFINISHED) or _UNFINISHED_TEXT.fullmatch(file):
                 files.remove(self._path(file))
+
+    def _write(self, session: _tf.Session, name: str) -> None:
+        # The index appears last, by a rename, and makes the checkpoint count.
+        files.write_atomically(self._path(f"{name}.meta"), self._meta_graph)
+        self._scaffold.saver.save(session, self._path(name), write_meta_graph=False, write_state=False)
+        self._record(name)
 
     def _record(self, name: str) -> None:
         """Make `name` the newest, and drop the oldest. Each is listed until it is gone, so none is orphaned."""
         state = self._read_state()
         known = dict.fromkeys([*self._names, *(_names_in(state) if state else [])])
         present = {part["name"] for part in map(_PART.fullmatch, files.list_names(self.logdir)) if part}
-        self._names = [other for other in known if other != name and other in present] + [name]
+        self._names = [other for other in known if other in present]
+        self._make_newest(name)
         self._write_state()
-        savers = [self._scaffold.saver, *(saver for _, saver in self._other_writers())]
-        limits = [saver.saver_def.max_to_keep for saver in savers] if self._keep is None else [self._keep]
-        if min(limits) > 0 and len(self._names) > max(limits):
+        # Checkpoints under other names are the user's, and not for this class to delete.
+        own, limit = _named(_BASENAME, self._names), self._limit(_BASENAME)
+        spares = _named(_SPARE, self._names[:-1])
+        expired = own[:-limit] if limit else []
+        if expired or spares:
             files.flush_to_disk(self._files_of(name))
-            expired, self._names = self._names[: -max(limits)], self._names[-max(limits) :]
-            for old in expired:
-                self._expire(old)
+            for old in spares + [old for old in expired if not self._preserve(old)]:
+                # The index goes first: without it the rest no longer counts as a checkpoint.
+                for path in sorted(self._files_of(old), key=lambda path: not path.endswith(".index")):
+                    files.remove(path)
+            self._names = [other for other in self._names if other not in spares + expired]
             self._write_state()
         self._share_history()
 
-    def _expire(self, name: str) -> None:
-        written = self._written_at(f"{name}.index")
-        if written >= self._last_preserved + 3600 * self._scaffold.saver.saver_def.keep_checkpoint_every_n_hours:
-            self._last_preserved = written
-            return
-        # The index goes first: without it the rest no longer counts as a checkpoint.
-        for path in sorted(self._files_of(name), key=lambda path: not path.endswith(".index")):
-            files.remove(path)
+    def _make_newest(self, name: str) -> None:
+        self._names = [other for other in self._names if other != name] + [name]
 
-    def _history(self, state: Any) -> list[str]:
-        """The run's checkpoints, oldest first, from the state file as far as that can be trusted."""
+    def _preserve(self, name: str) -> bool:
+        """Whether `keep_checkpoint_every_n_hours` exempts this checkpoint. If so, the next period starts with it."""
+        hours = min(saver.saver_def.keep_checkpoint_every_n_hours for saver in self._savers_by_basename()[_BASENAME])
+        written = self._written_at(f"{name}.index")
+        if self._keep is not None or written < self._last_preserved + 3600 * hours:
+            return False
+        self._last_preserved = written
+        return True
+
+    def _limit(self, basename: str) -> int:
+        """How many checkpoints of that name to keep. 0 means all."""
+        limits = [saver.saver_def.max_to_keep for saver in self._savers_by_basename().get(basename, [])]
+        return self._keep or (max(limits) if limits and min(limits) > 0 else 0)
+
+    def _history(self, state: Any) -> tuple[list[str], list[str]]:
+        """The checkpoints that are kept for good, and those that count toward the limit, oldest first."""
         listed = _names_in(state) if state else []
-        basenames = self._basenames() | {_basename_of(name) for name in listed}
+        basenames = {*self._savers_by_basename(), *map(_basename_of, listed)}
         unlisted = [name for name in self._on_disk() if name not in listed and _basename_of(name) in basenames]
         unlisted.sort(key=step_of)
-        if state is None or state.model_checkpoint_path not in state.all_model_checkpoint_paths:
-            if unlisted or (state is None and gfile.exists(self._path(_STATE))):
-                warnings.warn(f"{self._path(_STATE)} is missing or damaged. Going by the files there.", stacklevel=2)
-            return unlisted + listed
-        self._last_preserved = state.last_preserved_timestamp or self._last_preserved
-        # A kill can fall between a save and the state file. Older unlisted ones were kept on purpose.
-        newest_step, state_written = max(map(step_of, listed)), self._written_at(_STATE)
-        return listed + [
-            name
-            for name in unlisted
-            if step_of(name) > newest_step and self._written_at(f"{name}.index") >= state_written
+        newer = []
+        if state is not None and state.model_checkpoint_path in state.all_model_checkpoint_paths:
+            self._last_preserved = state.last_preserved_timestamp or self._last_preserved
+            # A kill can fall between a save and the state file.
+            newer = [
+                name
+                for name in unlisted
+                if step_of(name) >= step_of(listed[-1])
+                and self._written_at(f"{name}.index") >= self._written_at(_STATE)
+            ]
+            # Each saver rewrites the state file with its own checkpoints alone.
+            basenames -= set(map(_basename_of, listed))
+        elif unlisted or (state is None and gfile.exists(self._path(_STATE))):
+            warnings.warn(f"{self._path(_STATE)} is missing or damaged. Going by the files there.", stacklevel=3)
+        forgotten = {name for basename in basenames for name in _named(basename, unlisted)[-self._limit(basename) :]}
+        older = [name for name in unlisted if name not in newer]
+        return [name for name in older if name not in forgotten], [
+            *filter(forgotten.__contains__, older),
+            *listed,
+            *newer,
         ]
 
     def _share_history(self) -> None:
         """A new saver knows no earlier checkpoints, and would keep them for ever."""
-        history = [(self._path(name), self._written_at(f"{name}.index")) for name in self._names]
-        for _, saver in self._other_writers():
-            saver.set_last_checkpoints_with_time(list(history))
+        for basename, saver in self._other_writers():
+            names = _named(basename, self._names)
+            saver.set_last_checkpoints_with_time(
+                [(self._path(name), self._written_at(f"{name}.index")) for name in names]
+            )
 
     def _other_writers(self) -> list[tuple[str, Any]]:
-        destinations = map(_tf.destination_of, self._saver_hooks)
-        here = os.path.abspath(self.logdir)
-        return [(prefix, saver) for prefix, saver in destinations if os.path.dirname(os.path.abspath(prefix)) == here]
+        """The base name and the saver of each of the user's hooks that writes to this directory."""
+        return [
+            (os.path.basename(prefix), saver)
+            for prefix, saver in map(_tf.destination_of, self._saver_hooks)
+            if os.path.dirname(os.path.abspath(prefix)) == os.path.abspath(self.logdir)
+        ]
 
-    def _basenames(self) -> set[str]:
-        return {_BASENAME, *(os.path.basename(prefix) for prefix, _ in self._other_writers())}
+    def _savers_by_basename(self) -> dict[str, list[Any]]:
+        savers = {_BASENAME: [self._scaffold.saver], _SPARE: []}
+        for basename, saver in self._other_writers():
+            savers.setdefault(basename, []).append(saver)
+        return savers
 
     def _read_state(self) -> Any:
         try:
@@ -220,6 +258,14 @@ class Checkpoints:
 
     def _path(self, name: str) -> str:
         return os.path.join(self.logdir, name)
+
+
+def _named(basename: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if _basename_of(name) == basename]
+
+
+def _list(damaged: Mapping[str, str]) -> str:
+    return "; ".join(f"{name} ({damage})" for name, damage in damaged.items())
 
 
 def _names_in(state: Any) -> list[str]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-import uuid
 from typing import Iterable, Iterator
 
 import tensorflow.compat.v1 as tf
 
 gfile = tf.io.gfile
+UNFINISHED = ".trainlib-unfinished"
+_GLOB_CHARACTERS = set("[*?\\") - {os.sep}
 
 
 @contextlib.contextmanager
@@ -30,7 +31,7 @@ def list_names(directory: str) -> list[str]:
 
 
 def write_atomically(path: str, content: str | bytes) -> None:
-    temporary = f"{path}.tmp{uuid.uuid4().hex}"
+    temporary = path + UNFINISHED
     with gfile.GFile(temporary, "wb") as file:
         file.write(content)
     gfile.rename(temporary, path, overwrite=True)
@@ -52,16 +53,15 @@ def flush_to_disk(paths: Iterable[str]) -> None:
 def readable_prefix(prefix: str) -> Iterator[str]:
     """A name for a checkpoint that TensorFlow will not take for a glob pattern, as it does "lr[0.1]/model"."""
     directory, name = os.path.split(prefix)
-    if not any(character in prefix for character in "[*?"):
+    if _GLOB_CHARACTERS.isdisjoint(prefix):
         yield prefix
         return
     with tempfile.TemporaryDirectory() as alias:
         for file in list_names(directory or "."):
             if file.startswith(f"{name}."):
                 source, link = os.path.join(directory, file), os.path.join(alias, "checkpoint" + file[len(name) :])
-                try:
-                    os.stat(source)
+                if os.name == "posix" and os.path.exists(source):
                     os.symlink(os.path.abspath(source), link)
-                except OSError:
+                else:
                     gfile.copy(source, link)
         yield os.path.join(alias, "checkpoint")

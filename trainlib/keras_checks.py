@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
+from pathlib import PurePath
 from typing import Any, Iterable
 
 import tensorflow.compat.v1 as tf
@@ -22,6 +23,11 @@ def refuse_keras_optimizer(optimizer: Any) -> None:
         )
 
 
+def _made_by_a_keras_layer(op: Any) -> bool:
+    """Restores assign to these variables too, and so may the user's own batch norm, in a step that others run."""
+    return any(frame[2] == "__call__" and "keras" in PurePath(frame[0]).parts for frame in op.traceback)
+
+
 def warn_of_stranded_layer_state(will_run: Iterable[Any]) -> None:
     """Keras 3 layers advance their state by an assignment that nothing in a graph depends on."""
     advances = [
@@ -29,8 +35,7 @@ def warn_of_stranded_layer_state(will_run: Iterable[Any]) -> None:
         for variable in tf.global_variables()
         if _LAYER_STATE.fullmatch(variable.op.name)
         for op in variable.op.outputs[0].consumers()
-        # Initializers and restores assign too, but not from the variable's old value.
-        if op.type == "AssignVariableOp" and op is not variable.initializer and variable.op in ancestors([op.inputs[1]])
+        if op.type == "AssignVariableOp" and op is not variable.initializer and _made_by_a_keras_layer(op)
     ]
     if not advances:
         return

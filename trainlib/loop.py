@@ -100,6 +100,8 @@ class _Loop:
         self._checkpoints = Checkpoints(logdir, self._scaffold, self._saver_hooks) if logdir else None
         self._saving = self._checkpoints if self._save_secs < math.inf else None
         self._scaffold.finalize()
+        # Before any file is written, so that a logdir that cannot be resumed stays as it is.
+        self._checkpoint = self._newest_checkpoint()
         self._summaries = None
         if logdir and summary_steps:
             self._summaries = SummaryHook(logdir, self._scaffold, summary_steps, train_op, self._stepper.trainers)
@@ -108,10 +110,9 @@ class _Loop:
     def run(self, **connection: Any) -> Any:
         """Train, in a new session whenever a server is preempted."""
         while True:
-            checkpoint = self._checkpoints.newest() if self._checkpoints else None
             try:
                 with contextlib.ExitStack() as signal_scope, open_session(
-                    self._scaffold, checkpoint, closing_ops=self._stepper.closing_ops, **connection
+                    self._scaffold, self._checkpoint, closing_ops=self._stepper.closing_ops, **connection
                 ) as (session, coordinator):
                     # The outer scope, so that a signal is delivered after the session has closed.
                     signals = signal_scope.enter_context(deferred_signals(bool(self._saving or self._saver_hooks)))
@@ -123,6 +124,10 @@ class _Loop:
                     raise
                 logger.warning("Lost a server, and starting a new session: %s", error.message)
                 time.sleep(RETRY_SECS)
+                self._checkpoint = self._newest_checkpoint()
+
+    def _newest_checkpoint(self) -> str | None:
+        return self._checkpoints.newest() if self._checkpoints else None
 
     def _train_in(self, runner: Runner, coordinator: Any, signals: list[int]) -> None:
         if self._checkpoints and self._saver_hooks:

@@ -13,7 +13,15 @@ from trainlib.arguments import as_path, graph_mode_only
 from trainlib.files import readable_prefix
 
 # These say nothing about the checkpoint itself, so they must not cause a fallback.
-_NOT_DAMAGE = (tf.errors.PermissionDeniedError, tf.errors.UnavailableError, tf.errors.UnauthenticatedError, MemoryError)
+_NOT_DAMAGE = (
+    tf.errors.DeadlineExceededError,
+    tf.errors.PermissionDeniedError,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.UnauthenticatedError,
+    tf.errors.UnavailableError,
+    MemoryError,
+    OSError,
+)
 
 
 def damage_in(prefix: str) -> str | None:
@@ -27,7 +35,7 @@ def damage_in(prefix: str) -> str | None:
     except _NOT_DAMAGE:
         raise
     except Exception as error:  # The type depends on the damage and on the TensorFlow version.
-        return str(error).strip().splitlines()[0]
+        return str(error).strip().partition("\n")[0]
     return None
 
 

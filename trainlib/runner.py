@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import re
 import time
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
@@ -13,14 +14,16 @@ import tensorflow.compat.v1 as tf
 from trainlib import _tf
 from trainlib.graphs import leaves
 
-# Preparing costs as much as a few dozen runs. Until then errors also carry Session.run's fuller traceback.
+# Preparing costs as much as a few dozen runs.
 _RUNS_BEFORE_PREPARING = 32
 # Below this, handing work to the thread pool costs more than running ops side by side gains.
 _INLINE_BELOW_SECS = 0.001
 # Above this, the overhead is about 1%: not worth a second copy of the compiled graph.
 _PREPARE_BELOW_SECS = 0.025
 _MAX_PLANS = 256
-_PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+# Python ops may wait for each other, and a parallel dataset runs on the threads of the step that reads it.
+_NEEDS_THREADS = re.compile(r"PyFunc|(Parallel|MapAndBatch).*Dataset")
+_PLAIN_VALUES = (np.ndarray, np.generic, int, float, list, tuple)
 
 
 class Runner:
@@ -38,6 +41,10 @@ class Runner:
         """Like `Session.run` on a list of fetches."""
         if options is not None or run_metadata is not None or not self._prepare:
             return self.session.run(list(fetches), feeds, options=options, run_metadata=run_metadata)
+        # Plans are filed under their leaves, so this finds one only if nothing is nested.
+        plan = self._plans.get((len(fetches), *map(id, fetches), *map(id, feeds)))
+        if plan is not None:
+            return plan.run(feeds)
         flat = leaves(fetches)
         key = (len(flat), *map(id, flat), *map(id, feeds))
         plan = self._plans.get(key)
@@ -82,13 +89,15 @@ class _Plan:
         """The feeds as arrays; None for any that `Session.run` has to convert, or to word an error for."""
         arrays = []
         for (dtype, _), value in zip(self._feed_types, feeds.values()):
-            array = np.asarray(value) if isinstance(value, (np.ndarray, np.generic, int, float, list)) else None
-            if array is None or not np.can_cast(array.dtype, dtype, "same_kind"):
+            if not isinstance(value, _PLAIN_VALUES):
                 return None
-            converted = np.asarray(array, dtype, order="C")
-            if converted is not array and converted.dtype.kind in "iu" and not np.array_equal(converted, array):
+            try:
+                array = np.asarray(value, dtype, order="C")
+            except Exception:
                 return None
-            arrays.append(converted)
+            if isinstance(value, int) and array.item() != value:
+                return None
+            arrays.append(array)
         shapes = [array.shape for array in arrays]
         if shapes != self._valid_shapes:
             if not all(static.is_compatible_with(shape) for (_, static), shape in zip(self._feed_types, shapes)):
@@ -106,15 +115,19 @@ class _Plan:
         fetches = [graph.as_graph_element(fetch) for fetch in self._fetches]
         feeds = [graph.as_graph_element(key) for key in self._feed_keys]
         tensors = {fetch.name: fetch for fetch in fetches if not isinstance(fetch, tf.Operation)}
-        if any(feed.name in tensors or feed.dtype == tf.string for feed in feeds):
-            return
-        if any(tensor.op.type.startswith("GetSessionHandle") for tensor in tensors.values()):
+        kinds = {op.type for op in graph.get_operations()}
+        # A callable refuses these, or treats them in its own way.
+        if (
+            not fetches
+            or len({feed.name for feed in feeds}) < len(feeds)
+            or any(feed.name in tensors or feed.dtype == tf.string for feed in feeds)
+            or any(kind.startswith("GetSession") for kind in kinds)
+        ):
             return
         positions = {name: position for position, name in enumerate(tensors)}
         self._positions = [positions.get(fetch.name, -1) for fetch in fetches]
         self._feed_types = [(feed.dtype.as_numpy_dtype, feed.shape) for feed in feeds]
-        # Python ops may wait for each other, which takes more than one thread.
-        inline = self._fastest < _INLINE_BELOW_SECS and not any(op.type in _PYTHON_OPS for op in graph.get_operations())
+        inline = self._fastest < _INLINE_BELOW_SECS and not any(map(_NEEDS_THREADS.search, kinds))
         targets = [fetch for fetch in fetches if isinstance(fetch, tf.Operation)]
         self._callable = _tf.prepare_callable(self._session, list(tensors.values()), targets, feeds, inline)
 

@@ -51,7 +51,8 @@ def open_session(
             )
     coordinator = tf.train.Coordinator(clean_stop_exception_types=[])
     try:
-        tf.train.start_queue_runners(sess=session, coord=coordinator)
+        if tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS):  # Without any, TensorFlow logs two warnings.
+            tf.train.start_queue_runners(sess=session, coord=coordinator)
         yield session, coordinator
     finally:
         coordinator.request_stop()

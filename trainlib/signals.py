@@ -12,18 +12,20 @@ from typing import Any, Iterator
 
 @contextlib.contextmanager
 def deferred_signals(enabled: bool) -> Iterator[list[int]]:
-    """Yield a list that fills as signals arrive. On exit, put the old handlers back and deliver the first.
+    """Yield a list that fills as signals arrive. On exit, put the old handlers back and deliver each signal once.
 
     A second Ctrl-C is delivered at once. Python allows handlers in the main thread only.
     """
     received: list[int] = []
     earlier: dict[int, Any] = {}
+    deferring_process: int | None = os.getpid()
 
     def note(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in received:
-            received.clear()
+        # A forked child, such as a data loader, inherits this handler but has no step to finish.
+        if os.getpid() != deferring_process or (number == signal.SIGINT and number in received):
             _deliver(number, earlier[number])
-        received.append(number)
+        elif number not in received:
+            received.append(number)
 
     if enabled and threading.current_thread() is threading.main_thread():
         for kind in (signal.SIGTERM, signal.SIGINT):
@@ -33,10 +35,13 @@ def deferred_signals(enabled: bool) -> Iterator[list[int]]:
     try:
         yield received
     finally:
+        deferring_process = None
         for number, handler in earlier.items():
-            signal.signal(number, handler)
-        if received:
-            _deliver(received[0], earlier[received[0]])
+            if signal.getsignal(number) is note:  # A hook may have installed its own since.
+                signal.signal(number, handler)
+        with contextlib.ExitStack() as deliveries:  # Each is made even if the one before raises.
+            for number in reversed(received):
+                deliveries.callback(_deliver, number, earlier[number])
 
 
 def _deliver(number: int, handler: Any) -> None:
