@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from trainlib import _tf
 from trainlib.files import readable_prefix
+from trainlib.servers import wait_for_servers
 
 PREEMPTED = (tf.errors.AbortedError, tf.errors.UnavailableError)
 END_OF_INPUT = (tf.errors.OutOfRangeError, StopIteration)
@@ -31,6 +32,7 @@ def open_session(
     The chief restores `checkpoint`, or initialises the model, and runs `closing_ops` when it leaves. Other
     workers wait for the chief. `scaffold` must be finalized.
     """
+    wait_for_servers(master, config, max_wait_secs)
     manager = tf.train.SessionManager(
         local_init_op=scaffold.local_init_op,
         ready_op=scaffold.ready_op,
