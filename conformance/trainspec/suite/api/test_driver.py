@@ -371,3 +371,13 @@ def test_failing_input_thread(api):
     driver = api.ApplicationDriver(Chaser(api), final_iter=10**9)
     with pytest.raises(tf.errors.InvalidArgumentError, match="broken input"):
         driver.train()
+
+
+@requirement("DRIVER-025", SAFETY)
+def test_driver_runs_again(api, logdir):
+    """A driver that was stopped can train on from there, and then run inference."""
+    watcher, application = Watcher(at("T2", stop)), Chaser(api, outputs_wanted=5)
+    driver = api.ApplicationDriver(application, logdir, final_iter=4, handlers=[watcher])
+    assert (driver.train(), driver.train(), driver.infer()) == (2, 4, True)
+    assert " ".join(watcher.calls) == "begin0 T1 T2 end2 begin2 T3 T4 end4"
+    assert_close(application.interpreted[-1]["loss"], chased(4)[0] ** 2, "inference's loss")

@@ -12,6 +12,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from hypothesis.errors import Flaky
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from trainspec.requirement import CORE, requirement
@@ -72,6 +73,8 @@ def test_dicts_are_not_shared(api, name):
     with pytest.raises((TypeError, ValueError, AssertionError)):  # noqa: PT012 - On setting or on use.
         setattr(message, name, ["b"])
         getattr(message, name)
+    message.ops_to_run = None
+    assert message.ops_to_run == {}
 
 
 @requirement("MESSAGE-004", CORE)
@@ -221,7 +224,10 @@ def test_any_sequence_of_changes(api):
                 message.to_tf_summary(writer)
                 assert writer.add_summary.call_count == (expected["output"] is not None)
 
-    run_state_machine_as_test(Messages, settings=settings(briefly(20), stateful_step_count=20))
+    try:
+        run_state_machine_as_test(Messages, settings=settings(briefly(20), stateful_step_count=20))
+    except Flaky as error:
+        raise AssertionError("A failing sequence went another way when repeated: messages share state.") from error
 
 
 @requirement("MESSAGE-012", CORE)

@@ -372,8 +372,8 @@ def test_validation_leaves_training_alone(api):
     data, held_out = examples(8), examples(4, seed=1)
     train = partial(TowerRun, api, [model] * 2, epochs=2, optimizer=partial(tf.train.MomentumOptimizer, momentum=0.5))
     plain, validated = train(data), train(data, held_out, held_out, validation_every_n=1)
-    assert validated.shares == plain.shares
     assert_close(validated.state, plain.state, "with validation", EXACT)
+    assert validated.shares == plain.shares
     assert_close(validated.results["test"], scores_of(plain.state, held_out), "the test scores", FLOAT64)
     assert set(plain.results) == {"training"}
 
