@@ -17,7 +17,7 @@ from trainspec.models.zeros import stuck_variables
 
 _BATCH_STATISTIC = re.compile(r"(moving|running|pop|population)_?(mean|var|variance|std|stddev)(_\d+)?$", re.IGNORECASE)
 _AVERAGE = re.compile(r"ExponentialMovingAverage(_\d+)?$|moving_(average|avg)(_\d+)?$")
-_SEED_STATE = re.compile(r"seed_generator_state(_\d+)?$")
+SEED_STATE = re.compile(r"seed_generator_state(_\d+)?$")
 _THRESHOLDS = ("Greater", "GreaterEqual", "Less", "LessEqual", "Floor")
 
 
@@ -60,7 +60,7 @@ def idle_update_ops(model: Model) -> Iterator[Finding]:
 def _update_ops(model: Model) -> list[object]:
     items = tf.nest.flatten(model.graph.get_collection(tf.GraphKeys.UPDATE_OPS))
     # An assignment to a resource variable comes as a variable, whose op is the assignment.
-    return [item.op if hasattr(item, "initializer") else item for item in items]
+    return [item.op if hasattr(item, "initializer") else item for item in items if not callable(item)]
 
 
 def still_statistics(model: Model, history: History) -> Iterator[Finding]:
@@ -71,13 +71,20 @@ def still_statistics(model: Model, history: History) -> Iterator[Finding]:
         layer = [other for other in history.changed if other.rpartition("/")[0] == scope]
         if variable.writers & model.ops:
             # One statistic can be at rest, as can the average of a variable that is.
-            if _BATCH_STATISTIC.search(name) and not any(map(is_statistic, layer)):
+            if _BATCH_STATISTIC.search(name) and not any(map(is_statistic, layer)) and not _waits(model, variable):
                 yield Finding("statistics", name, "never moves, though its update is part of the step.")
         elif any(_advances(writer, variable) for writer in variable.writers):
             yield Finding("statistics", name, "never moves: the graph has an update for it, which no step runs.")
         # Statistics that the step reads and nothing updates are those of a layer in inference mode.
         elif variable.op not in model.ops and any(model.variables[other].trainable for other in layer):
             yield Finding("statistics", name, "never moves: its layer is trained, but nothing updates it.")
+
+
+def _waits(model: Model, variable: Variable) -> bool:
+    """Whether its update is under a condition on the global step, which may yet come true."""
+    branches = [op for op in ancestors(variable.writers & model.ops) if op.type in ("Switch", "RefSwitch", "If")]
+    conditions = [op.inputs[0 if op.type == "If" else 1].op for op in branches]
+    return model.global_step is not None and model.global_step.op in ancestors(conditions, control=False)
 
 
 def _advances(writer: Operation, variable: Variable) -> bool:
@@ -90,7 +97,7 @@ def _advances(writer: Operation, variable: Variable) -> bool:
 def repeated_masks(model: Model, history: History) -> Iterator[Finding]:
     explained: set[Operation] = set()
     for name, variable in model.variables.items():
-        if _SEED_STATE.search(name) and variable.op in model.ops and not variable.writers & model.ops:
+        if SEED_STATE.search(name) and variable.op in model.ops and not variable.writers & model.ops:
             explained.add(variable.op)
             yield Finding("dropout", name, "never advances, so its layer draws the same mask at every step.")
     first, *later = history.draws

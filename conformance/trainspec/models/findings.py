@@ -20,8 +20,8 @@ REMEDIES = {
     "dropout": f"Use a seed that changes each step, such as one made from the global step. {_THROUGH_FUNCTION}",
     "global-step": "Pass global_step to exactly one of the optimizer calls that a step runs.",
     "unsaved": "Keep it in the GLOBAL_VARIABLES collection, and create the Saver after the train op.",
-    "names": "Give each layer and variable a fixed name. With Keras, call keras.backend.clear_session() before "
-    "building. A checkpoint finds variables by name.",
+    "names": "Give each layer and variable a fixed name. A checkpoint finds variables by name, and Keras "
+    "numbers the layers that have none.",
     "resume": "Keep all state in saved variables, compute schedules from the global step, and seed whatever is drawn "
     "while the graph is built.",
     "non-finite": "Look for a log, a root or a division at zero, for bad input, and for too high a learning rate.",

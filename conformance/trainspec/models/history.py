@@ -19,11 +19,11 @@ from trainspec.scenario import Step
 
 @dataclasses.dataclass
 class History:
-    """What the steps did. Only the start and the unsaved state are kept whole, so that large models fit.
+    """What the steps did. Only the start and the cut are kept whole, so that large models fit.
 
     Attributes:
         saved: The variables that a checkpoint holds.
-        cut: The step after which `checkpoint` was written, when the other variables held `unsaved_at_cut`.
+        cut: The step after which `checkpoint` was written, when the variables held `at_cut`.
         changed: The variables that left their initial value.
         non_finite: Findings that ended the run.
     """
@@ -32,11 +32,15 @@ class History:
     saved: set[str]
     cut: int
     checkpoint: str = ""
-    unsaved_at_cut: Arrays = dataclasses.field(default_factory=dict)
+    at_cut: Arrays = dataclasses.field(default_factory=dict)
     trace: list[Step] = dataclasses.field(default_factory=list)
     draws: list[Draws] = dataclasses.field(default_factory=list)
     changed: set[str] = dataclasses.field(default_factory=set)
     non_finite: list[Finding] = dataclasses.field(default_factory=list)
+
+    @property
+    def unsaved_at_cut(self) -> Arrays:
+        return {name: value for name, value in self.at_cut.items() if name not in self.saved}
 
     def is_still(self, name: str) -> bool:
         return name in self.initial and name not in self.changed
@@ -83,7 +87,7 @@ def observe(run: Run, steps: int, folder: Path) -> History:
         history.non_finite += _non_finite(run.model, history.initial, values, f"after step {run.finished}")
         if run.finished == history.cut and history.saved:
             history.checkpoint = run.save(saver, str(folder / "model"))
-            history.unsaved_at_cut = {name: value for name, value in values.items() if name not in history.saved}
+            history.at_cut = values
     return history
 
 

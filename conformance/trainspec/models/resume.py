@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from trainspec.comparison import Divergence, first_divergence
-from trainspec.models.checks import is_statistic
+from trainspec.models.checks import SEED_STATE, is_statistic
 from trainspec.models.findings import Finding, Report, listed
 from trainspec.models.history import History, saver_of
 from trainspec.models.model import Build, Model
@@ -26,14 +26,19 @@ def check_resume(build: Build, model: Model, history: History, report: Report) -
     report.findings += left_out
     rerun = _Rerun(build, model, history)
     rebuilt = rerun.rebuild()
-    renamed = list(_changed_names(model, rebuilt))
-    report.findings += renamed
-    if renamed or not history.checkpoint or len(history.trace) <= history.cut:
-        report.notes.append(f"The resume was not checked: {'names change' if renamed else 'no run to resume'}.")
-    elif [s[1:] for s in find_sources(model)] != [s[1:] for s in find_sources(rebuilt)]:
-        report.notes.append("The resume was not checked: a second build has other inputs or random ops.")
+    report.findings += _changed_names(model, rebuilt)
+    if not history.checkpoint or len(history.trace) <= history.cut:
+        report.notes.append("The resume was not checked: there is nothing to save, or the input ended too soon.")
+    elif _outline(model) != _outline(rebuilt):
+        report.notes.append("The resume was not checked: a second build has other variables, inputs or random ops.")
     else:
         _explain(rerun, rebuilt, report, known={finding.subject for finding in left_out})
+
+
+def _outline(model: Model) -> list[Any]:
+    """What two builds must share, names aside, for one to go on from the other."""
+    variables = sorted(f"{v.dtype.name} {v.op.get_attr('shape')}" for v in model.variables.values())
+    return [*variables, *(source._replace(name="") for source in find_sources(model))]
 
 
 def _left_out(model: Model, history: History) -> Iterator[Finding]:
@@ -45,7 +50,11 @@ def _left_out(model: Model, history: History) -> Iterator[Finding]:
 
 
 def _changed_names(model: Model, rebuilt: Model) -> Iterator[Finding]:
-    first, second = ([name for name, v in m.variables.items() if v.collection == "global"] for m in (model, rebuilt))
+    # Keras 3 numbers its seed variables whatever their layers are called. A new process numbers them alike.
+    first, second = (
+        [v.name for v in m.variables.values() if v.collection == "global" and not SEED_STATE.search(v.name)]
+        for m in (model, rebuilt)
+    )
     gone, new = [name for name in first if name not in second], [name for name in second if name not in first]
     for old_name, new_name in zip(gone, new):
         yield Finding("names", old_name, f"is called {new_name} when the model is built again.")
@@ -117,8 +126,15 @@ class _Rerun:
         self._has_hidden_sources = bool(hidden_sources(model))
 
     def rebuild(self) -> Model:
+        """A new build, whose variables go by the first build's names."""
         # Another seed shows up random state that is not saved. But hidden draws repeat only under the same seed.
-        return Model(self._build, seed=1 if self._has_hidden_sources else 2)
+        rebuilt = Model(self._build, seed=1 if self._has_hidden_sources else 2)
+        gone = iter([name for name in self.model.variables if name not in rebuilt.variables])
+        rebuilt.variables = {
+            name if name in self.model.variables else next(gone, name): variable
+            for name, variable in rebuilt.variables.items()
+        }
+        return rebuilt
 
     def resumed(self, rebuilt: Model, mended: Arrays) -> Divergence | None:
         history = self.history
@@ -127,14 +143,18 @@ class _Rerun:
             if self._has_hidden_sources:
                 # They cannot be fed, so bring their streams to where the unbroken run had them.
                 self._trace(run, history.cut, data)
-                run.write({name: history.initial[name] for name in history.unsaved_at_cut if name in rebuilt.variables})
+                run.write({name: history.initial[name] for name in history.unsaved_at_cut})
             run.finished = history.cut
-            run.restore(saver_of(rebuilt), history.checkpoint)
+            if all(name == variable.name for name, variable in rebuilt.variables.items()):
+                run.restore(saver_of(rebuilt), history.checkpoint)
+            else:  # The saver would not find the renamed variables, which is a finding of its own.
+                run.write({name: value for name, value in history.at_cut.items() if name in history.saved})
+            run.initialize_locals()
             if history.unsaved_at_cut:
                 now = run.read()
                 then = history.unsaved_at_cut
-                self.differed_after_restore = {name for name in then if not np.array_equal(then[name], now.get(name))}
-            run.write({name: value for name, value in mended.items() if name in rebuilt.variables})
+                self.differed_after_restore = {name for name in then if not np.array_equal(then[name], now[name])}
+            run.write(mended)
             return self._departure(self._trace(run, len(history.trace), data))
 
     def from_the_start(self) -> Divergence | None:
@@ -144,7 +164,7 @@ class _Rerun:
         originals = dict(zip(constants(rebuilt), constants(self.model)))
         overrides.update({op.outputs[0]: tf.make_ndarray(originals[op].get_attr("value")) for op in settings})
         with Run(rebuilt) as run:
-            run.write({name: value for name, value in self.history.initial.items() if name in rebuilt.variables})
+            run.write(self.history.initial)
             return self._departure(self._trace(run, len(self.history.trace), overrides))
 
     def _trace(self, run: Run, until: int, overrides: dict[Tensor, Any]) -> list[Step]:

@@ -74,7 +74,6 @@ class Run:
         self._coordinator = tf.train.Coordinator()
         with model.graph.as_default(), tf.name_scope("trainspec"):
             self._readers = {name: _reader(v) for name, v in model.variables.items() if v.is_numeric}
-            self._setters = {name: _setter(model.variables[name]) for name in self._readers}
             self._local_init_op = model.scaffold.local_init_op
             if self._local_init_op is None:
                 listed = tf.get_collection(tf.GraphKeys.LOCAL_INIT_OP)
@@ -83,8 +82,8 @@ class Run:
 
     def __enter__(self) -> Run:
         try:
-            with _blaming_the_model("Initializing the model"):
-                self.initialize()
+            with _blaming_the_model("Initializing the model"), self.model.graph.as_default():
+                self._initialize()
                 self._start_iterators()
                 for runner in self.model.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
                     runner.create_threads(self.session, self._coordinator, daemon=True, start=True)
@@ -100,7 +99,7 @@ class Run:
             self._coordinator.join(stop_grace_period_secs=5, ignore_live_threads=True)
         self.session.close()
 
-    def initialize(self) -> None:
+    def _initialize(self) -> None:
         scaffold, variables = self.model.scaffold, self.model.variables.values()
         feeds = {**self.model.feeds(self.finished), **(scaffold.init_feed_dict or {})}
         self.session.run([v.initializer for v in variables if v.initializer and v.collection != "local"], feeds)
@@ -108,7 +107,7 @@ class Run:
             self.session.run(scaffold.init_op, feeds)
         if scaffold.init_fn is not None:
             scaffold.init_fn(self.session)
-        self.session.run(self._local_init_op, feeds)
+        self.initialize_locals()
 
     def _start_iterators(self) -> None:
         """Run the first initializer of each iterator that the step reads."""
@@ -122,17 +121,22 @@ class Run:
         return {name: np.array(value) for name, value in self.session.run(self._readers).items()}
 
     def write(self, values: Mapping[str, Any]) -> None:
-        setters = [self._setters[name] for name in values]
-        self.session.run([op for _, op in setters], {slot: v for (slot, _), v in zip(setters, values.values())})
+        if values:
+            with self.model.graph.as_default(), tf.name_scope("trainspec"):
+                slots, ops = zip(*(_setter(self.model.variables[name]) for name in values))
+            self.session.run(ops, dict(zip(slots, values.values())))
 
     def save(self, saver: Any, prefix: str) -> str:
-        with _blaming_the_model("Saving a checkpoint"):
+        with _blaming_the_model("Saving a checkpoint"), self.model.graph.as_default():
             return str(saver.save(self.session, prefix, write_meta_graph=False, write_state=False))
 
     def restore(self, saver: Any, checkpoint: str) -> None:
-        """As a training loop resumes: restore, then run the local initializers."""
-        with _blaming_the_model("Restoring a checkpoint"):
+        with _blaming_the_model("Restoring a checkpoint"), self.model.graph.as_default():
             saver.restore(self.session, checkpoint)
+
+    def initialize_locals(self) -> None:
+        """What a training loop does after it has initialized or restored the other variables."""
+        with _blaming_the_model("Running the local initializers"):
             self.session.run(self._local_init_op, self.model.feeds(self.finished))
 
     def step(self, replay: Draws | None = None, overrides: Mapping[Tensor, Any] | None = None) -> Outcome:

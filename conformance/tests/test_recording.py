@@ -1,0 +1,246 @@
+"""A recording compares equal with the same training, however it is written, and differs at the right step."""
+
+import functools
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from audited_models import SOUND, X, Y, batch_norm, dense, loss_of, minimize, sgd, step
+
+import trainlib
+from trainspec.cli import main
+from trainspec.errors import UsageError
+from trainspec.models.compare import compare
+from trainspec.models.matching import Incomparable
+from trainspec.models.record import record
+from trainspec.models.recording import load
+
+MODELS = str(Path(__file__).with_name("audited_models.py"))
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    def through_a_file(build, steps=5):
+        record(build, tmp_path / "run.npz", steps)
+        return load(tmp_path / "run.npz")
+
+    return through_a_file
+
+
+def classifier(scope="net", late_rate=0.01, draws=""):
+    """The seed differs between scopes, as the draws of one seed do between versions."""
+    tf.set_random_seed(len(scope + draws))
+    with tf.variable_scope(scope):
+        with tf.name_scope(draws):
+            x = tf.random_normal([8, 4])
+        loss = loss_of(x, lambda hidden: tf.nn.dropout(hidden, rate=0.25))
+    rate = tf.where(step() < 3, 0.01, late_rate)
+    return trainlib.create_train_op(loss, tf.train.AdamOptimizer(rate), check_numerics=False)
+
+
+@pytest.fixture(scope="module")
+def classifier_run(tmp_path_factory):
+    path = tmp_path_factory.mktemp("recording") / "run.npz"
+    record(classifier, path, steps=8)
+    return path
+
+
+def test_draws_are_replayed_under_other_names_and_seeds(classifier_run):
+    assert compare(functools.partial(classifier, draws="other"), load(classifier_run)).equal
+
+
+@pytest.mark.parametrize("late_rate", [0.02, 0.0102], ids=["doubled", "within the tolerance at first"])
+def test_a_later_change_is_found_at_its_first_step(classifier_run, late_rate):
+    found = compare(functools.partial(classifier, late_rate=late_rate), load(classifier_run)).divergence
+    assert (found.step, found.variable) == (4, "net/hidden/kernel")
+
+
+def test_a_wider_tolerance_lets_a_small_change_pass(classifier_run):
+    assert compare(functools.partial(classifier, late_rate=0.0102), load(classifier_run), relative=0.1).equal
+
+
+def test_renamed_variables_need_a_map_and_their_slots_follow(classifier_run):
+    build, recording = functools.partial(classifier, "renamed"), load(classifier_run)
+    with pytest.raises(Incomparable, match=r"recording has net/hidden/kernel.*model has renamed/hidden.*--rename"):
+        compare(build, recording)
+    with pytest.raises(UsageError, match="--rename ne:"):
+        compare(build, recording, {"ne": "renamed"})
+    with pytest.raises(UsageError, match="the same name"):
+        compare(build, recording, {"net/hidden": "renamed/hidden", "net/output": "renamed/hidden"})
+    assert compare(build, recording, {"net": "renamed"}).equal
+
+
+@pytest.mark.parametrize(
+    "name", ["wasserstein_gan", "random_feeds", "batches_from_python", "queue_runners", "table_and_sparse_embedding"]
+)
+def test_each_kind_of_input_is_replayed(recorded, name):
+    assert compare(SOUND[name], recorded(SOUND[name], steps=3)).equal
+
+
+def test_feeds_can_stand_in_for_a_pipeline(recorded):
+    assert compare(SOUND["random_feeds"], recorded(SOUND["one_shot_iterator_that_ends"], steps=3)).equal
+
+
+def test_a_train_op_without_a_value_compares_with_one_that_has(recorded):
+    result = compare(lambda: minimize(loss_of()), recorded(lambda: trainlib.create_train_op(loss_of(), sgd())))
+    assert result.equal and "losses are left out" in str(result)
+
+
+def test_a_changed_initial_accumulator_is_not_injected_away(recorded):
+    def build(start=0.1):
+        return tf.train.AdagradOptimizer(0.1, start).minimize(loss_of(), step())
+
+    assert compare(functools.partial(build, 0.2), recorded(build)).divergence.step == 1
+
+
+def test_a_fed_rate_is_not_replayed_away(recorded):
+    def build(late=0.125):
+        rate = tf.placeholder(tf.float32, [], "rate")
+        return minimize(loss_of(), rate), lambda finished: {rate: late if finished >= 2 else 0.125}
+
+    result = compare(functools.partial(build, 0.25), recorded(build))
+    assert result.divergence.step == 3 and "rate:0 is 0.25 at step 3, and was 0.125" in str(result)
+
+
+def test_rounding_that_adam_magnifies_is_no_difference(recorded):
+    def build(order=slice(None), rate=0.01):
+        logits = dense(batch_norm(dense(tf.constant(X[order]), 3, "hidden")), 1, "output")
+        return trainlib.create_train_op(tf.reduce_mean(tf.square(logits - Y[order])), tf.train.AdamOptimizer(rate))
+
+    recording, backwards = recorded(build), slice(None, None, -1)
+    result = compare(functools.partial(build, backwards), recording)
+    assert result.equal and "no more than rounding" in str(result)
+    assert compare(functools.partial(build, backwards, 0.011), recording).divergence.step == 1
+
+
+def test_a_run_that_stops_on_nan_differs_there(recorded):
+    def build(last=100):
+        return trainlib.create_train_op(loss_of() + tf.where(step() < last, 0.0, np.nan), sgd())
+
+    result = compare(functools.partial(build, 2), recorded(build))
+    assert not result.equal and result.verdict.startswith("First difference at step 3.")
+
+
+def with_noise(x):
+    return x + tf.random_normal([8, 3], name="noise")
+
+
+def reseeded(build):
+    tf.set_random_seed(99)
+    return build()
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "reason"),
+    [
+        (lambda: minimize(loss_of(between=with_noise)), lambda: minimize(loss_of()), "recording has the normal draw"),
+        (lambda: minimize(loss_of()), lambda: minimize(loss_of(X[:, :3])), r"hidden/kernel has shape \(3, 3\)"),
+        (
+            SOUND["dropout_in_a_conditional"],
+            lambda: reseeded(SOUND["dropout_in_a_conditional"]),
+            "inside a conditional.*RandomUniform",
+        ),
+        (SOUND["random_python_inside_the_model"], SOUND["random_python_inside_the_model"], "does not repeat itself"),
+    ],
+    ids=["draw on one side", "shape", "draw out of reach", "random py_func"],
+)
+def test_what_cannot_be_replayed_is_named_as_the_reason(recorded, then, now, reason):
+    with pytest.raises(Incomparable, match=reason):
+        compare(now, recorded(then, steps=3))
+
+
+def test_random_data_in_a_constant_is_named(recorded):
+    build = SOUND["unseeded_numpy_data"]
+    assert re.search("The constant .* holds other values", str(compare(build, recorded(build, steps=2))))
+
+
+def embedding(row_rate=1.0):
+    table = tf.get_variable("table", [5000, 20])
+    return minimize(tf.reduce_sum(tf.gather(table, [4321]) * row_rate) + 1e-3 * tf.reduce_sum(table))
+
+
+def test_a_large_variable_is_stored_once_and_no_entry_escapes(recorded, tmp_path):
+    recording = recorded(embedding, steps=10)
+    assert (tmp_path / "run.npz").stat().st_size < 4 * 100_000 + 10 * 8 * 1024 + 10_000
+    found = compare(functools.partial(embedding, 2.0), recording).divergence
+    assert found.step == 1 and found.variable.startswith("table")
+
+
+def test_a_sampled_entry_is_reported_by_its_place_in_the_variable(recorded):
+    def build(rate=1.0):
+        weights = np.ones((100, 20), "float32")
+        weights[50:, 7] = rate
+        return minimize(tf.reduce_sum(tf.get_variable("table", [100, 20]) * weights))
+
+    row, column = compare(functools.partial(build, 2.0), recorded(build, steps=1)).divergence.entry
+    assert row >= 50 and column == 7
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--max-mb", "0.01"], "over the limit of 0.01 MB"),
+        (["--max-mb", "nan"], "must be positive"),
+        (["--steps", "0"], "at least 1 step"),
+        (["-o", "missing/run.npz"], "folder does not exist"),
+        (["-o", "."], "is a folder"),
+    ],
+)
+def test_a_refused_recording_leaves_no_file(options, complaint, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["record", f"{MODELS}:table_and_sparse_embedding", "-o", "run.npz", *options]) == 2
+    assert complaint in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_commands_record_compare_and_plot(tmp_path, capsys):
+    run, page = str(tmp_path / "run"), tmp_path / "page.html"
+    assert main(["record", f"{MODELS}:step_stands_still", "-o", run, "--steps", "3"]) == 0
+    assert main(["compare", f"{MODELS}:step_stands_still", run, "--html", str(page)]) == 0
+    assert "Equal to the recording" in capsys.readouterr().out and "<svg" in page.read_text("utf-8")
+    assert main(["compare", f"{MODELS}:step_counted_twice", run, "--html", str(page)]) == 1
+    verdict = "First difference at step 1, in global_step: expected 0, got 2."
+    assert capsys.readouterr().out.splitlines()[-1] == verdict
+    assert verdict in page.read_text("utf-8") and "<svg" in page.read_text("utf-8")
+
+
+def rewritten(change):
+    def damage(path):
+        with np.load(path) as archive:
+            arrays = dict(archive)
+        header = json.loads(arrays["header"].tobytes())
+        change(header, arrays)
+        np.savez(path, **{**arrays, "header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+
+    return damage
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[data.index(b"\x93NUMPY") + 130] ^= 0xFF
+    path.write_bytes(data)
+
+
+DAMAGE = {
+    "missing": (Path.unlink, "There is no file"),
+    "empty": (lambda path: path.write_bytes(b""), "damaged"),
+    "cut short": (lambda path: path.write_bytes(path.read_bytes()[:-500]), "damaged"),
+    "one byte": (flip_a_byte, "damaged"),
+    "other arrays": (lambda path: np.savez(path, x=X), "no recording"),
+    "pickled": (rewritten(lambda _, arrays: arrays.update({"0": np.array([{}])})), "damaged"),
+    "a step short": (rewritten(lambda header, _: header["draws"].pop()), "do not fit"),
+    "newer": (rewritten(lambda header, _: header.update(version=2)), "version 2 recording"),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_bad_recording_is_status_2(name, classifier_run, tmp_path, capsys):
+    damage, complaint = DAMAGE[name]
+    path = tmp_path / "run.npz"
+    path.write_bytes(classifier_run.read_bytes())
+    damage(path)
+    assert main(["compare", f"{MODELS}:fed_warm_up", str(path)]) == 2
+    assert complaint in capsys.readouterr().err
