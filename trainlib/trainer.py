@@ -14,6 +14,7 @@ from trainlib.arguments import check_count, check_non_negative, is_number
 from trainlib.decay import create_learning_rate_decay_fn
 from trainlib.driver import Application, ApplicationDriver, Handler
 from trainlib.iteration import CONSOLE, INFER, TF_SUMMARIES, TRAIN, VALID, IterationMessage, is_due, new_message
+from trainlib.keras_checks import refuse_keras_optimizer
 from trainlib.scores import EXAMPLES, MeanScores
 from trainlib.towers import Team, Tower, check_towers, order_update_ops
 
@@ -109,6 +110,7 @@ class ModelTrainer:
     ) -> None:
         towers = list(towers)
         check_towers(towers)
+        refuse_keras_optimizer(optimizer)
         if not callable(optimizer):
             raise TypeError(f"optimizer must be a class or a function that takes the learning rate, not {optimizer!r}.")
         check_count("batch_size", batch_size, minimum=1)
