@@ -24,7 +24,7 @@ logger = logging.getLogger("trainlib")
 class _Batches:
     """A data set in batches. Batch n depends on n and the seed alone, so a resume needs no other state."""
 
-    def __init__(self, name: str, data: Mapping[str, Any], keys: Iterable[str], size: int, seed: int | None) -> None:
+    def __init__(self, name: str, data: Any, keys: Iterable[str], size: int, seed: int | None) -> None:
         if not isinstance(data, Mapping):
             raise TypeError(f"{name} must be a dict of arrays, not {type(data).__name__}.")
         missing = [key for key in keys if key not in data]
