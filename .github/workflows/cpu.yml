@@ -23,11 +23,10 @@ jobs:
       matrix:
         environment:
           - py37-tf115
-          - py39-tf212
-          - py310-tf215
-          - py311-tf216
-          - py312-tf219
-          - py312-tf222
+          - py38-tf212
+          - py39-tf215
+          - py310-tf216
+          - py311-tf219
           - py313-tf222
           - tf_slim
           - tf_gan
@@ -35,7 +34,7 @@ jobs:
           - niftynet
           - keras
           - torch
-          - upgrade
+          - upgrade-record upgrade
           - lint
     steps:
       - uses: actions/checkout@v4
@@ -44,6 +43,7 @@ jobs:
           # tox.ini says which one an environment takes. The last is the one that runs tox.
           python-version: |
             3.7
+            3.8
             3.9
             3.10
             3.11
@@ -77,4 +77,4 @@ jobs:
         if: ${{ !cancelled() }}
         with:
           name: report
-          path: build/**/*.html
+          path: build/report.html

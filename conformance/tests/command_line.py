@@ -16,7 +16,7 @@ def adapter(name):
 def python(*arguments, cwd, **variables):
     # The outer pytest's own variables would make the inner one take itself for a worker.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    environment.update(PYTEST_XDIST_AUTO_NUM_WORKERS="1", PYTHONIOENCODING="utf-8", **variables)
+    environment.update({"PYTEST_XDIST_AUTO_NUM_WORKERS": "1", "PYTHONIOENCODING": "utf-8", **variables})
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, encoding="utf-8", timeout=600)
 

@@ -157,13 +157,13 @@ def test_pytest_in_the_checkout_is_the_same_run(target, status, message):
     assert done.returncode == status and message in (done.stderr if status else done.stdout)
 
 
-def test_help_and_list_import_no_framework(tmp_path):
+def test_help_and_list_need_no_framework_and_no_unicode(tmp_path):
     script = (
         "import contextlib, sys; from trainspec.cli import main; main(['list'])\n"
         "with contextlib.suppress(SystemExit): main(['--help'])\n"
         "sys.exit(sorted({'tensorflow', 'keras', 'torch', 'trainlib'} & set(sys.modules)) or 0)"
     )
-    done = python("-c", script, cwd=tmp_path)
+    done = python("-c", script, cwd=tmp_path, PYTHONIOENCODING="ascii")
     assert done.returncode == 0, done.stderr
     assert "usage: trainspec" in done.stdout and "RESUME-001" in done.stdout
 

@@ -116,7 +116,7 @@ def _expand(entry: dict[str, Any]) -> list[Deviation]:
 
 def _strings(entry: dict[str, Any], key: str, default: str | None) -> list[str]:
     value = entry.get(key, default)
-    values = value if isinstance(value, list) else [value]
+    values: list[Any] = value if isinstance(value, list) else [value]
     if not values or not all(isinstance(item, str) for item in values):
         raise ValueError(f"`{key}` must be a string or a list of strings.")
     return values

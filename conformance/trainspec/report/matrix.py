@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import re
 from html import escape
 from pathlib import Path
 from typing import Iterator, Sequence
@@ -69,6 +70,7 @@ def _matrix(runs: Sequence[Results]) -> Iterator[str]:
         yield f'<tbody><tr class="area"><th colspan="{width}">{escape(area)}</th></tr>'
         for id in ids:
             level, statement = (escape(requirements[id][key]) for key in ("level", "statement"))
+            statement = re.sub("`([^`]+)`", r"<code>\1</code>", statement)
             cells = "".join(_cell(cases[id, column], f"{id}-{column}") for column in range(len(runs)))
             yield f'<tr class="requirement"><th>{escape(id)}</th><td>{level}</td><td>{statement}</td>{cells}</tr>'
             for column, run in enumerate(runs):
