@@ -63,7 +63,11 @@ def open_session(
                 session.run(list(closing_ops))
         try:
             # This raises what a thread raised, which is the cause of whatever the caller saw.
-            coordinator.join(stop_grace_period_secs=0.05 if closing_ops else 2, ignore_live_threads=True)
+            if closing_ops:
+                # Once it has been joined, a coordinator makes a cancelled thread print a traceback.
+                coordinator.raise_requested_exception()
+            else:
+                coordinator.join(stop_grace_period_secs=2, ignore_live_threads=True)
         finally:
             # Closing cancels a thread that is still inside an op, as the chief's gradient collector always is.
             with contextlib.suppress(*PREEMPTED):
