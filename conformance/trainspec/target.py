@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from typing import Any, Callable, Mapping
 
 from trainspec.dialects import DIALECTS
@@ -34,7 +35,9 @@ class Api:
         return hasattr(self._namespace, name)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "hypothesis" in name:  # Hypothesis probes the arguments of a test.
+        # Hypothesis and pytest probe a test's arguments for optional methods, which must not end the case.
+        asked_by_suite = sys._getframe(1).f_globals["__name__"].startswith("trainspec.")
+        if name.startswith("_") or not (asked_by_suite or name in self):
             raise AttributeError(name)
         if name not in self:
             unsupported(self._prefix + name)

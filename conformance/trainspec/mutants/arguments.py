@@ -51,7 +51,8 @@ def optional_arguments() -> dict[str, Argument]:
         Argument(function, parameter.name, parameter.default)
         for function in _public_functions()
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.default is not parameter.empty
+        # A loss on a model shows the signature of its loss on tensors, and only passes the arguments on.
+        if parameter.default is not parameter.empty and parameter.name in function.__code__.co_varnames
     ]
     return {argument.mutant_name: argument for argument in arguments}
 
