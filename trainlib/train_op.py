@@ -15,6 +15,7 @@ from trainlib.sync import Replica, is_sync
 
 _GRAPH_STEP: Any = object()
 _UPDATES = private_key("updates")
+_CHECK_DIRECTLY_UP_TO = 2048
 
 
 class Update(NamedTuple):
@@ -177,4 +178,7 @@ def _forward(gradient: Any) -> Any:
 def _check(gradient: Any, variable: Variable) -> Tensor:
     values = gradients.values_of(gradient)
     with tf.device(values.device):
+        if (values.shape.num_elements() or 0) > _CHECK_DIRECTLY_UP_TO:
+            # 0, or NaN if any entry is not finite. These ops are vectorised, and check_numerics is not.
+            values = tf.reduce_sum(values - values)
         return tf.check_numerics(values, f"The gradient of {variable.op.name} is inf or nan")
