@@ -24,6 +24,11 @@ def writing(path: str) -> Iterator[None]:
     except tf.errors.OpError as error:
         cause = next((line for line in error.message.splitlines() if path in line), error.message)
         raise OSError(f"Cannot write to {path}: {cause.strip()}") from error
+    except (RuntimeError, IndexError, ValueError, MemoryError) as error:
+        # The event writer reports a failed write as one of these.
+        if "tfevents" not in str(error):
+            raise
+        raise OSError(f"Cannot write to {path}: {str(error).splitlines()[0]}") from error
 
 
 def list_names(directory: str) -> list[str]:

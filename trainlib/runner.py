@@ -67,6 +67,7 @@ class _Plan:
         self._fastest = math.inf
         self._callable: Callable[..., list[Any]] | None = None
         self._positions: list[int] = []
+        self._array_positions: list[int] = []
         self._feed_types: list[tuple[Any, Any]] = []
         self._valid_shapes: list[tuple[int, ...]] = []
 
@@ -75,6 +76,9 @@ class _Plan:
             arrays = self._as_arrays(feeds) if feeds else []
             if arrays is not None:
                 values = self._callable(*arrays)
+                for position in self._array_positions:
+                    # Unlike Session.run, a callable hands out a variable's own memory, which the next step changes.
+                    values[position] = copy.copy(values[position])
                 values.append(None)
                 return [values[position] for position in self._positions]
         started = time.perf_counter()
@@ -122,14 +126,22 @@ class _Plan:
             or len({feed.name for feed in feeds}) < len(feeds)
             or any(feed.name in tensors or feed.dtype == tf.string for feed in feeds)
             or any(kind.startswith("GetSession") for kind in kinds)
+            or _draws_with_a_seed_in_a_function(graph)
         ):
             return
         positions = {name: position for position, name in enumerate(tensors)}
         self._positions = [positions.get(fetch.name, -1) for fetch in fetches]
+        self._array_positions = [positions[name] for name, tensor in tensors.items() if tensor.shape.ndims != 0]
         self._feed_types = [(feed.dtype.as_numpy_dtype, feed.shape) for feed in feeds]
         inline = self._fastest < _INLINE_BELOW_SECS and not any(map(_NEEDS_THREADS.search, kinds))
         targets = [fetch for fetch in fetches if isinstance(fetch, tf.Operation)]
         self._callable = _tf.prepare_callable(self._session, list(tensors.values()), targets, feeds, inline)
+
+
+def _draws_with_a_seed_in_a_function(graph: Any) -> bool:
+    """A callable gets its own copy of each function, whose random numbers would start over."""
+    nodes = [node for function in graph.as_graph_def().library.function for node in function.node_def]
+    return any(node.attr[seed].i for node in nodes for seed in ("seed", "seed2") if seed in node.attr)
 
 
 def _nest_like(structure: Any, values: Iterator[Any]) -> Any:

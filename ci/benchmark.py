@@ -1,0 +1,240 @@
+"""Times trainlib against tf_slim and TF-GAN, and checks how its memory and build time scale.
+
+Each time is of a whole `train` call with its default checkpoints and summaries, and the numeric guards on. The
+contenders take turns in one process, and the median counts. Exits 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import gc
+import importlib
+import os
+import platform
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from typing import Any, Callable, NamedTuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+import trainlib
+from trainlib._tf import prepare_callable
+from trainspec.processes import in_new_process
+
+MAX_MEMORY_GROWTH = 1.05
+MAX_BUILD_GROWTH = 12.0
+
+
+def dense(name: str, inputs: Any, units: int) -> Any:
+    initial = np.random.RandomState(0).normal(0, 0.05, (int(inputs.shape[1]), units)).astype(np.float32)
+    kernel = tf.get_variable(f"{name}/kernel", initializer=initial, use_resource=True)
+    bias = tf.get_variable(f"{name}/bias", initializer=np.zeros(units, np.float32), use_resource=True)
+    return tf.matmul(inputs, kernel) + bias
+
+
+def held(name: str, values: Any) -> Any:
+    """Data that TensorFlow cannot fold into the ops that read it."""
+    return tf.get_variable(name, initializer=values.astype(np.float32), trainable=False, use_resource=True)
+
+
+def one_unit_loss() -> Any:
+    labels = np.arange(16) % 2
+    inputs = np.eye(4)[2 * labels + np.arange(16) // 8]
+    return tf.losses.log_loss(labels[:, None], tf.sigmoid(dense("unit", held("inputs", inputs), 1)))
+
+
+def mlp_loss() -> Any:
+    hidden = held("inputs", np.random.RandomState(0).rand(64, 784))
+    for units in (256, 128):
+        hidden = tf.nn.relu(dense(f"hidden_{units}", hidden, units))
+    return tf.losses.sparse_softmax_cross_entropy(np.arange(64) % 10, dense("logits", hidden, 10))
+
+
+class FetchLoss(tf.train.SessionRunHook):
+    def __init__(self, loss: Any) -> None:
+        self._loss = loss
+        self.latest = None
+
+    def before_run(self, run_context: Any) -> Any:
+        return tf.train.SessionRunArgs(self._loss)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self.latest = run_values.results
+
+
+class Job(NamedTuple):
+    """A built model. `train(logdir, hooks=...)` trains it, and a step runs `ops` one after the other."""
+
+    train: Callable[..., Any]
+    ops: list[Any]
+    hooks: list[Any]
+
+
+def supervised(loss_fn: Callable[[], Any], fetch_loss: bool, library: Any) -> Job:
+    loss = loss_fn()
+    tf.summary.scalar("loss", loss)
+    train_op = library.create_train_op(loss, tf.train.GradientDescentOptimizer(0.01))
+    return Job(functools.partial(library.train, train_op), [train_op], [FetchLoss(loss)] if fetch_loss else [])
+
+
+def small_gan(library: Any) -> Job:
+    def generator(noise: Any) -> Any:
+        return dense("output", tf.tanh(dense("hidden", noise, 16)), 2)
+
+    def discriminator(data: Any, _: Any) -> Any:
+        return dense("output", tf.tanh(dense("hidden", data, 16)), 1)
+
+    model = library.gan_model(generator, discriminator, tf.random_normal([32, 2], 1.0), tf.random_normal([32, 4]))
+    optimizers = [tf.train.GradientDescentOptimizer(0.001) for _ in range(2)]
+    ops = library.gan_train_ops(model, library.gan_loss(model), *optimizers)
+    return Job(functools.partial(library.gan_train, ops), list(ops[:3]), [])
+
+
+class Work(NamedTuple):
+    name: str
+    build: Callable[[Any], Job]
+    steps: int
+    peer: str
+    target: float
+
+
+_SLIM = "tf_slim.training.training"
+WORKS = {
+    "unit": Work("One unit, stop hook", functools.partial(supervised, one_unit_loss, False), 10_000, _SLIM, 3.0),
+    "hook": Work("One unit, loss fetched", functools.partial(supervised, one_unit_loss, True), 10_000, _SLIM, 1.8),
+    "gan": Work("Small GAN, sequential hooks", small_gan, 2_000, "tensorflow_gan", 2.0),
+    "mlp": Work("MLP 784-256-128-10, batch 64", functools.partial(supervised, mlp_loss, False), 1_000, _SLIM, 0.95),
+}
+CHECKS = (*WORKS, "memory", "build")
+
+
+def time_train(work: Work, library: Any, clock: Callable[[], float]) -> float:
+    with tf.Graph().as_default(), tempfile.TemporaryDirectory() as logdir:
+        job = work.build(library)
+        started = clock()
+        job.train(logdir, hooks=[*job.hooks, tf.train.StopAtStepHook(last_step=work.steps)])
+        seconds = clock() - started
+        tf.summary.FileWriterCache.clear()
+        if tf.train.load_variable(logdir, "global_step") != work.steps:
+            raise RuntimeError(f"{library.__name__} did not take {work.steps} steps.")
+        return seconds
+
+
+def time_bare(work: Work, inline: bool, clock: Callable[[], float]) -> float:
+    """The same guarded ops through prepared callables, with no start-up, hook, summary or checkpoint."""
+    with tf.Graph().as_default(), tf.Session() as session:
+        ops = work.build(trainlib).ops
+        session.run(tf.global_variables_initializer())
+        callables = [prepare_callable(session, [op], [], [], inline) for op in ops]
+        steps = max(work.steps // 5, 1)
+        started = clock()
+        for run in callables * steps:
+            run()
+        return (clock() - started) * work.steps / steps
+
+
+def medians(repeats: int, *timers: Callable[[], float]) -> list[float]:
+    rounds = []
+    for _ in range(repeats):
+        gc.collect()
+        rounds.append([timer() for timer in timers])
+    return [statistics.median(times) for times in zip(*rounds)]
+
+
+def verdict(met: bool, text: str) -> bool:
+    print(f"{'ok  ' if met else 'MISS'} {text}", flush=True)
+    return met
+
+
+def check_speed(work: Work, repeats: int, clock: Callable[[], float]) -> bool | None:
+    peer_name = work.peer.partition(".")[0]
+    try:
+        peer = importlib.import_module(work.peer)
+    except (ImportError, AttributeError) as error:
+        print(f"--   {work.name}: not run, because {peer_name} does not import ({error})")
+        return None
+    ours, theirs, *bare = medians(
+        repeats,
+        *(functools.partial(time_train, work, library, clock) for library in (trainlib, peer)),
+        *(functools.partial(time_bare, work, inline, clock) for inline in (True, False)),
+    )
+    micros = 1e6 / work.steps
+    return verdict(
+        theirs / ours >= work.target,
+        f"{work.name}, {work.steps:,} steps: {theirs / ours:.2f}x {peer_name} (at least {work.target:g}x). "
+        f"A step takes {ours * micros:.0f} us against {theirs * micros:.0f} us, "
+        f"and {ours / min(bare):.2f}x the {min(bare) * micros:.0f} us of a bare prepared callable.",
+    )
+
+
+def peak_memory(steps: int) -> int:
+    tf.logging.set_verbosity(tf.logging.ERROR)
+    time_train(WORKS["hook"]._replace(steps=steps), trainlib, time.perf_counter)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def check_memory(steps: int) -> bool:
+    short, long = (in_new_process(peak_memory, count) for count in (steps, 10 * steps))
+    return verdict(
+        long <= MAX_MEMORY_GROWTH * short,
+        f"Peak memory: {short / 2**20:.1f} MiB at {steps:,} steps and {long / 2**20:.1f} MiB at {10 * steps:,}, "
+        f"{long / short:.3f}x (at most {MAX_MEMORY_GROWTH:g}x).",
+    )
+
+
+def time_build(variables: int, clock: Callable[[], float]) -> float:
+    with tf.Graph().as_default():
+        loss = tf.add_n([tf.nn.l2_loss(tf.Variable([1.0, 2.0], use_resource=True)) for _ in range(variables)])
+        gc.collect()
+        started = clock()
+        trainlib.create_train_op(loss, tf.train.GradientDescentOptimizer(0.1))
+        return clock() - started
+
+
+def check_build(repeats: int, clock: Callable[[], float]) -> bool:
+    small, large = medians(repeats, *(functools.partial(time_build, count, clock) for count in (100, 1000)))
+    return verdict(
+        large <= MAX_BUILD_GROWTH * small,
+        f"Building a train op: {small:.2f} s for 100 variables and {large:.2f} s for 1,000, "
+        f"{large / small:.1f}x (at most {MAX_BUILD_GROWTH:g}x).",
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=CHECKS, action="append", help="may be repeated (default: all)")
+    parser.add_argument("--repeats", type=int, default=5, help="default 5")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the numbers of steps")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine: CPU time, not the wall clock")
+    options = parser.parse_args()
+    if options.repeats < 1 or options.scale < 0.001:
+        parser.error("--repeats must be at least 1, and --scale at least 0.001.")
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    tf.logging.set_verbosity(tf.logging.ERROR)
+    print(
+        f"TensorFlow {tf.__version__}, Python {platform.python_version()}, {os.cpu_count()} cores, "
+        f"medians of {options.repeats}, {'CPU time' if options.cpu_time else 'wall clock'}"
+    )
+    results = []
+    for name in options.only or CHECKS:
+        if name in WORKS:
+            work = WORKS[name]._replace(steps=round(WORKS[name].steps * options.scale))
+            results.append(check_speed(work, options.repeats, clock))
+        elif name == "memory":
+            results.append(check_memory(round(10_000 * options.scale)))
+        else:
+            results.append(check_build(options.repeats, clock))
+    if not any(result is not None for name, result in zip(options.only or CHECKS, results) if name in WORKS):
+        if None in results:
+            print("No speed was compared. Install tf-slim, or tensorflow-gan on TensorFlow 2.15.")
+            return 2
+    return int(False in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,96 @@
+"""Faults in saving, resuming and signals."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any, Iterator
+
+from trainlib import files, restore, signals
+from trainlib.checkpoints import Checkpoints
+from trainspec.mutants.registry import CLASSIC_SLIP, mutant, wrap
+
+
+@mutant("CHECKPOINT-018", "Lightning-AI/pytorch-lightning#688")
+def checkpoint_overwritten_in_place() -> None:
+    """A new checkpoint takes the old one's place before it is written, so a crash leaves none."""
+
+    @wrap(Checkpoints, "_write")
+    def _(write: Any, self: Any, session: Any, name: str) -> None:
+        if len(self._names) == self._limit("model.ckpt") > 0:
+            for path in self._files_of(self._names[0]):
+                files.remove(path)
+        write(self, session, name)
+
+
+@mutant("CHECKPOINT-009", "huggingface/transformers#35782")
+def incomplete_checkpoint_chosen() -> None:
+    """The newest checkpoint is chosen even when it is incomplete."""
+    wrap(restore, "damage_in")(lambda damage_in, prefix: None)
+
+
+@mutant("CHECKPOINT-004", "tensorflow/tensorflow#16025")
+def limit_forgets_earlier_starts() -> None:
+    """The limit on kept checkpoints forgets those from before a restart."""
+
+    @wrap(Checkpoints, "newest")
+    def _(newest: Any, self: Any) -> Any:
+        path = newest(self)
+        if path:
+            self._names = self._names[-1:]
+            self._write_state()
+        return path
+
+
+@mutant("CHECKPOINT-008", CLASSIC_SLIP)
+def restarts_without_state_file() -> None:
+    """Without a readable state file, the run starts again from step 0."""
+    wrap(Checkpoints, "newest")(lambda newest, self: newest(self) if self._read_state() else None)
+
+
+@mutant("CHECKPOINT-014", CLASSIC_SLIP)
+def copy_deletes_the_originals_checkpoints() -> None:
+    """Old checkpoints are also deleted at the path that the state file gave, which for a copy is the original's."""
+
+    @wrap(Checkpoints, "newest")
+    def _(newest: Any, self: Any) -> Any:
+        state = self._read_state()
+        self.recorded_in = os.path.dirname(state.model_checkpoint_path) if state else self.logdir
+        return newest(self)
+
+    @wrap(Checkpoints, "_preserve")
+    def _(preserve: Any, self: Any, name: str) -> Any:
+        if preserve(self, name):
+            return True
+        files.remove(os.path.join(getattr(self, "recorded_in", self.logdir), f"{name}.index"))
+        return False
+
+
+@mutant("CHECKPOINT-019", CLASSIC_SLIP)
+def temporary_files_stay() -> None:
+    """What a killed save left behind is never cleared."""
+    wrap(Checkpoints, "clear_leftovers")(lambda clear, self: None)
+
+
+@mutant("CHECKPOINT-025", CLASSIC_SLIP)
+def nan_statistics_saved() -> None:
+    """A state is saved whatever it holds, as long as the loss is finite."""
+    wrap(Checkpoints, "_unsound")(lambda unsound, self, session: set())
+
+
+@mutant("SIGNAL-001", CLASSIC_SLIP)
+def sigterm_not_deferred() -> None:
+    """SIGTERM and Ctrl-C end the run at once, and the steps since the last save are lost."""
+    wrap(signals, "deferred_signals")(lambda deferred, enabled: deferred(False))
+
+
+@mutant("SIGNAL-001", CLASSIC_SLIP)
+def signal_swallowed() -> None:
+    """After a signal the run is saved, but then returns as if it had finished."""
+
+    @wrap(signals, "deferred_signals")
+    @contextlib.contextmanager
+    def _(deferred: Any, enabled: bool) -> Iterator[list[int]]:
+        with deferred(enabled) as received:
+            yield received
+            received.clear()
