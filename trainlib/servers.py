@@ -1,10 +1,10 @@
-"""Bounds the wait for a cluster's servers, which TensorFlow itself would wait for without end."""
+"""Bounds the waits for a cluster's servers. TensorFlow opens and closes sessions with no time limit."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Any
+from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
@@ -12,22 +12,31 @@ import tensorflow.compat.v1 as tf
 _SHORTEST_WAIT_SECS = 5
 
 
-def wait_for_servers(master: str, config: Any, max_wait_secs: float) -> None:
-    """Return once every server that a session on `master` would use has answered."""
+def attempt(master: str, action: Callable[[], Any], max_wait_secs: float = 0) -> bool:
+    """Call `action`, ignoring TensorFlow's errors. On a cluster, return False if it takes too long."""
+
+    def quietly() -> None:
+        with contextlib.suppress(tf.errors.OpError):
+            action()
+
     if not master:
-        return
+        quietly()
+        return True
+    # Such a call cannot be cancelled, so it is left behind in its thread.
+    thread = threading.Thread(target=quietly, daemon=True)
+    thread.start()
+    thread.join(min(max(max_wait_secs, _SHORTEST_WAIT_SECS), threading.TIMEOUT_MAX))
+    return not thread.is_alive()
+
+
+def wait_for_servers(master: str, config: Any, max_wait_secs: float) -> None:
+    """Return once every server that a session on `master` would use has answered. That session reports any error."""
 
     def connect() -> None:
-        # Whatever goes wrong here goes wrong again in the real session, which reports it.
-        with contextlib.suppress(tf.errors.OpError), tf.Session(master, tf.Graph(), config) as session:
+        with tf.Session(master, tf.Graph(), config) as session:
             session.list_devices()
 
-    # Opening a session cannot be cancelled, so it is left behind in a thread.
-    attempt = threading.Thread(target=connect, daemon=True)
-    attempt.start()
-    seconds = min(max(max_wait_secs, _SHORTEST_WAIT_SECS), threading.TIMEOUT_MAX)
-    attempt.join(seconds)
-    if attempt.is_alive():
+    if master and not attempt(master, connect, max_wait_secs):
         raise tf.errors.DeadlineExceededError(
-            None, None, f"A server in the cluster of {master} did not answer within {seconds:g} s. Is each one running?"
+            None, None, f"A server in the cluster of {master} did not answer within max_wait_secs. Is each one running?"
         )

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from trainlib import _tf
 from trainlib.files import readable_prefix
-from trainlib.servers import wait_for_servers
+from trainlib.servers import attempt, wait_for_servers
 
 PREEMPTED = (tf.errors.AbortedError, tf.errors.UnavailableError)
 END_OF_INPUT = (tf.errors.OutOfRangeError, StopIteration)
@@ -59,8 +59,7 @@ def open_session(
     finally:
         coordinator.request_stop()
         if is_chief and closing_ops:
-            with contextlib.suppress(tf.errors.OpError):
-                session.run(list(closing_ops))
+            attempt(master, lambda: session.run(list(closing_ops)), max_wait_secs)
         try:
             # This raises what a thread raised, which is the cause of whatever the caller saw.
             if closing_ops:
@@ -70,6 +69,5 @@ def open_session(
                 coordinator.join(stop_grace_period_secs=2, ignore_live_threads=True)
         finally:
             # Closing cancels a thread that is still inside an op, as the chief's gradient collector always is.
-            with contextlib.suppress(*PREEMPTED):
-                session.close()
+            attempt(master, session.close)
         coordinator.join(stop_grace_period_secs=2, ignore_live_threads=True)
