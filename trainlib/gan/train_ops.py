@@ -96,8 +96,7 @@ def _split_update_ops(update_ops: Iterable[Any] | None, scopes: list[Any], check
 
 def _shared_increment(global_step: _tf.Variable) -> _tf.Tensor:
     """Advance the step by one an iteration, however many workers run this: each writes the same number."""
-    with tf.colocate_with(tf.no_op()):  # On this worker, not on the parameter server.
-        finished = tf.Variable(
-            global_step.read_value(), trainable=False, collections=[tf.GraphKeys.LOCAL_VARIABLES], name="gan_iteration"
-        )
+    start = global_step.read_value()
+    with tf.device(tf.no_op().device):  # On this worker, not on the parameter server.
+        finished = tf.Variable(start, trainable=False, collections=[tf.GraphKeys.LOCAL_VARIABLES], name="gan_iteration")
     return tf.assign(global_step, tf.assign(finished, tf.maximum(finished + 1, global_step)))

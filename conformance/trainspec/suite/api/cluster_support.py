@@ -135,7 +135,8 @@ def _report_outcome(connection: Any, function: Callable[..., Any], args: tuple[A
     try:
         connection.send(("returned", function(connection, *args)))
     except Exception as error:
-        connection.send(("raised", f"{type(error).__name__}\n{traceback.format_exc(-4)}"))
+        where = "".join(traceback.format_tb(error.__traceback__, -3))
+        connection.send(("raised", f"{type(error).__name__}: {getattr(error, 'message', error)}\n{where}"))
 
 
 def _serve(connection: Any, jobs: dict[str, list[str]]) -> None:

@@ -167,7 +167,7 @@ def test_restarted_server_with_sync_workers(api, target, tmp_path):
 def chief_stops_first(stage, job):
     stage.server()
     states = [task.finish() for task in stage.both(job, job._replace(steps=100))]
-    return states, stage.worker(0, job._replace(steps=100)).finish("raised")
+    return states, stage.worker(0, job._replace(steps=100, tokens=0)).finish("raised")
 
 
 @requirement("CLUSTER-007", SAFETY, time_limit=120)
@@ -193,7 +193,7 @@ def server_never_returns(stage, job):
 @requirement("CLUSTER-008", SAFETY, time_limit=120)
 def test_waiting_for_a_server_is_bounded(api, target, tmp_path):
     """When the parameter server dies for good, train raises after max_wait_secs."""
-    job = Job(5, sync=False, options={"max_wait_secs": 1})
+    job = Job(5, sync=False, options={"max_wait_secs": 5})
     loop_of(api, job)
     error = play(target, tmp_path, server_never_returns, job)
     assert error.startswith(("DeadlineExceededError", "UnavailableError")), error

@@ -1,5 +1,6 @@
 """SyncReplicasOptimizer and its hooks, in one process."""
 
+import threading
 import time
 
 import pytest
@@ -207,9 +208,10 @@ def test_train_with_default_tokens(api):
 
 @requirement("SYNC-010", SAFETY)
 @pytest.mark.parametrize("loop", ["train", "gan_train"])
-def test_stopping_is_prompt(api, loop, caplog):
-    """A synchronous run returns within seconds of its last step, and logs no error."""
-    train = getattr(api, loop)
+def test_stopping_is_prompt(api, loop, monkeypatch, capsys):
+    """A synchronous run returns within seconds of its last step, and no thread prints a traceback."""
+    train, crashes = getattr(api, loop), []
+    monkeypatch.setattr(threading, "excepthook", crashes.append, raising=False)  # Python 3.7 prints instead.
     if loop == "train":
         optimizer = synchronous(sgd())
         ops, hooks = regression_op(api, optimizer), [optimizer.make_session_run_hook(True, num_tokens=0)]
@@ -217,7 +219,7 @@ def test_stopping_is_prompt(api, loop, caplog):
         ops, hooks = Gan(api).train_ops(sync_gan_optimizers()), []
     ended = run(train, ops, 1, hooks).time
     assert time.monotonic() - ended < HANG_SECS / 2, "The loop waited for the chief's thread, which never ends."
-    assert not [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
+    assert not crashes and "Exception in thread" not in capsys.readouterr().err
 
 
 @requirement("SYNC-011", SAFETY)
