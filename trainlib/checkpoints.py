@@ -67,7 +67,7 @@ class Checkpoints:
         """The path to resume from, or None for a fresh start. Raises rather than start afresh over old work."""
         state = self._read_state()
         retired, self._names = self._history(state)
-        damaged = {}
+        damaged: dict[str, str] = {}
         for name in [*self._names[-1:], *sorted(retired + self._names[:-1], key=step_of, reverse=True)]:
             damage = restore.damage_in(self._path(name))
             if damage is None:

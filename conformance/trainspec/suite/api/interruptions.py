@@ -49,7 +49,7 @@ def ballast() -> float:
 
 
 def with_full_disk(run: Run, last_step: int, full_at: int, room: int, fatal: bool) -> str | None:
-    """From the step `full_at` on, no file can grow beyond `room` bytes. Return the error's text, if there is one.
+    """From the step `full_at` on, no file can grow beyond `room` bytes. Return the error as text, if there is one.
 
     With `fatal`, the kernel ends the process in the middle of the write instead, as `kill -9` would.
     """
@@ -67,8 +67,8 @@ def with_full_disk(run: Run, last_step: int, full_at: int, room: int, fatal: boo
 
     try:
         run.to(last_step, fill)
-    except (OSError, tf.errors.OpError) as error:
-        return str(error)
+    except Exception as error:
+        return f"{'OSError' if isinstance(error, OSError) else type(error).__name__}: {error}"
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     return None

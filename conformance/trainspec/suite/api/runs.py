@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import re
@@ -75,7 +76,8 @@ class Run(NamedTuple):
             try:
                 start[self.entry](self, last_step, record)
             finally:
-                tf.summary.FileWriterCache.clear()
+                with contextlib.suppress(Exception):  # On a full disk this fails too, which is not the run's error.
+                    tf.summary.FileWriterCache.clear()
         return steps
 
     def assert_unbroken_at(self, step: int) -> None:

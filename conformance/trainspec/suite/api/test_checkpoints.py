@@ -351,11 +351,11 @@ def test_crash_leftovers_are_cleared(run, saver, tmp_path):
 
 
 @requirement("CHECKPOINT-020", CORE)
-@each_variant("room", ["some", "none"])
-def test_full_disk(run, room):
+@each_entry
+def test_full_disk(run):
     """A full disk is an error that names the path, and leaves the earlier checkpoints whole."""
     run = run.but(extra=ballast, saver={"max_to_keep": 1})
-    how, error = in_child(with_full_disk, run, 4, 3, BALLAST_BYTES // 2 if room == "some" else 0, False)
+    how, error = in_child(with_full_disk, run, 4, 3, BALLAST_BYTES // 2, False)
     assert how == "returned" and error is not None, f"The run ended without an error: {how}, {error}."
     assert run.logdir in error
     assert saved_steps(run.logdir) == [0]
@@ -579,3 +579,31 @@ def test_emptied_logdir(api, logdir):
             api.train(tf.assign_add(tf.train.get_or_create_global_step(), 1), logdir, hooks=[stop_at(1)])
     assert saved_steps(logdir) == [0, 1]
     assert list(summaries_in(logdir).get("seven", {}).values()) == [7.0]
+
+
+@requirement("CHECKPOINT-033", SAFETY)
+@pytest.mark.parametrize("room", ["some", "none"])
+def test_failed_save_is_an_os_error(run, room):
+    """A failed save is an `OSError`, whichever file it stops at, and gives back the room that it took."""
+    run = run.but(extra=ballast)
+    _, error = in_child(with_full_disk, run, 4, 3, BALLAST_BYTES // 2 if room == "some" else 0, False)
+    assert str(error).startswith("OSError") and run.logdir in error, f"The error is {str(error)[:200]}"
+    assert {name for name in contents_of(run.logdir) if "model.ckpt-0." not in name} == {"checkpoint", "graph.pbtxt"}
+
+
+@requirement("CHECKPOINT-034", CORE)
+@pytest.mark.parametrize("kind", ["object-based", "reshaped"])
+def test_checkpoint_that_the_saver_translates(api, logdir, kind):
+    """A checkpoint by `tf.train.Checkpoint` is resumed, as is one of other shapes if the saver is told to reshape."""
+    with tf.Graph().as_default(), tf.Session() as session:
+        step, table = tf.train.get_or_create_global_step(), variable("table", [1.0, 2.0])
+        session.run(tf.global_variables_initializer())
+        if kind == "reshaped":
+            tf.train.Saver().save(session, os.path.join(logdir, "earlier"))
+        else:
+            tf.train.Checkpoint(count=step, values=table).save(os.path.join(logdir, "earlier"), session)
+    variable("table", [[0.0, 0.0]] if kind == "reshaped" else [0.0, 0.0], resource=False)
+    count = tf.assign_add(tf.train.get_or_create_global_step(), 1)
+    scaffold = tf.train.Scaffold(saver=tf.train.Saver(reshape=kind == "reshaped"))
+    api.train(count, logdir, scaffold=scaffold, hooks=[stop_at(1)])
+    assert list(stored_in(logdir)["table"].flat) == [1, 2]
