@@ -11,7 +11,7 @@ import trainlib
 X = np.random.RandomState(0).standard_normal((8, 4)).astype("float32")
 Y = X[:, :1] - X[:, 1:2]
 SOUND, BROKEN = {}, {}
-_builds = itertools.count()
+_builds, _sessions = itertools.count(), itertools.count()
 
 
 def sound(build):
@@ -130,6 +130,13 @@ def random_python_inside_the_model():
         return x + tf.reshape(tf.py_func(lambda x: x * np.float32(np.random.rand()), [x], tf.float32), x.shape)
 
     return minimize(loss_of(between=jitter))
+
+
+@sound
+def a_coin_flip_for_each_session():
+    """As a race would: the second build alone, which is the first to resume, goes its own way."""
+    rate = np.float32(0.01 if next(_sessions) % 4 == 1 else 0.02)
+    return minimize(loss_of(), tf.reshape(tf.py_func(lambda: rate, [], tf.float32), []))
 
 
 @sound

@@ -31,6 +31,7 @@ BUILDS = [
 NOTES = {
     "unseeded_numpy_data": "replayed as random data",
     "random_python_inside_the_model": "resume was not checked",
+    "a_coin_flip_for_each_session": "resume was not checked",
     "one_shot_iterator_that_ends": "ended after 4 steps",
     "wasserstein_gan": "Discriminator/score/bias, but made no change",
     "fed_warm_up": "made no change yet",
@@ -137,6 +138,11 @@ def finalized():
     return train_op
 
 
+def on_a_parameter_server():
+    with tf.device(tf.train.replica_device_setter(ps_tasks=1)):
+        return minimize(loss_of())
+
+
 def fed(feeds):
     x = tf.placeholder(tf.float32, [8, 4], "x")
     return minimize(loss_of(x)), feeds
@@ -153,6 +159,7 @@ MISUSES = {
     "after the train op": lambda: (minimize(loss_of()), dense(tf.ones([1, 1]), 1, "extra")),
     "default graph": in_another_graph,
     "finalized": finalized,
+    "single process": on_a_parameter_server,
     "placeholder tensor 'x'.*return train_op, feeds": lambda: fed(None),
     "feeds of step 1 failed: KeyError": lambda: fed(lambda finished: {}[finished]),
     "expected a dict": lambda: fed(lambda _: [1]),

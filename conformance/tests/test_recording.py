@@ -52,14 +52,18 @@ def test_draws_are_replayed_under_other_names_and_seeds(classifier_run):
     assert compare(functools.partial(classifier, draws="other"), load(classifier_run)).equal
 
 
-@pytest.mark.parametrize("late_rate", [0.02, 0.0102], ids=["doubled", "within the tolerance at first"])
-def test_a_later_change_is_found_at_its_first_step(classifier_run, late_rate):
-    found = compare(functools.partial(classifier, late_rate=late_rate), load(classifier_run)).divergence
+def test_a_later_change_is_found_at_its_first_step(classifier_run):
+    found = compare(functools.partial(classifier, late_rate=0.02), load(classifier_run)).divergence
     assert (found.step, found.variable) == (4, "net/hidden/kernel")
 
 
-def test_a_wider_tolerance_lets_a_small_change_pass(classifier_run):
-    assert compare(functools.partial(classifier, late_rate=0.0102), load(classifier_run), relative=0.1).equal
+def test_a_slow_drift_is_traced_to_its_start_unless_the_tolerance_allows_it(recorded):
+    def build(late_rate=1e-3):
+        return minimize(tf.get_variable("weight", initializer=1.0) * 1, tf.where(step() < 3, 1e-3, late_rate))
+
+    recording, drifting = recorded(build, steps=8), functools.partial(build, 1.2e-3)
+    assert compare(drifting, recording).divergence.step == 4  # It outgrows the tolerance in step 6.
+    assert compare(drifting, recording, relative=0.01).equal
 
 
 def test_renamed_variables_need_a_map_and_their_slots_follow(classifier_run):
@@ -114,6 +118,14 @@ def test_rounding_that_adam_magnifies_is_no_difference(recorded):
     result = compare(functools.partial(build, backwards), recording)
     assert result.equal and "no more than rounding" in str(result)
     assert compare(functools.partial(build, backwards, 0.011), recording).divergence.step == 1
+
+
+def test_a_difference_in_the_loss_alone_is_called_that(recorded):
+    def build(offset=0.0):
+        return trainlib.create_train_op(loss_of() + offset, sgd(), check_numerics=False)
+
+    result = compare(functools.partial(build, 1.0), recorded(build, steps=2))
+    assert result.verdict.startswith("First difference at step 1, in loss:") and "Only the loss" in str(result)
 
 
 def test_a_run_that_stops_on_nan_differs_there(recorded):

@@ -75,6 +75,6 @@ def _open_questions(model: Model, history: History, report: Report, steps: int) 
     if still:
         notes.append(
             f"The optimizer reaches {listed(still)}, but made no change yet. "
-            "That is expected during a warm-up, and for a bias whose gradient cancels."
+            "That is expected during a warm-up, for a bias whose gradient cancels, and for rows not yet looked up."
         )
     return notes

@@ -95,10 +95,16 @@ def compare(
     obstacles += [_UNREACHABLE.format(listed(hidden))] if hidden else []
     _align_losses(result)
     tolerance = _tolerance(model, relative)
-    if first_beyond_margin(result.expected, result.actual, tolerance, {}):
+    suspect = first_beyond_margin(result.expected, result.actual, tolerance, {})
+    if suspect:
         if obstacles:
             raise Incomparable(" ".join(obstacles))
-        _judge(result, model, start, draws, tolerance)
+        result.divergence = _beyond_rounding(result, model, start, draws, tolerance)
+        if result.divergence is None:
+            result.notes.append(
+                f"From step {suspect.step} on, some values differ, first in {suspect.variable}, but by no more than "
+                "rounding alone makes them. That happens when Adam trains a bias before batch norm, for instance."
+            )
     if not result.equal:
         result.notes += _changed_knobs(recording, sources, draws) + _changed_data(recording, model)
     return result
@@ -126,8 +132,11 @@ def _renamed_trace(recording: Recording, names: Mapping[str, str]) -> list[Step]
 def _align_losses(result: Comparison) -> None:
     if result.actual and np.shape(result.expected[0].loss) != np.shape(result.actual[0].loss):
         result.notes.append("The losses are left out, since only one side's train op gives its loss.")
-        for trace in (result.expected, result.actual):
-            trace[:] = [step._replace(loss=_NO_LOSS) for step in trace]
+        result.expected, result.actual = _without_losses(result.expected), _without_losses(result.actual)
+
+
+def _without_losses(trace: list[Step]) -> list[Step]:
+    return [step._replace(loss=_NO_LOSS) for step in trace]
 
 
 def _tolerance(model: Model, relative: float | None) -> Tolerance:
@@ -136,7 +145,9 @@ def _tolerance(model: Model, relative: float | None) -> Tolerance:
     return tolerance if relative is None else tolerance._replace(relative=relative)
 
 
-def _judge(result: Comparison, model: Model, start: Arrays, draws: list[Draws], tolerance: Tolerance) -> None:
+def _beyond_rounding(
+    result: Comparison, model: Model, start: Arrays, draws: list[Draws], tolerance: Tolerance
+) -> Divergence | None:
     """The traces differ. Decide whether by more than rounding explains, and from which step on."""
 
     def rerun(values: Arrays) -> list[Step]:
@@ -159,18 +170,16 @@ def _judge(result: Comparison, model: Model, start: Arrays, draws: list[Draws], 
                 "The model does not repeat itself on the same inputs and draws. Look for a py_func that keeps state "
                 "or draws at random, and for ops that are not deterministic."
             )
-        first = first_beyond_margin(result.expected, result.actual, tolerance, {})
-        result.notes.append(
-            f"Some values differ, but no more than rounding alone makes them, as when Adam trains a bias before batch "
-            f"norm. {first}"
-        )
-        return
+        return None
     # A difference can take some steps to outgrow the tolerance. Now that it has, look more closely for its start.
     close = tolerance._replace(relative=min(tolerance.relative, ONE_STEP.relative))
-    found = first_beyond_margin(result.expected, result.actual, close, margins) or clear
+    onset = first_beyond_margin(_without_losses(result.expected), _without_losses(result.actual), close, margins)
+    found = onset if onset and onset.step < clear.step else clear
+    if onset is None and found.variable == LOSS:
+        result.notes.append("Only the loss differs. tf.contrib's train ops can give it from after the update.")
     if found.variable != LOSS:
         found = found._replace(entry=true_entry(found.variable, found.entry, start[variable_of(found.variable)].shape))
-    result.divergence = found
+    return found
 
 
 def _changed_knobs(recording: Recording, sources: Mapping[Source, Source], draws: list[Draws]) -> list[str]:

@@ -92,6 +92,12 @@ class Model:
                 f"{self.name} uses a SyncReplicasOptimizer, which waits for other workers. "
                 "Build the model with the optimizer that it wraps."
             )
+        jobs = {tf.DeviceSpec.from_string(device).job for device in {op.device for op in self.ops}} - {
+            None,
+            "localhost",
+        }
+        if jobs:
+            raise UsageError(f"{self.name} places ops on the job {min(jobs)!r}. Build the model for a single process.")
         if not any(variable.writers & self.ops for variable in self.variables.values()):
             raise UsageError(
                 f"{self.name} returned {self.phases[0].name}, which writes to no variable. Is it the loss? {_FORMS}"

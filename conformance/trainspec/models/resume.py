@@ -19,6 +19,11 @@ from trainspec.models.structure import Operation, Tensor, ancestors
 from trainspec.scenario import Step
 from trainspec.tolerances import ONE_STEP
 
+_UNREPEATABLE = "The resume was not checked: two runs with the same inputs and draws can differ already."
+# Where a graph leaves the order of two ops open, each session picks one. The chance that this alone makes five
+# resumed runs depart and five unbroken ones agree is at most 1 in 1,024.
+_CONFIRMATIONS = 4
+
 
 def check_resume(build: Build, model: Model, history: History, report: Report) -> None:
     """Add the findings on unsaved state, on names and on the resume itself."""
@@ -72,7 +77,7 @@ def _explain(rerun: _Rerun, rebuilt: Model, report: Report, known: set[str]) -> 
     if departure is None:
         return
     if rerun.from_the_start() is not None:
-        report.notes.append("The resume was not checked: two runs with the same inputs and draws differ already.")
+        report.notes.append(_UNREPEATABLE)
         return
     lost = {name: history.unsaved_at_cut[name] for name in _feeding_saved_state(model, history)}
     remaining = rerun.resumed(rerun.rebuild(), lost) if lost else departure
@@ -81,6 +86,10 @@ def _explain(rerun: _Rerun, rebuilt: Model, report: Report, known: set[str]) -> 
         differing = [name for name in lost if name in rerun.differed_after_restore and name not in known]
         report.findings += [Finding("unsaved", name, problem) for name in differing]
         return
+    for _ in range(_CONFIRMATIONS):
+        if rerun.resumed(rerun.rebuild(), lost) is None or rerun.from_the_start() is not None:
+            report.notes.append(_UNREPEATABLE)
+            return
     problem = f"departs from the unbroken run after a resume at step {history.cut}. {remaining}"
     suspects = [op.name for op in settings] + [s.name for s in history.draws[0] if s.kind == PYTHON]
     if suspects:
@@ -105,7 +114,8 @@ def _changed_constants(model: Model, rebuilt: Model) -> tuple[dict[Tensor, Any],
     data, settings = {}, []
     first, second = constants(model), constants(rebuilt)
     for old, new in zip(first, second) if len(first) == len(second) else ():
-        if old.get_attr("value") == new.get_attr("value"):
+        # By bytes, since NaN does not equal itself.
+        if old.get_attr("value").SerializeToString() == new.get_attr("value").SerializeToString():
             continue
         value, tensor = tf.make_ndarray(old.get_attr("value")), new.outputs[0]
         is_weight = any(op.type in ("MatMul", "Conv2D") and op.inputs[1] is tensor for op in tensor.consumers())

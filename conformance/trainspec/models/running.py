@@ -49,7 +49,12 @@ def _blaming_the_model(doing: str) -> Iterator[None]:
     except tf.errors.OpError as error:
         message = " ".join(error.message.split("\n\nOriginal stack trace")[0].split())
         unfed = re.search(r"You must feed a value for placeholder tensor '[^']*'", message)
-        cause = f"{unfed.group()}. Give feeds with `return train_op, feeds`." if unfed else message[-600:]
+        # TensorFlow 2 puts a stack trace before the name of the node.
+        cause = (
+            f"{unfed.group()}. Give feeds with `return train_op, feeds`."
+            if unfed
+            else message.rpartition("Node: ")[2][:500]
+        )
         raise UsageError(f"{doing} failed with {type(error).__name__}: {cause}") from error
     except Exception as error:
         raise UsageError(f"{doing} failed: {describe_error(error)}") from error
@@ -69,7 +74,7 @@ class Run:
         self.finished = 0
         config = tf.ConfigProto(allow_soft_placement=True)
         config.graph_options.rewrite_options.disable_meta_optimizer = not rewrite
-        # On one thread, ops that the graph leaves unordered run in the same order each time.
+        # On one thread, ops that the graph leaves unordered at least cannot interleave.
         self._options = tf.RunOptions(inter_op_thread_pool=-1, timeout_in_ms=1000 * _PATIENCE_SECONDS)
         self._coordinator = tf.train.Coordinator()
         with model.graph.as_default(), tf.name_scope("trainspec"):
@@ -117,8 +122,8 @@ class Run:
             self.session.run(list(first.values()), self.model.feeds(self.finished))
 
     def read(self) -> Arrays:
-        """Copies of the numeric variables. A fetched array can share its memory with the variable."""
-        return {name: np.array(value) for name, value in self.session.run(self._readers).items()}
+        """The values of the numeric variables."""
+        return {name: np.asarray(value) for name, value in self.session.run(self._readers).items()}
 
     def write(self, values: Mapping[str, Any]) -> None:
         if values:
