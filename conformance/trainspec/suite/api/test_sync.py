@@ -9,8 +9,16 @@ import tensorflow.compat.v1 as tf
 from trainspec.comparison import assert_close
 from trainspec.oracle import gans as oracle
 from trainspec.requirement import CORE, SAFETY, requirement
-from trainspec.suite.api.gan_support import FLOAT32, Gan, assert_trained, constant_batch, hooks_fn, need_parameter
-from trainspec.suite.api.helpers import NO_FILES, FinalState, initialized_session, sgd, stop_at, variable
+from trainspec.suite.api.gan_support import (
+    FLOAT32,
+    Gan,
+    assert_trained,
+    changed,
+    constant_batch,
+    hooks_fn,
+    need_parameter,
+)
+from trainspec.suite.api.helpers import NO_FILES, FinalState, initialized_session, sgd, state_of, stop_at, variable
 from trainspec.suite.api.sync_support import (
     RATE,
     SlowDescent,
@@ -104,8 +112,8 @@ def test_sync_ops_leave_the_global_step(api, dtype):
     step = variable("my_step", 0, trainable=False, dtype=dtype)
     tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, step)
     ops = Gan(api).train_ops(sync_gan_optimizers())
-    counters = {item.op.name: item for item in tf.global_variables() if item.dtype.is_integer}
-    assert set(counters) == {"my_step", "dummy_global_step_generator", "dummy_global_step_discriminator"}
+    counters = {item.op.name for item in tf.global_variables() if item.dtype.is_integer}
+    assert counters == {"my_step", "dummy_global_step_generator", "dummy_global_step_discriminator"}
     for hook in ops.train_hooks:
         hook.begin()
     coordinator = tf.train.Coordinator()
@@ -113,11 +121,10 @@ def test_sync_ops_leave_the_global_step(api, dtype):
         for hook in ops.train_hooks:
             hook.after_create_session(session, coordinator)
         try:
-            for op, role in zip(ops, ("generator", "discriminator")):
-                session.run(op)
-                deadline = time.monotonic() + HANG_SECS
-                while session.run(counters[f"dummy_global_step_{role}"]) == 0:
-                    assert time.monotonic() < deadline, f"The {role}'s update was never counted."
+            for op, role in zip(ops, oracle.ROLES):
+                before, _, deadline = state_of(session), session.run(op), time.monotonic() + HANG_SECS
+                while f"{role}/w" not in changed(before, state_of(session)):
+                    assert time.monotonic() < deadline, f"{role}/w was never updated."
                     time.sleep(0.01)
             assert session.run(step) == 0
             assert session.run(ops.global_step_inc_op) == 1
