@@ -107,8 +107,8 @@ _SLIM = "tf_slim.training.training"
 WORKS = {
     "unit": Work("One unit, stop hook", functools.partial(supervised, one_unit_loss, False), 10_000, _SLIM, 3.0),
     "hook": Work("One unit, loss fetched", functools.partial(supervised, one_unit_loss, True), 10_000, _SLIM, 1.8),
-    "gan": Work("Small GAN, sequential hooks", small_gan, 2_000, "tensorflow_gan", 2.0),
-    "mlp": Work("MLP 784-256-128-10, batch 64", functools.partial(supervised, mlp_loss, False), 1_000, _SLIM, 0.95),
+    "gan": Work("Small GAN, sequential hooks", small_gan, 4_000, "tensorflow_gan", 2.0),
+    "mlp": Work("MLP 784-256-128-10, batch 64", functools.partial(supervised, mlp_loss, False), 800, _SLIM, 0.95),
 }
 CHECKS = (*WORKS, "memory", "build")
 
@@ -128,7 +128,7 @@ def time_train(work: Work, library: Any, clock: Callable[[], float]) -> float:
 def time_bare(work: Work, inline: bool, clock: Callable[[], float]) -> float:
     """The same guarded ops through prepared callables, with no start-up, hook, summary or checkpoint."""
     with tf.Graph().as_default(), tf.Session() as session:
-        ops = work.build(trainlib).ops
+        ops = [session.graph.as_graph_element(op) for op in work.build(trainlib).ops]
         session.run(tf.global_variables_initializer())
         callables = [prepare_callable(session, [op], [], [], inline) for op in ops]
         steps = max(work.steps // 5, 1)

@@ -106,7 +106,8 @@ class Checkpoints:
             self.clear_leftovers()
             if self._names:
                 self._record(self._names[-1])
-            files.write_atomically(self._path("graph.pbtxt"), text_format.MessageToString(graph))
+            # str() gives the text format too, from C, and many times as fast as text_format does.
+            files.write_atomically(self._path("graph.pbtxt"), str(graph))
         meta_graph = tf.train.export_meta_graph(graph_def=graph, saver_def=self._scaffold.saver.saver_def)
         self._meta_graph = meta_graph.SerializeToString()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from google.protobuf import text_format
 
 from trainspec.outcomes import not_run
 from trainspec.requirement import CORE, SAFETY, requirement
@@ -62,7 +63,8 @@ def test_tensorflow_reads_the_checkpoints(run):
     assert tf.train.latest_checkpoint(run.logdir) == prefix_of(run.logdir, 4)
     assert tf.train.load_checkpoint(run.logdir).get_tensor("global_step") == 4
     run.assert_unbroken_at(4)
-    assert "global_step" in Path(run.logdir, "graph.pbtxt").read_text()
+    graph = text_format.Parse(Path(run.logdir, "graph.pbtxt").read_bytes(), tf.GraphDef())
+    assert "global_step" in {node.name for node in graph.node}
     with tf.Session() as session:
         tf.train.import_meta_graph(str(part_of(run.logdir, 4, "meta"))).restore(session, prefix_of(run.logdir, 4))
         assert session.run(tf.train.get_global_step()) == 4
