@@ -149,23 +149,27 @@ class _Rerun:
     def resumed(self, rebuilt: Model, mended: Arrays) -> Divergence | None:
         history = self.history
         data, _ = _changed_constants(self.model, rebuilt)
-        with Run(rebuilt) as run:
+        with Run(rebuilt, resume=None if self._has_hidden_sources else self._restore) as run:
             if self._has_hidden_sources:
                 # They cannot be fed, so bring their streams to where the unbroken run had them.
                 self._trace(run, history.cut, data)
                 run.write({name: history.initial[name] for name in history.unsaved_at_cut})
-            run.finished = history.cut
-            if all(name == variable.name for name, variable in rebuilt.variables.items()):
-                run.restore(saver_of(rebuilt), history.checkpoint)
-            else:  # The saver would not find the renamed variables, which is a finding of its own.
-                run.write({name: value for name, value in history.at_cut.items() if name in history.saved})
-            run.initialize_locals()
+                self._restore(run)
+                run.reset_local_variables()
             if history.unsaved_at_cut:
                 now = run.read()
                 then = history.unsaved_at_cut
                 self.differed_after_restore = {name for name in then if not np.array_equal(then[name], now[name])}
             run.write(mended)
             return self._departure(self._trace(run, len(history.trace), data))
+
+    def _restore(self, run: Run) -> None:
+        history = self.history
+        run.finished = history.cut
+        if all(name == variable.name for name, variable in run.model.variables.items()):
+            run.restore(saver_of(run.model), history.checkpoint)
+        else:  # The saver would not find the renamed variables, which is a finding of its own.
+            run.write({name: value for name, value in history.at_cut.items() if name in history.saved})
 
     def from_the_start(self) -> Divergence | None:
         """The control: does the model repeat itself at all, given the first build's constants?"""

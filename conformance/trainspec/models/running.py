@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from typing import Any, Dict, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Dict, Iterator, Mapping, NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -66,10 +66,11 @@ class Run:
     Args:
         rewrite: Let TensorFlow optimise the graph, as it does in real training. Without that, reading a source
             and feeding it give the very same arithmetic.
+        resume: Restores the variables. As in a training loop, the local initializers come after it.
     """
 
-    def __init__(self, model: Model, rewrite: bool = False) -> None:
-        self.model = model
+    def __init__(self, model: Model, rewrite: bool = False, resume: Callable[[Run], None] | None = None) -> None:
+        self.model, self._resume = model, resume
         self.sources = find_sources(model)
         self.finished = 0
         config = tf.ConfigProto(allow_soft_placement=True)
@@ -112,7 +113,9 @@ class Run:
             self.session.run(scaffold.init_op, feeds)
         if scaffold.init_fn is not None:
             scaffold.init_fn(self.session)
-        self.initialize_locals()
+        if self._resume is not None:
+            self._resume(self)
+        self.session.run(self._local_init_op, feeds)
 
     def _start_iterators(self) -> None:
         """Run the first initializer of each iterator that the step reads."""
@@ -139,10 +142,9 @@ class Run:
         with _blaming_the_model("Restoring a checkpoint"), self.model.graph.as_default():
             saver.restore(self.session, checkpoint)
 
-    def initialize_locals(self) -> None:
-        """What a training loop does after it has initialized or restored the other variables."""
-        with _blaming_the_model("Running the local initializers"):
-            self.session.run(self._local_init_op, self.model.feeds(self.finished))
+    def reset_local_variables(self) -> None:
+        local = [v.initializer for v in self.model.variables.values() if v.collection == "local"]
+        self.session.run(local, self.model.feeds(self.finished))
 
     def step(self, replay: Draws | None = None, overrides: Mapping[Tensor, Any] | None = None) -> Outcome:
         """Take a step. The sources in `replay` and the tensors in `overrides` get the given values."""
