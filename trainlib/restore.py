@@ -47,9 +47,9 @@ def check_fit(prefix: str, saver: Any) -> None:
     with readable_prefix(prefix) as readable:
         reader = tf.train.NewCheckpointReader(readable)
         shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
-    if "_CHECKPOINTABLE_OBJECT_GRAPH" in shapes:
-        return  # Written by tf.train.Checkpoint, under names that the saver translates.
     variables = _tf.saved_variables(saver)
+    if "_CHECKPOINTABLE_OBJECT_GRAPH" in shapes and not any(each.graph.finalized for each in variables.values()):
+        return  # Written by tf.train.Checkpoint. The saver translates its names, but needs new ops for that.
     missing = [f"{name} is missing" for name in variables if name not in shapes]
     different = [
         f"{name} is {dtypes[name].name}{shapes[name]} there, {variable.dtype.base_dtype.name}{variable.shape} here"

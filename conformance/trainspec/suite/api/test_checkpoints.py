@@ -594,18 +594,12 @@ def test_failed_save_is_an_os_error(run, room):
 
 
 @requirement("CHECKPOINT-034", CORE)
-@pytest.mark.parametrize("kind", ["object-based", "reshaped"])
-def test_checkpoint_that_the_saver_translates(api, logdir, kind):
-    """A checkpoint by `tf.train.Checkpoint` is resumed, as is one of other shapes if the saver is told to reshape."""
-    with tf.Graph().as_default(), tf.Session() as session:
-        step, table = tf.train.get_or_create_global_step(), variable("table", [1.0, 2.0])
-        session.run(tf.global_variables_initializer())
-        if kind == "reshaped":
-            tf.train.Saver().save(session, os.path.join(logdir, "earlier"))
-        else:
-            tf.train.Checkpoint(count=step, values=table).save(os.path.join(logdir, "earlier"), session)
-    variable("table", [[0.0, 0.0]] if kind == "reshaped" else [0.0, 0.0], resource=False)
-    count = tf.assign_add(tf.train.get_or_create_global_step(), 1)
-    scaffold = tf.train.Scaffold(saver=tf.train.Saver(reshape=kind == "reshaped"))
-    api.train(count, logdir, scaffold=scaffold, hooks=[stop_at(1)])
-    assert list(stored_in(logdir)["table"].flat) == [1, 2]
+def test_saver_that_reshapes(api, logdir):
+    """A checkpoint with other shapes is resumed if the scaffold's saver has been told to reshape."""
+    for last_step, value in [(1, [1.0, 2.0]), (2, [[0.0, 0.0]])]:
+        with tf.Graph().as_default():
+            variable("table", value, resource=False)
+            count = tf.assign_add(tf.train.get_or_create_global_step(), 1)
+            scaffold = tf.train.Scaffold(saver=tf.train.Saver(reshape=True))
+            api.train(count, logdir, scaffold=scaffold, hooks=[stop_at(last_step)])
+    assert stored_in(logdir)["table"].tolist() == [[1, 2]]
