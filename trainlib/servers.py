@@ -33,8 +33,9 @@ def wait_for_servers(master: str, config: Any, max_wait_secs: float) -> None:
     """Return once every server that a session on `master` would use has answered. That session reports any error."""
 
     def connect() -> None:
-        with tf.Session(master, tf.Graph(), config) as session:
-            session.list_devices()
+        # Not list_devices(), which holds the interpreter's lock while it waits.
+        with tf.Graph().as_default(), tf.Session(master, config=config) as session:
+            session.run(tf.no_op())
 
     if master and not attempt(master, connect, max_wait_secs):
         raise tf.errors.DeadlineExceededError(
