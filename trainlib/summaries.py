@@ -59,7 +59,8 @@ def _assign_hosts(summary_op: Any, train_op: Any, trainers: Sequence[RunTrainOps
     Fetched apart, it would use up what training was to get.
     """
     summaries = [] if summary_op is None else leaves(summary_op)
-    hosts = {None: leaves(train_op), **{hook: hook.fetches for hook in trainers if hook.fetches}}
+    hosts: dict[Any, list[Any]] = {None: leaves(train_op)}
+    hosts.update({hook: hook.fetches for hook in trainers if hook.fetches})
     if len(hosts) == 1:
         return {None: summaries}
     sources = {

@@ -181,7 +181,8 @@ class _Reporter(tf.train.SessionRunHook):
 
 def _work(connection: Any, target: bytes, jobs: dict[str, list[str]], index: int, job: Job, logdir: str) -> Any:
     """Train, and return the variables at the end with the number of gradients that this process computed."""
-    api, gradients = pickle.loads(target).api, []
+    api = pickle.loads(target).api
+    gradients: list[None] = []
 
     def before_gradient() -> None:
         gradients.append(None)
