@@ -20,6 +20,12 @@ Hook = Any
 
 # Resource variables are not instances of tf.compat.v1.Variable.
 VARIABLE_TYPE = tensorflow.compat.v2.Variable
+# TensorFlow 1 blocks inside a run until a dead server is back. Later versions raise UnavailableError.
+RUNS_WAIT_FOR_DEAD_SERVERS = tf.__version__.startswith("1.")
+
+
+def config_of(session: Session) -> Any:
+    return session._config
 
 
 def as_variable(variable: Any) -> Variable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import math
 import re
 import time
@@ -13,6 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from trainlib import _tf
 from trainlib.graphs import leaves
+from trainlib.servers import watched
 
 # Preparing costs as much as a few dozen runs.
 _RUNS_BEFORE_PREPARING = 32
@@ -40,7 +42,8 @@ class Runner:
     ) -> list[Any]:
         """Like `Session.run` on a list of fetches."""
         if options is not None or run_metadata is not None or not self._prepare:
-            return self.session.run(list(fetches), feeds, options=options, run_metadata=run_metadata)
+            run = functools.partial(self.session.run, list(fetches), feeds, options=options, run_metadata=run_metadata)
+            return watched(self.session, run, self.max_wait_secs)
         # Plans are filed under their leaves, so this finds one only if nothing is nested.
         plan = self._plans.get((len(fetches), *map(id, fetches), *map(id, feeds)))
         if plan is not None:

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import threading
 from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
+from trainlib import _tf
+
 # Servers that are up also need a moment to answer.
 _SHORTEST_WAIT_SECS = 5
+
+
+def _patience(max_wait_secs: float) -> float:
+    return min(max(max_wait_secs, _SHORTEST_WAIT_SECS), threading.TIMEOUT_MAX)
 
 
 def attempt(master: str, action: Callable[[], Any], max_wait_secs: float = 0) -> bool:
@@ -25,7 +32,7 @@ def attempt(master: str, action: Callable[[], Any], max_wait_secs: float = 0) ->
     # Such a call cannot be cancelled, so it is left behind in its thread.
     thread = threading.Thread(target=quietly, daemon=True)
     thread.start()
-    thread.join(min(max(max_wait_secs, _SHORTEST_WAIT_SECS), threading.TIMEOUT_MAX))
+    thread.join(_patience(max_wait_secs))
     return not thread.is_alive()
 
 
@@ -41,3 +48,22 @@ def wait_for_servers(master: str, config: Any, max_wait_secs: float) -> None:
         raise tf.errors.DeadlineExceededError(
             None, None, f"A server in the cluster of {master} did not answer within max_wait_secs. Is each one running?"
         )
+
+
+def watched(session: _tf.Session, run: Callable[[], Any], max_wait_secs: float) -> Any:
+    """The result of `run`, which may take any time as long as the session's servers still answer."""
+    if not (session.sess_str and _tf.RUNS_WAIT_FOR_DEAD_SERVERS):
+        return run()
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(run())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not an executor, whose threads would keep the process from exiting.
+    threading.Thread(target=work, daemon=True).start()
+    while not concurrent.futures.wait([outcome], _patience(max_wait_secs)).done:
+        wait_for_servers(session.sess_str, _tf.config_of(session), 0)
+    return outcome.result()
