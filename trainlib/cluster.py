@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import threading
@@ -10,7 +11,10 @@ from typing import Any, Iterator, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from trainlib.servers import attempt
+
 _HEARTBEAT_SECS = 5.0
+_REPORT_SECS = 10.0
 
 
 class Cluster:
@@ -106,14 +110,13 @@ class Cluster:
 
     def _report(self, finished: bool) -> None:
         for server in self._servers:
-            config = tf.ConfigProto()
-            config.CopyFrom(self.config)
-            config.device_filters[0] = f"/job:ps/task:{server}"
-            config.operation_timeout_in_ms = min(config.operation_timeout_in_ms, 10_000)
-            # A server may exit before its answer arrives, and one that is down has nothing to be told.
-            with tf.Graph().as_default(), contextlib.suppress(tf.errors.OpError):
-                with tf.Session(self.master, config=config) as session:
-                    session.run(_mailbox(server).enqueue((self.worker_index, finished)))
+            # A server may exit before it has answered or the session is closed, which TensorFlow 1 waits on for ever.
+            attempt(self.master, functools.partial(self._tell, server, finished), _REPORT_SECS)
+
+    def _tell(self, server: int, finished: bool) -> None:
+        config = tf.ConfigProto(device_filters=[f"/job:ps/task:{server}", self.config.device_filters[1]])
+        with tf.Graph().as_default(), tf.Session(self.master, config=config) as session:
+            session.run(_mailbox(server).enqueue((self.worker_index, finished)))
 
 
 def _mailbox(server: int) -> Any:
