@@ -55,6 +55,23 @@ def run_after(op: Operation, predecessors: Iterable[Operation]) -> None:
     op._add_control_inputs(list(predecessors))
 
 
+def stop_waiting(op: Operation, predecessor: Operation) -> None:
+    others = [other for other in op.control_inputs if other is not predecessor]
+    op._remove_all_control_inputs()
+    run_after(op, others)
+
+
+def optimizers_in(optimizer: Any) -> list[Any]:
+    """An optimizer and those that it wraps, outermost first."""
+    inner = getattr(optimizer, "_opt", None) or getattr(optimizer, "_optimizer", None)
+    return [optimizer, *(optimizers_in(inner) if inner is not None else [])]
+
+
+def scales_loss(optimizer: Any) -> bool:
+    names = ("_loss_scale", "_loss_scale_manager")
+    return any(hasattr(layer, name) for layer in optimizers_in(optimizer) for name in names)
+
+
 def last_step_of(hook: Hook) -> int:
     """The step at which a `StopAtStepHook` stops. Known once it has seen a session."""
     return int(hook._last_step)

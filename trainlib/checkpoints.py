@@ -57,7 +57,7 @@ class Checkpoints:
         self._scaffold = scaffold
         self._saver_hooks = list(saver_hooks)
         self._keep = keep
-        self._soundness = _soundness_checks()
+        self._soundness = soundness_checks()
         self._never_sound: set[str] = set()
         self._names: list[str] = []  # Oldest first.
         self._last_preserved = time.time()
@@ -275,8 +275,8 @@ def _names_in(state: Any) -> list[str]:
     return [name for name in names if name != newest] + [newest]
 
 
-def _soundness_checks() -> dict[str, _tf.Tensor]:
-    """For each floating variable, whether it is fit to save. Built once a graph."""
+def soundness_checks() -> dict[str, _tf.Tensor]:
+    """For each floating variable, whether it is fit to save. Built before a graph is finalized, and kept."""
     graph, key = tf.get_default_graph(), private_key("soundness")
     if graph.finalized:
         return next(iter(graph.get_collection(key)), {})

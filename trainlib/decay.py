@@ -24,10 +24,10 @@ _FACTORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 def create_learning_rate_decay_fn(
     decay_type: str | None,
-    decay_steps: float,
+    decay_steps: Any,
     decay_rate: float,
-    start_decay_at: float = 0,
-    stop_decay_at: float = 1e9,
+    start_decay_at: Any = 0,
+    stop_decay_at: Any = 1e9,
     min_learning_rate: float | None = None,
     staircase: bool = False,
 ) -> Callable[[Any, Any], Tensor] | None:
@@ -48,26 +48,27 @@ def create_learning_rate_decay_fn(
         return None
     if decay_type not in _FACTORS:
         raise ValueError(f"Unknown decay_type {decay_type!r}. Choose from {', '.join(_FACTORS)}.")
-    if not is_number(decay_steps) or not 0 < decay_steps < math.inf:
+    if not (tf.is_tensor(decay_steps) or (is_number(decay_steps) and 0 < decay_steps < math.inf)):
         raise ValueError(f"decay_steps must be a positive number, not {decay_steps!r}.")
     check_non_negative("decay_rate", decay_rate)
     check_non_negative("start_decay_at", start_decay_at)
     check_non_negative("stop_decay_at", stop_decay_at)
     if min_learning_rate is not None:
         check_non_negative("min_learning_rate", min_learning_rate)
-    if stop_decay_at < start_decay_at:
+    if is_number(start_decay_at) and is_number(stop_decay_at) and stop_decay_at < start_decay_at:
         raise ValueError(f"stop_decay_at ({stop_decay_at}) is before start_decay_at ({start_decay_at}).")
     factor = _FACTORS[decay_type]
-    start, stop = (int(min(step, _LAST_STEP)) for step in (start_decay_at, stop_decay_at))
+    whole_periods = decay_steps.dtype.is_integer if tf.is_tensor(decay_steps) else decay_steps == int(decay_steps)
 
     def decay_fn(learning_rate: Any, global_step: Any) -> Tensor:
         with tf.name_scope("decayed_learning_rate"):
             # Whole steps stay int64 and the rest is float64: float32 cannot count past 2**24.
-            elapsed = tf.maximum(tf.minimum(as_dtype(global_step, tf.int64), stop), start) - start
-            if staircase and decay_steps == int(decay_steps):
-                progress = tf.cast(elapsed // int(decay_steps), tf.float64)
+            step, start, stop = map(_as_steps, (global_step, start_decay_at, stop_decay_at))
+            elapsed = tf.maximum(tf.minimum(step, stop), start) - start
+            if staircase and whole_periods:
+                progress = tf.cast(elapsed // _as_steps(decay_steps), tf.float64)
             else:
-                progress = tf.cast(elapsed, tf.float64) / float(decay_steps)
+                progress = tf.cast(elapsed, tf.float64) / as_dtype(decay_steps, tf.float64)
                 progress = tf.floor(progress) if staircase else progress
             rate = as_dtype(learning_rate, tf.float64) * factor(progress, as_dtype(decay_rate, tf.float64))
             if min_learning_rate is not None:
@@ -76,3 +77,7 @@ def create_learning_rate_decay_fn(
             return tf.cast(rate, learning_rate.dtype.base_dtype if floating else tf.float32)
 
     return decay_fn
+
+
+def _as_steps(value: Any) -> Tensor:
+    return as_dtype(min(value, _LAST_STEP) if is_number(value) else value, tf.int64)

@@ -15,7 +15,7 @@ def private_key(name: str) -> tuple[str, str]:
 
 
 def as_operation(element: Any) -> Operation:
-    element = tf.get_default_graph().as_graph_element(element)
+    element = getattr(element, "graph", tf.get_default_graph()).as_graph_element(element)
     return element if isinstance(element, tf.Operation) else element.op
 
 

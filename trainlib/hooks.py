@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 from typing import Any, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from tqdm import tqdm
 
 from trainlib import _tf
 from trainlib.arguments import check_count
-from trainlib.graphs import leaves
+from trainlib.graphs import ancestors, leaves
 from trainlib.runner import Runner
 from trainlib.sync import Replica
 from trainlib.train_op import Update, update_behind
@@ -53,6 +54,7 @@ class RunTrainOpsHook(tf.train.SessionRunHook):
         self._train_ops = leaves(train_ops)
         self._train_steps = train_steps
         self._updates: list[Update] = []
+        self._dependent: dict[int, bool] = {}
 
     def begin(self) -> None:
         self._updates = [update for update in map(update_behind, self._train_ops) if update is not None]
@@ -93,15 +95,23 @@ class RunTrainOpsHook(tf.train.SessionRunHook):
         if len(due) == 1 and due[0].replica:
             loss, extras, _ = due[0].replica.run(context.runner, [due[0].train_op, riders, others], context.feeds)
             return [loss], extras
-        handovers, extras, _ = context.runner.run([[update.handover for update in due], riders, others], context.feeds)
-        # One at a time: two updates may share an optimizer, whose own counters would race.
-        for update, values in zip(due, handovers):
-            feeds = {**context.feeds, **dict(zip(update.handover, values))}
-            if update.replica:
-                update.replica.run(context.runner, [update.train_op], feeds)
-            else:
-                context.runner.run([update.train_op], feeds)
+        late = [[fetch for fetch in fetches if self._needs_an_update(fetch)] for fetches in (riders, others)]
+        early = [[fetch for fetch in fetches if not self._needs_an_update(fetch)] for fetches in (riders, others)]
+        handovers, extras, _ = context.runner.run([[update.handover for update in due], *early], context.feeds)
+        feeds = {**context.feeds, **dict(zip(leaves([update.handover for update in due]), leaves(handovers)))}
+        # One at a time if possible: two updates may share an optimizer, whose own counters would race.
+        for group in [due] if any(late) else [[update] for update in due]:
+            replica = next((update.replica for update in group if update.replica), None)
+            run = functools.partial(replica.run, context.runner) if replica else context.runner.run
+            extras += run([*late, [update.train_op for update in group]], feeds)[0]
         return [values[0] for values in handovers], extras
+
+    def _needs_an_update(self, fetch: Any) -> bool:
+        """Whether fetching this would run one of the train ops, so that it must go in the same run."""
+        if id(fetch) not in self._dependent:
+            upstream = ancestors([fetch])
+            self._dependent[id(fetch)] = any(update.train_op.op in upstream for update in self._updates)
+        return self._dependent[id(fetch)]
 
 
 def progress_bar(initial: int, total: int | None) -> tqdm:

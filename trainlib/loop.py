@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from trainlib import _tf
 from trainlib.arguments import as_path, check_non_negative, graph_mode_only
-from trainlib.checkpoints import Checkpoints
+from trainlib.checkpoints import Checkpoints, soundness_checks
 from trainlib.hooks import StepContext
 from trainlib.runner import Runner
 from trainlib.sessions import END_OF_INPUT, PREEMPTED, RETRY_SECS, open_session
@@ -99,6 +99,8 @@ class _Loop:
         self._saver_hooks = [hook for hook in hooks if isinstance(hook, tf.train.CheckpointSaverHook)]
         self._checkpoints = Checkpoints(logdir, self._scaffold, self._saver_hooks) if logdir else None
         self._saving = self._checkpoints if self._save_secs < math.inf else None
+        if not logdir:
+            soundness_checks()  # For a later call that does save, when the graph can no longer take them.
         self._scaffold.finalize()
         # Before any file is written, so that a logdir that cannot be resumed stays as it is.
         self._checkpoint = self._newest_checkpoint()

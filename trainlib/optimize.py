@@ -129,8 +129,9 @@ def _initial_rate(learning_rate: Any) -> Tensor:
         raise ValueError("learning_rate must be finite.")
     # Checkpoints keep this variable so that the originals can load them. Training does not read it:
     # a restore would bring back the old rate.
-    tf.get_variable("learning_rate", [], tf.float32, tf.constant_initializer(float(learning_rate)), trainable=False)
-    return tf.constant(float(learning_rate), name="initial_rate")
+    initializer = tf.constant_initializer(float(learning_rate))
+    saved = tf.get_variable("learning_rate", [], initializer=initializer, trainable=False)
+    return tf.constant(float(learning_rate), saved.dtype.base_dtype, name="initial_rate")
 
 
 def _make_optimizer(optimizer: Any, rate: Tensor) -> Any:

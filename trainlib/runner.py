@@ -6,6 +6,7 @@ import copy
 import functools
 import math
 import re
+import statistics
 import time
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
@@ -19,7 +20,9 @@ from trainlib.servers import watched
 # Preparing costs as much as a few dozen runs.
 _RUNS_BEFORE_PREPARING = 32
 # Below this, handing work to the thread pool costs more than running ops side by side gains.
-_INLINE_BELOW_SECS = 0.001
+# Above it, that depends on the graph and the machine, so both ways get some runs and the faster one stays.
+_INLINE_BELOW_SECS = 0.0005
+_TRIAL_RUNS = 16
 # Above this, the overhead is about 1%: not worth a second copy of the compiled graph.
 _PREPARE_BELOW_SECS = 0.025
 _MAX_PLANS = 256
@@ -136,9 +139,29 @@ class _Plan:
         self._positions = [positions.get(fetch.name, -1) for fetch in fetches]
         self._array_positions = [positions[name] for name, tensor in tensors.items() if tensor.shape.ndims != 0]
         self._feed_types = [(feed.dtype.as_numpy_dtype, feed.shape) for feed in feeds]
-        inline = self._fastest < _INLINE_BELOW_SECS and not any(map(_NEEDS_THREADS.search, kinds))
         targets = [fetch for fetch in fetches if isinstance(fetch, tf.Operation)]
-        self._callable = _tf.prepare_callable(self._session, list(tensors.values()), targets, feeds, inline)
+        prepare = functools.partial(_tf.prepare_callable, self._session, list(tensors.values()), targets, feeds)
+        if any(map(_NEEDS_THREADS.search, kinds)):
+            self._callable = prepare(inline=False)
+        elif self._fastest < _INLINE_BELOW_SECS:
+            self._callable = prepare(inline=True)
+        else:
+            self._callable = self._trial([prepare(inline=True), prepare(inline=False)])
+
+    def _trial(self, rivals: list[Callable[..., list[Any]]]) -> Callable[..., list[Any]]:
+        """A callable that uses each rival for a while, and then puts the fastest in its own place."""
+        times: list[list[float]] = [[] for _ in rivals]
+
+        def run(*arrays: Any) -> list[Any]:
+            turn = sum(map(len, times)) // _TRIAL_RUNS
+            started = time.perf_counter()
+            values = rivals[turn](*arrays)
+            times[turn].append(time.perf_counter() - started)
+            if len(times[-1]) == _TRIAL_RUNS:
+                self._callable = rivals[times.index(min(times, key=statistics.median))]
+            return values
+
+        return run
 
 
 def _draws_with_a_seed_in_a_function(graph: Any) -> bool:

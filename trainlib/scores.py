@@ -7,6 +7,7 @@ from typing import Mapping
 
 import numpy as np
 
+from trainlib.arguments import is_number
 from trainlib.iteration import CONSOLE, IterationMessage
 
 EXAMPLES = "examples"
@@ -20,7 +21,8 @@ class MeanScores:
         self._weights: dict[str, float] = collections.defaultdict(float)
 
     def add(self, message: IterationMessage) -> None:
-        shown, weight = message.output_for(CONSOLE), float(message.output_for(EXAMPLES) or 1)
+        shown, examples = message.output_for(CONSOLE), message.output_for(EXAMPLES)
+        weight = float(examples) if is_number(examples) and examples > 0 else 1.0
         for name, value in shown.items() if isinstance(shown, Mapping) else ():
             if np.asarray(value).dtype.kind in "fiub":
                 self._totals[name] += weight * float(np.mean(value))

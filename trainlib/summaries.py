@@ -52,6 +52,11 @@ class SummaryHook(tf.train.SessionRunHook):
         self._log.flush()
 
 
+def _changes_state(op: _tf.Operation) -> bool:
+    # An assignment to a ref variable is not marked as stateful.
+    return op.type not in _READS and (op.op_def.is_stateful or op.type.startswith(("Assign", "Scatter", "Apply")))
+
+
 def _assign_hosts(summary_op: Any, train_op: Any, trainers: Sequence[RunTrainOpsHook]) -> dict[Any, list[_tf.Tensor]]:
     """Choose, for each summary, the run to fetch it in: a `RunTrainOpsHook`'s, or the loop's own (None).
 
@@ -63,10 +68,7 @@ def _assign_hosts(summary_op: Any, train_op: Any, trainers: Sequence[RunTrainOps
     hosts.update({hook: hook.fetches for hook in trainers if hook.fetches})
     if len(hosts) == 1:
         return {None: summaries}
-    sources = {
-        host: {op for op in ancestors(fetches) if op.op_def.is_stateful and op.type not in _READS}
-        for host, fetches in hosts.items()
-    }
+    sources = {host: {op for op in ancestors(fetches) if _changes_state(op)} for host, fetches in hosts.items()}
     trained_on = set().union(*sources.values())
     by_host: dict[Any, list[_tf.Tensor]] = {}
     for merged in summaries:

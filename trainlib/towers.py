@@ -82,8 +82,8 @@ class Tower:
 
 
 def _came_with_variable(regularizer: _tf.Tensor, variables: Sequence[_tf.Variable]) -> bool:
-    """`get_variable` and layers add a regulariser once, as they create the variable, and name it after that."""
-    return any(f"/{variable.op.name.split('/')[-1]}/Regularizer" in f"/{regularizer.name}" for variable in variables)
+    """`get_variable` and layers add a regulariser once, as they create the variable, in a scope of this name."""
+    return bool(variables) and "/Regularizer" in f"/{regularizer.name}"
 
 
 def check_towers(towers: Sequence[Tower]) -> None:

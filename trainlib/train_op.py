@@ -10,7 +10,7 @@ from trainlib import _tf, gradients, keras_checks
 from trainlib._tf import Tensor, Variable, as_variable
 from trainlib.arguments import graph_mode_only
 from trainlib.gradients import Pairs, Transform
-from trainlib.graphs import private_key
+from trainlib.graphs import ancestors, private_key
 from trainlib.sync import Replica, is_sync
 
 _GRAPH_STEP: Any = object()
@@ -135,24 +135,33 @@ def assemble_update(
             loss = tf.check_numerics(loss, "LossTensor is inf or nan")
         pairs = [(_forward(gradient), variable) for gradient, variable in pairs]
         handover = [tensor for gradient, _ in pairs for tensor in _parts(gradient)]
+        # Loss scaling overflows on purpose, and skips those steps itself.
+        check_gradients = check_numerics and not _tf.scales_loss(optimizer)
         with tf.control_dependencies([loss]):
-            checks = [_check(*pair) for pair in pairs if check_numerics and pair[0] is not None]
+            checks = [_check(*pair) for pair in pairs if check_gradients and pair[0] is not None]
         with tf.control_dependencies(handover + checks):
             checked_loss = tf.identity(loss)
         # A fed op still runs for its control edges, so those hang on a copy. Grappler would bypass an identity.
         gate = tf.raw_ops.DeepCopy(x=checked_loss)
 
     replica = None
-    if is_sync(optimizer):
+    synchronous = next(filter(is_sync, _tf.optimizers_in(optimizer)), None)
+    if synchronous:
         # The chief's half of this optimizer runs in another thread, which must not compute the loss.
         with tf.control_dependencies([gate]):
             pairs = [(_forward(gradient), variable) for gradient, variable in pairs]
         applied = optimizer.apply_gradients(pairs, global_step=global_step, name=name)
-        replica = Replica(optimizer, global_step)
+        replica = Replica(synchronous, global_step)
     else:
+        known = {id(variable) for variable in tf.global_variables() + tf.local_variables()}
         # Gating the gradients alone is not enough: sparse Adam decays its slots without them.
         with tf.control_dependencies([gate]):
             applied = optimizer.apply_gradients(pairs, global_step=global_step, name=name)
+        # An optimizer may make variables as it goes, and their initial values must not wait for a loss.
+        created = [variable for variable in tf.global_variables() + tf.local_variables() if id(variable) not in known]
+        for op in ancestors(variable.initializer for variable in created):
+            if gate.op in op.control_inputs:
+                _tf.stop_waiting(op, gate.op)
 
     with tf.name_scope(scope), tf.control_dependencies([applied]):
         train_op = tf.identity(gate, name="control_dependency")
@@ -179,6 +188,7 @@ def _check(gradient: Any, variable: Variable) -> Tensor:
     values = gradients.values_of(gradient)
     with tf.device(values.device):
         if (values.shape.num_elements() or 0) > _CHECK_DIRECTLY_UP_TO:
-            # 0, or NaN if any entry is not finite. These ops are vectorised, and check_numerics is not.
-            values = tf.reduce_sum(values - values)
+            # A finite sum clears every entry, far sooner than check_numerics would. Then none is left to check.
+            entries = tf.reshape(values, [-1])
+            values = entries[: tf.where(tf.is_finite(tf.reduce_sum(entries)), 0, tf.size(entries))]
         return tf.check_numerics(values, f"The gradient of {variable.op.name} is inf or nan")

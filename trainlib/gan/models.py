@@ -61,13 +61,13 @@ def gan_model(
     return GANModel(
         generator_inputs=generator_inputs,
         generated_data=generated,
-        generator_variables=variables_of(generator),
+        generator_variables=variables_of(generator, generator_fn),
         generator_scope=generator,
         generator_fn=generator_fn,
         real_data=real_data,
         discriminator_real_outputs=on_real,
         discriminator_gen_outputs=on_generated,
-        discriminator_variables=variables_of(discriminator),
+        discriminator_variables=variables_of(discriminator, discriminator_fn),
         discriminator_scope=discriminator,
         discriminator_fn=discriminator_fn,
     )
@@ -196,10 +196,10 @@ def stargan_model(
         discriminator_generated_data_source_predication=generated_source,
         discriminator_input_data_domain_predication=input_domain,
         discriminator_generated_data_domain_predication=generated_domain,
-        generator_variables=variables_of(generator),
+        generator_variables=variables_of(generator, generator_fn),
         generator_scope=generator,
         generator_fn=generator_fn,
-        discriminator_variables=variables_of(discriminator),
+        discriminator_variables=variables_of(discriminator, discriminator_fn),
         discriminator_scope=discriminator,
         discriminator_fn=discriminator_fn,
     )

@@ -12,7 +12,7 @@ from typing import Any, Iterable, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from trainlib._tf import Variable
+from trainlib._tf import Variable, as_variable
 from trainlib.graphs import private_key
 
 _OWNERS = private_key("gan_owners")
@@ -39,13 +39,15 @@ def network(scope: Any, reuse: Any = tf.AUTO_REUSE) -> Iterator[Any]:
             tf.add_to_collection(_OWNERS, (item, entered.name))
 
 
-def variables_of(scope: Any) -> list[Variable]:
+def variables_of(scope: Any, network_fn: Any) -> list[Variable]:
+    """Those made in the scope, or if there are none, those that the network held before it was called."""
     owners, name = _recorded_owners(), _name_of(scope)
-    return [
+    in_scope = [
         variable
         for variable in tf.trainable_variables()
         if owners.get(id(variable), name if variable.name.startswith(f"{name}/") else None) == name
     ]
+    return in_scope or [as_variable(variable) for variable in getattr(network_fn, "trainable_variables", [])]
 
 
 def split_by_owner(items: Iterable[Any], scopes: Sequence[Any]) -> tuple[list[list[Any]], list[Any]]:
