@@ -75,7 +75,7 @@ def cases_for(mutation: Mutation, data: Any, requirements: dict[str, str]) -> li
     contexts = data.contexts_by_lineno(str(mutation.path))
     tree = ast.parse(mutation.path.read_text("utf-8"))
     spans = [
-        range(min(n.lineno for n in [node, *node.decorator_list]), (node.end_lineno or 0) + 1)
+        range(min([node.lineno, *(d.lineno for d in node.decorator_list)]), (node.end_lineno or 0) + 1)
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef)
     ]
@@ -128,7 +128,8 @@ def main() -> int:
             shutil.copytree(ROOT / "trainlib", folder / "trainlib")
             (folder / mutation.path.relative_to(ROOT)).write_text(mutated, "utf-8")
             where = f"{mutation.path.relative_to(ROOT)}:{mutation.line}"
-            name = f"{number} {where} {type(mutation.operator).__name__}: {mutated.splitlines()[mutation.line - 1].strip()}"
+            line = mutated.splitlines()[mutation.line - 1].strip()
+            name = f"{number} {where} {type(mutation.operator).__name__}: {line}"
             cases = cases_for(mutation, data, requirements)
             trials.append(Trial(name, "trainlib", spread(cases, arguments.most_cases or len(cases)), str(folder), 40))
         caught = 0

@@ -37,8 +37,8 @@ from trainlib.gradients import (
     clip_gradient_norms_fn,
     multiply_gradients,
 )
-from trainlib.handlers import BestCheckpoint, EarlyStopping, ProgressHandler
-from trainlib.hooks import ProgressHook, RunTrainOpsHook
+from trainlib.handlers import BestCheckpoint, EarlyStopping
+from trainlib.hooks import RunTrainOpsHook
 from trainlib.iteration import (
     CONSOLE,
     INFER,
@@ -51,6 +51,7 @@ from trainlib.iteration import (
 )
 from trainlib.loop import train
 from trainlib.optimize import OPTIMIZER_CLS_NAMES, OPTIMIZER_SUMMARIES, optimize_loss
+from trainlib.progress import ProgressHandler, ProgressHook
 from trainlib.restore import assign_from_checkpoint_fn
 from trainlib.towers import Tower
 from trainlib.train_op import create_train_op

@@ -1,18 +1,17 @@
-"""Handlers for the driver: early stopping, the best checkpoint, and progress."""
+"""Handlers for the driver: early stopping and the best checkpoint."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
-from typing import Any, Mapping
+from typing import Mapping
 
 from trainlib import files
 from trainlib.arguments import check_count, check_non_negative
 from trainlib.checkpoints import Checkpoints
 from trainlib.driver import ApplicationDriver, Handler
-from trainlib.hooks import progress_bar, show_progress
-from trainlib.iteration import CONSOLE, IterationMessage
+from trainlib.iteration import IterationMessage
 
 _FORMAT_VERSION = 1
 
@@ -115,18 +114,3 @@ class BestCheckpoint(_ScoreHandler):
         best = self._cost(self._history[-1][1]) if self._history else math.inf
         if self._cost(score) < best and self._checkpoints.save(self._session, message.current_iter):
             self._remember([*self._history, (message.current_iter, score)])
-
-
-class ProgressHandler(Handler):
-    """Shows the iteration, the loss and the time left on a terminal. Elsewhere it is quiet."""
-
-    def begin(self, driver: ApplicationDriver) -> None:
-        self._bar = progress_bar(driver.iteration, driver.final_iter)
-
-    def after_iteration(self, message: IterationMessage) -> None:
-        shown: Any = message.output_for(CONSOLE)
-        if message.is_training:
-            show_progress(self._bar, message.current_iter, [shown.get("loss")] if isinstance(shown, Mapping) else [])
-
-    def end(self, driver: ApplicationDriver) -> None:
-        self._bar.close()

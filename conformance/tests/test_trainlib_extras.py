@@ -48,3 +48,10 @@ def test_summaries_come_at_exact_steps(tmp_path):
         tf.summary.scalar("step", increment)
         trainlib.train(increment, tmp_path, hooks=[tf.train.StopAtStepHook(last_step=9)], save_summaries_steps=3)
     assert summaries_in(tmp_path)["step"] == {1: 1, 4: 4, 7: 7}
+
+
+@pytest.mark.skipif(tf.__version__.startswith("1."), reason="Variable.ref is new in TensorFlow 2")
+def test_multiplier_key_may_be_a_reference():
+    with tf.Graph().as_default(), tf.Session() as session:
+        w = tf.get_variable("w", [])
+        assert session.run(trainlib.multiply_gradients([(tf.constant(2.0), w)], {w.ref(): 3})[0][0]) == 6

@@ -16,7 +16,7 @@ UNOBSERVABLE: dict[str, str] = {}
 
 
 class Argument(NamedTuple):
-    function: FunctionType
+    function: Any
     name: str
     default: Any
 
@@ -65,7 +65,7 @@ def prepend(function: FunctionType, source: str) -> None:
         node
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef)
-        and old.co_firstlineno == min(n.lineno for n in [node, *node.decorator_list])
+        and old.co_firstlineno == min([node.lineno, *(d.lineno for d in node.decorator_list)])
     )
     definition.body[:0] = ast.parse(source).body
     pending = [compile(tree, old.co_filename, "exec")]

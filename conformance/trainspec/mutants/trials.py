@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import pytest
 
@@ -77,7 +77,8 @@ def _finding(folder: Path) -> Finding:
 def run_trials(trials: Iterable[Trial], stop_on_error: bool = False) -> Iterator[tuple[Trial, Finding]]:
     """Yield each finding as it comes. Forking saves the imports, so the caller must not have run a session."""
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    waiting, running = list(trials)[::-1], {}
+    waiting = list(trials)[::-1]
+    running: dict[Any, tuple[Trial, Path]] = {}
     with tempfile.TemporaryDirectory(prefix="trainspec-") as root:
         try:
             while waiting or running:

@@ -8,14 +8,12 @@ import tensorflow.compat.v1 as tf
 
 from trainlib._tf import Tensor, Variable
 from trainlib.arguments import as_dtype, is_number
+from trainlib.gradients import global_norm
 
 
 def _gradient_norm(loss: Tensor, variables: Sequence[Variable]) -> Tensor:
-    gradients = [tf.convert_to_tensor(gradient) for gradient in tf.gradients(loss, variables) if gradient is not None]
-    if not gradients:
-        return tf.zeros([], loss.dtype)
-    # In float64, where the squares of float32 gradients cannot overflow.
-    return tf.cast(tf.global_norm([tf.cast(gradient, tf.float64) for gradient in gradients]), loss.dtype)
+    gradients = [gradient for gradient in tf.gradients(loss, variables) if gradient is not None]
+    return tf.cast(global_norm(gradients), loss.dtype) if gradients else tf.zeros([], loss.dtype)
 
 
 def _mean_per_example(loss: Tensor) -> Tensor:
