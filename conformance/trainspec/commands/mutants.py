@@ -66,6 +66,7 @@ def _try_planted(patterns: list[str], skip_classic: bool) -> int:
         missed += not finding.caught_by
         result = "caught" if finding.caught_by else "MISSED"
         print(row(mutant.name, mutant.caught_by, result, classic.get(mutant.name, "-"), mutant.source), finding.error)
+        print(f"    {mutant.description}")
     alone = f" The classic thresholds alone catch {list(classic.values()).count('caught')}." if classic else ""
     print(f"The suite catches {len(mutants) - missed} of {len(mutants)} planted mutants.{alone}")
     return missed
