@@ -31,9 +31,10 @@ def _report(loss: Tensor, collection: str | None, add_summaries: bool, tag: str,
     return loss
 
 
-def _report_sides(real: Tensor, generated: Tensor, collection: str | None, add_summaries: bool, kind: str) -> Tensor:
+def _report_sides(
+    loss: Tensor, real: Tensor, generated: Tensor, collection: str | None, add_summaries: bool, kind: str
+) -> Tensor:
     parts = {f"discriminator_gen_{kind}_loss": generated, f"discriminator_real_{kind}_loss": real}
-    loss = generated - real if kind == "wass" else generated + real
     return _report(loss, collection, add_summaries, f"discriminator_{kind}_loss", **parts)
 
 
@@ -80,7 +81,7 @@ def wasserstein_discriminator_loss(
     with tf.name_scope(scope, "discriminator_wasserstein_loss"):
         real = _reduce(discriminator_real_outputs, real_weights, reduction)
         generated = _reduce(discriminator_gen_outputs, generated_weights, reduction)
-        return _report_sides(real, generated, loss_collection, add_summaries, "wass")
+        return _report_sides(generated - real, real, generated, loss_collection, add_summaries, "wass")
 
 
 def wasserstein_hinge_discriminator_loss(
@@ -99,7 +100,7 @@ def wasserstein_hinge_discriminator_loss(
     with tf.name_scope(scope, "discriminator_wasserstein_hinge_loss"):
         real = _reduce(tf.nn.relu(real_hinge - discriminator_real_outputs), real_weights, reduction)
         generated = _reduce(tf.nn.relu(generated_hinge + discriminator_gen_outputs), generated_weights, reduction)
-        return _report_sides(real, generated, loss_collection, add_summaries, "wass_hinge")
+        return _report_sides(generated + real, real, generated, loss_collection, add_summaries, "wass_hinge")
 
 
 def minimax_discriminator_loss(
@@ -117,7 +118,7 @@ def minimax_discriminator_loss(
     with tf.name_scope(scope, "discriminator_minimax_loss"):
         real = _reduce(_log_loss(discriminator_real_outputs, 1 - label_smoothing / 2), real_weights, reduction)
         generated = _reduce(_log_loss(discriminator_gen_outputs, 0), generated_weights, reduction)
-        return _report_sides(real, generated, loss_collection, add_summaries, "minimax")
+        return _report_sides(generated + real, real, generated, loss_collection, add_summaries, "minimax")
 
 
 def minimax_generator_loss(
@@ -209,7 +210,7 @@ def least_squares_discriminator_loss(
     with tf.name_scope(scope, "lsq_discriminator_loss"):
         real = _reduce(tf.square(discriminator_real_outputs - real_label) / 2, real_weights, reduction)
         generated = _reduce(tf.square(discriminator_gen_outputs - fake_label) / 2, generated_weights, reduction)
-    return _report_sides(real, generated, loss_collection, add_summaries, "lsq")
+    return _report_sides(generated + real, real, generated, loss_collection, add_summaries, "lsq")
 
 
 def _relativistic(favoured: Any, other: Any) -> Tensor:
@@ -251,7 +252,7 @@ def acgan_discriminator_loss(
         real = _class_loss(discriminator_real_classification_logits, one_hot_labels, label_smoothing)
         generated = _class_loss(discriminator_gen_classification_logits, one_hot_labels)
         real, generated = _reduce(real, real_weights, reduction), _reduce(generated, generated_weights, reduction)
-        return _report_sides(real, generated, loss_collection, add_summaries, "ac")
+        return _report_sides(generated + real, real, generated, loss_collection, add_summaries, "ac")
 
 
 def acgan_generator_loss(
