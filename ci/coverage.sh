@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# trainlib's branch coverage by the suite alone. It also notes which case runs which line, for ci/mutation_test.py.
+# trainlib's branch coverage by the suite alone. For ci/mutation_test.py, it also notes each case's lines and time.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 mkdir -p build
 export COVERAGE_FILE="$PWD/build/coverage"
-trainspec run -- --cov=trainlib --cov-config="$PWD/pyproject.toml" --cov-context=test --cov-report= "$@"
+trainspec run -- --cov=trainlib --cov-config="$PWD/pyproject.toml" --cov-context=test --cov-report= \
+    --junitxml="$PWD/build/cases.xml" "$@"
 coverage report --show-missing --skip-covered
 coverage json --quiet -o - | python -c '
 import json, sys

@@ -10,6 +10,7 @@ import argparse
 import ast
 import collections
 import itertools
+import math
 import os
 import random
 import re
@@ -17,6 +18,7 @@ import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple
+from xml.etree import ElementTree
 
 import coverage
 from cosmic_ray import plugins
@@ -28,7 +30,7 @@ from trainspec.mutants.trials import Trial, run_trials
 
 ROOT = Path(__file__).resolve().parents[1]
 # Coverage cannot tell which of these cases started a process.
-IN_OTHER_PROCESSES = ["SIGNAL-*", "CLUSTER-*"]
+IN_OTHER_PROCESSES = ("SIGNAL-", "CLUSTER-")
 
 
 class Mutation(NamedTuple):
@@ -70,9 +72,29 @@ def requirement_by_test() -> dict[str, str]:
     }
 
 
-def cases_for(mutation: Mutation, data: Any, requirements: dict[str, str]) -> list[str]:
-    """Every case that runs the line, or for a line that runs on import, the function that it defines or the file."""
-    contexts = data.contexts_by_lineno(str(mutation.path))
+def seconds_by_case() -> dict[str, float]:
+    seconds = {}
+    for test in ElementTree.parse(ROOT / "build" / "cases.xml").iter("testcase"):
+        (requirement,) = (found.attrib["value"] for found in test.iterfind(".//property[@name='requirement']"))
+        seconds[requirement + "".join(test.attrib["name"].partition("[")[1:])] = max(float(test.attrib["time"]), 0.05)
+    return seconds
+
+
+def cases_by_line(path: Path, data: Any, requirements: dict[str, str]) -> dict[int, set[str]]:
+    """An empty name stands for an import, or for a process that a case started."""
+
+    def case(context: str) -> str:
+        test, bracket, name = context.rpartition("|")[0].partition("[")
+        return context and requirements[test] + bracket + name
+
+    return {line: set(map(case, contexts)) for line, contexts in data.contexts_by_lineno(str(path)).items()}
+
+
+def cases_for(mutation: Mutation, by_line: dict[int, set[str]], seconds: dict[str, float]) -> list[str]:
+    """Every case that runs the line, or for a line that runs on import, the function that it defines or the file.
+
+    Those that run the file's rarest lines in the least time come first: they are the ones about that file.
+    """
     tree = ast.parse(mutation.path.read_text("utf-8"))
     spans = [
         range(min([node.lineno, *(d.lineno for d in node.decorator_list)]), (node.end_lineno or 0) + 1)
@@ -81,35 +103,23 @@ def cases_for(mutation: Mutation, data: Any, requirements: dict[str, str]) -> li
     ]
     function = min((span for span in spans if mutation.line in span), key=len, default=())
     found = (
-        sorted({c for line in lines for c in contexts.get(line, ()) if c})
-        for lines in ([mutation.line], function, contexts)
+        {case for line in lines for case in by_line.get(line, ()) if case}
+        for lines in ([mutation.line], function, by_line)
     )
-    cases = []
-    for context in next(filter(None, found), []):
-        test, bracket, case = context.rpartition("|")[0].partition("[")
-        cases.append(requirements[test] + bracket + case)
-    elsewhere = mutation.path.stem in ("cluster", "signals") or not cases or "" in contexts.get(mutation.line, ())
-    return cases + (IN_OTHER_PROCESSES if elsewhere and function else [])
-
-
-def spread(cases: list[str], count: int) -> list[str]:
-    """A few of the cases, from as many areas and requirements as possible."""
-
-    def in_turn(names: list[str], separator: str) -> list[str]:
-        groups = [
-            list(group) for _, group in itertools.groupby(sorted(names), lambda name: name.partition(separator)[0])
-        ]
-        groups = [in_turn(group, "[") for group in groups] if separator == "-" else groups
-        return [name for row in itertools.zip_longest(*groups) for name in row if name]
-
-    return in_turn(cases, "-")[:count]
+    cases = next(filter(None, found), set())
+    if function and (mutation.path.stem in ("cluster", "signals") or "" in by_line.get(mutation.line, {""})):
+        cases |= {case for case in seconds if case.startswith(IN_OTHER_PROCESSES)}
+    rarity = {case: sum(1 / len(others) for others in by_line.values() if case in others) for case in cases}
+    return sorted(cases, key=lambda case: (-rarity[case] / seconds[case], seconds[case], case))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--most-cases", type=int, help="try no more cases than this on a mutant, to save time")
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="give a mutant only the cases that fit in this time"
+    )
     parser.add_argument("--only", type=int, nargs="*", help="try only these numbers of the sample")
     arguments = parser.parse_args()
 
@@ -117,6 +127,7 @@ def main() -> int:
     sample = [chance.choice(site) for site in chance.sample(list(sites()), arguments.count)]
     data, requirements = coverage.CoverageData(str(ROOT / "build" / "coverage")), requirement_by_test()
     data.read()
+    seconds = seconds_by_case()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     import tensorflow.compat.v1  # noqa: F401  Once, for all the forked trials.
 
@@ -130,8 +141,11 @@ def main() -> int:
             where = f"{mutation.path.relative_to(ROOT)}:{mutation.line}"
             line = mutated.splitlines()[mutation.line - 1].strip()
             name = f"{number} {where} {type(mutation.operator).__name__}: {line}"
-            cases = cases_for(mutation, data, requirements)
-            trials.append(Trial(name, "trainlib", spread(cases, arguments.most_cases or len(cases)), str(folder), 40))
+            cases = cases_for(mutation, cases_by_line(mutation.path, data, requirements), seconds)
+            starts = itertools.accumulate([0.0, *(seconds[case] for case in cases)])
+            cases = [case for case, start in zip(cases, starts) if start < arguments.seconds]
+            time_limit = 10 + 3 * max((seconds[case] for case in cases), default=10)
+            trials.append(Trial(name, "trainlib", cases, str(folder), time_limit))
         caught = 0
         for trial, finding in run_trials(trials, stop_on_error=True):
             caught += any(finding)

@@ -14,6 +14,7 @@ from trainspec.catalogue import catalogue
 from trainspec.options import as_pytest_options, deviations_of, device_of, target_of
 from trainspec.outcomes import CRASHED, DEVIATION, ERRORED, FAILED, KINDS, NOT_RUN, PASSED, TIMEOUT, UNSUPPORTED
 from trainspec.report.matrix import write_report
+from trainspec.requirement import case_name
 from trainspec.results import CaseResult, Results
 
 
@@ -98,7 +99,7 @@ class Controller:
                 f"The deviation {listed[0]} expects the kind {wanted}, but this is {result.kind}: {result.message}"
             )
         if result.outcome != PASSED:
-            result.rerun = self._rerun_command(f"{requirement}[{case}]" if case else requirement)
+            result.rerun = self._rerun_command(case_name(requirement, case))
         if report.failed:
             statement = catalogue()[requirement].statement
             report.sections.insert(0, (requirement, f"{statement}\n{result.message[:600]}\nRerun: {result.rerun}"))

@@ -23,3 +23,8 @@ def requirement(id: str, level: str, *, time_limit: float | None = None) -> Call
         return test
 
     return mark
+
+
+def case_name(requirement_id: str, case: str) -> str:
+    """As --case takes it."""
+    return f"{requirement_id}[{case}]" if case else requirement_id

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Mapping
 
+from trainspec.requirement import case_name
 from trainspec.worker import case_of
 
 FOLDER_VARIABLE = "TRAINSPEC_SPY_FOLDER"
@@ -22,8 +23,7 @@ def _current_case_file() -> Path:
 
 
 def pytest_runtest_setup(item: Any) -> None:
-    requirement, case = case_of(item) or ("", "")
-    _current_case_file().write_text(f"{requirement}[{case}]")
+    _current_case_file().write_text(case_name(*case_of(item) or ("", "")))
 
 
 def note(names: list[str], values: Mapping[str, Any]) -> None:

@@ -14,10 +14,15 @@ import pytest
 
 from trainspec.commands.run import pytest_arguments
 from trainspec.outcomes import ERRORED, FAILED
+from trainspec.requirement import case_name
+from trainspec.worker import case_of
 
 
 class Trial(NamedTuple):
-    """`cases` are patterns for --case. `path` goes first on the import path. The first failure ends the trial."""
+    """`cases` are patterns for --case. Those that name a single case run in the order given.
+
+    `path` goes first on the import path. The first failure ends the trial.
+    """
 
     name: str
     target: str
@@ -36,9 +41,13 @@ class Finding(NamedTuple):
 class _StopWhenCaught:
     """Notes the case that is running, for when a time limit ends the process."""
 
-    def __init__(self, folder: Path, stop_on_error: bool) -> None:
+    def __init__(self, cases: Sequence[str], folder: Path, stop_on_error: bool) -> None:
+        self._positions = {case: position for position, case in enumerate(cases)}
         self._folder = folder
         self._stop_on_error = stop_on_error
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
+        items.sort(key=lambda item: self._positions.get(case_name(*case_of(item) or ("", "")), 0))
 
     def pytest_runtest_setup(self, item: pytest.Function) -> None:
         self._session = item.session
@@ -59,7 +68,7 @@ def _run(trial: Trial, folder: Path, stop_on_error: bool) -> None:
     options = [f"--target={trial.target}", f"--json={folder / 'results.json'}", "-q", "--tb=no"]
     options += [f"--case={case}" for case in trial.cases]
     options += [f"--time-limit={trial.time_limit}"] if trial.time_limit else []
-    pytest.main([*pytest_arguments(), *options], plugins=[_StopWhenCaught(folder, stop_on_error)])
+    pytest.main([*pytest_arguments(), *options], plugins=[_StopWhenCaught(trial.cases, folder, stop_on_error)])
 
 
 def _finding(folder: Path) -> Finding:

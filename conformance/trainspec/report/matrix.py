@@ -13,6 +13,7 @@ from trainspec.outcomes import DEVIATION, ERRORED, FAILED, NOT_RUN, PASSED, UNSU
 from trainspec.report.page import page
 from trainspec.report.plot import plot_svg
 from trainspec.report.summary import HEADINGS, summary_row, versions_of
+from trainspec.requirement import case_name
 from trainspec.results import CaseResult, Results
 
 # A cell shows the first of these that any of its cases has.
@@ -105,7 +106,7 @@ def _details(cases: Sequence[CaseResult]) -> Iterator[str]:
 
 
 def _failure(case: CaseResult) -> str:
-    name = f"{case.requirement}[{case.case}]" if case.case else case.requirement
+    name = case_name(case.requirement, case.case)
     text = f'<h4>{escape(name)} <span class="{_class(case.outcome)}">{case.outcome}</span></h4>'
     text += f"<p>{escape(case.reason)}</p>" if case.reason else ""
     text += f'<pre>{escape(case.message)}</pre>Rerun:<pre class="rerun">{escape(case.rerun)}</pre>'
