@@ -30,7 +30,7 @@ from trainspec.mutants.trials import Trial, run_trials
 
 ROOT = Path(__file__).resolve().parents[1]
 # Coverage cannot tell which of these cases started a process.
-IN_OTHER_PROCESSES = ("SIGNAL-", "CLUSTER-")
+IN_OTHER_PROCESSES = ("SIGNAL-", "CLUSTER-", "CHECKPOINT-")
 
 
 class Mutation(NamedTuple):
@@ -121,6 +121,7 @@ def main() -> int:
         "--seconds", type=float, default=math.inf, help="give a mutant only the cases that fit in this time"
     )
     parser.add_argument("--only", type=int, nargs="*", help="try only these numbers of the sample")
+    parser.add_argument("--case", nargs="*", help="try these cases instead, such as 'HOOK-*'")
     arguments = parser.parse_args()
 
     chance = random.Random(arguments.seed)
@@ -144,8 +145,8 @@ def main() -> int:
             cases = cases_for(mutation, cases_by_line(mutation.path, data, requirements), seconds)
             starts = itertools.accumulate([0.0, *(seconds[case] for case in cases)])
             cases = [case for case, start in zip(cases, starts) if start < arguments.seconds]
-            time_limit = 10 + 3 * max((seconds[case] for case in cases), default=10)
-            trials.append(Trial(name, "trainlib", cases, str(folder), time_limit))
+            time_limit = None if arguments.case else 10 + 3 * max((seconds[case] for case in cases), default=10)
+            trials.append(Trial(name, "trainlib", arguments.case or cases, str(folder), time_limit))
         caught = 0
         for trial, finding in run_trials(trials, stop_on_error=True):
             caught += any(finding)

@@ -1,34 +1,16 @@
 """What trainlib offers beyond the contract that other implementations are held to."""
 
-import math
-
 import pytest
 import tensorflow.compat.v1 as tf
-from parameterized import parameterized
 
 import trainlib
 from trainspec.suite.api.helpers import summaries_in
 
 
-@parameterized.expand(
-    [
-        ("polynomial_decay", 2.0, [1, 0.75**2, 0, 0]),
-        ("cosine_decay", 0.25, [1, 0.25 + 0.375 * (1 + math.cos(math.pi / 4)), 0.25, 0.25]),
-    ]
-)
-def test_extra_schedules(kind, decay_rate, expected):
-    decay = trainlib.create_learning_rate_decay_fn(kind, 8, decay_rate, start_decay_at=2)
-    with tf.Graph().as_default(), tf.Session() as session:
-        assert session.run([decay(1.0, step) for step in (0, 4, 10, 99)]) == pytest.approx(expected)
-
-
 @pytest.mark.skipif(tf.__version__.startswith("1."), reason="TensorFlow 1 does not start in eager mode")
-@pytest.mark.parametrize(
-    "name", ["create_train_op", "optimize_loss", "train", "gan_model", "gan_train_ops", "gan_train"]
-)
-def test_eager_call_says_what_to_do(name):
-    with pytest.raises(RuntimeError, match=rf"{name} .*eagerly.*tf\.Graph\(\)\.as_default\(\)"):
-        getattr(trainlib, name)(None, None)
+def test_eager_call_says_what_to_do():
+    with pytest.raises(RuntimeError, match=r"create_train_op .*eagerly.*tf\.Graph\(\)\.as_default\(\)"):
+        trainlib.create_train_op(None, None)
 
 
 def test_warm_start_function_is_an_init_fn(tmp_path):

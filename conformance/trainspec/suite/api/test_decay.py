@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from trainspec.comparison import assert_close
 from trainspec.oracle.optimizers import rate_at
+from trainspec.outcomes import unsupported
 from trainspec.requirement import CORE, SAFETY, requirement
 from trainspec.scenario import Schedule
 from trainspec.suite.drawing import briefly
@@ -153,3 +154,21 @@ def test_float64_and_fractional_periods(api, evaluate, staircase, periods):
     rate = evaluate(decay(tf.constant(1.0, tf.float64), 7))
     assert rate.dtype == np.float64
     assert_close(rate, 0.5**periods, "the rate")
+
+
+ENDING = {
+    "polynomial_decay": (2.0, [1, 0.75**2, 0.25**2, 0, 0]),
+    "cosine_decay": (0.25, [1, 0.625 + 0.375 * np.sqrt(0.5), 0.625 - 0.375 * np.sqrt(0.5), 0.25, 0.25]),
+}
+
+
+@requirement("DECAY-012", SAFETY)
+@pytest.mark.parametrize("kind", ENDING)
+def test_schedules_that_end(api, evaluate, kind):
+    """Where they exist, polynomial decay to 0 (power `decay_rate`) and cosine decay to `decay_rate` end on time."""
+    create, (decay_rate, expected) = api.create_learning_rate_decay_fn, ENDING[kind]
+    try:
+        decay = create(kind, 8, decay_rate, start_decay_at=2)
+    except ValueError:
+        unsupported(kind)
+    assert_close(evaluate([decay(1.0, step) for step in (0, 4, 8, 10, 13)]), expected, "the rates")

@@ -447,3 +447,34 @@ def test_combined_losses_of_different_shapes(api, evaluate):
     assert_close(evaluate(combined), ONE.code.mean(1) + 2 * ONE.real.mean(1))
     with pytest.raises(ValueError):
         combine(tensor(ONE.code), tensor(ONE.real[:3]), **options)
+
+
+@requirement("GANLOSS-021", CORE)
+def test_cycle_loss_on_a_model(api, evaluate):
+    """On a model, the cycle loss adds no summary unless asked, and puts each round trip's error in LOSSES."""
+    loss = api.losses.cycle_consistency_loss(Gan(api, "cyclegan").model)
+    assert not summary_tags()
+    loss, parts = evaluate([loss, tf.get_collection(tf.GraphKeys.LOSSES)])
+    assert len(parts) == 2
+    assert_close(loss, np.mean(parts), "the loss")
+
+
+@requirement("GANLOSS-022", CORE)
+def test_stargan_penalty_passes_the_domains(api):
+    """A StarGAN's gradient penalty gives the discriminator the number of domains, as the model does."""
+    model, given = Gan(api, "stargan").model, []
+
+    def discriminator(data, domains):
+        given.append(domains)
+        return model.discriminator_fn(data, domains)
+
+    api.stargan_loss(model._replace(discriminator_fn=discriminator))
+    assert given == [gans.CLASSES]
+
+
+@requirement("GANLOSS-023", CORE)
+@pytest.mark.parametrize("option", ["weight_factor", "gradient_ratio"])
+def test_combined_loss_at_zero(api, evaluate, option):
+    """With either option at 0, combine_adversarial_loss is the main loss, even if the adversarial one is NaN."""
+    a = variable("a", 2.0)
+    assert evaluate(api.losses.wargs.combine_adversarial_loss(3 * a, np.nan * a, **{option: 0.0})) == 6

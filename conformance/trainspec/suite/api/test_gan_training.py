@@ -305,3 +305,13 @@ def test_progress(api, monkeypatch, case):
         assert "3/3" not in shown
     else:
         assert ("3/7" if case == "own_last_step" else "3/3") in shown and "23, 33" in shown
+        assert shown.endswith("\n"), "The bar was not closed."
+
+
+@requirement("GANTRAIN-019", CORE)
+def test_default_summary_interval(api, logdir):
+    """By default gan_train writes summaries every 100 steps. The stock hook's race may make one a step early."""
+    ops = counting_ops(api)
+    tf.summary.scalar("iteration", ops.global_step_inc_op)
+    api.gan_train(ops, logdir, hooks=[stop_at(103)])
+    assert sorted(summaries_in(logdir)["iteration"].values()) in ([1, 100], [1, 101])

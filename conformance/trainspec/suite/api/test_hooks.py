@@ -220,3 +220,36 @@ def test_new_session_after_preemption(api, increment, logdir, error):
         "a.session",
         "a.end",
     ]
+
+
+@requirement("HOOK-012", CORE)
+@pytest.mark.parametrize("form", ["fetched_too", "string", "sparse"])
+def test_unusual_feeds(api, increment, form):
+    """A hook may feed strings and sparse tensors, and may fetch what it feeds."""
+    number, text, sparse = tf.placeholder(tf.int32, []), tf.placeholder(tf.string), tf.sparse_placeholder(tf.int32)
+    fetch, feeds = {
+        "fetched_too": (number, lambda n: {number: n}),
+        "string": (tf.strings.length(text), lambda n: {text: [b"\0" * n]}),
+        "sparse": (2 * sparse.values - sparse.values, lambda n: {sparse: tf.SparseTensorValue([[0]], [n], [1])}),
+    }[form]
+    hook = Asking(lambda n: tf.train.SessionRunArgs(fetch, feeds(n)))
+    api.train(increment, hooks=[hook, stop_at(LONG)], **NO_FILES)
+    assert np.ravel(hook.results).tolist() == list(range(1, LONG + 1))
+
+
+@requirement("HOOK-013", CORE)
+def test_fetched_arrays_are_the_hooks_own(api, increment):
+    """An array that a hook has fetched is not changed by later steps, even if it is the value of a ref variable."""
+    hook = EveryStep(tf.assign_add(variable("counts", np.zeros(64), resource=False), tf.ones(64)))
+    api.train(increment, hooks=[hook, stop_at(LONG)], **NO_FILES)
+    assert [counts[0] for counts in hook.results] == list(range(1, LONG + 1))
+
+
+@requirement("HOOK-014", CORE)
+def test_train_ops_beside_other_ops(api, increment):
+    """A `RunTrainOpsHook` may hold several train ops and other ops, and runs each of them once."""
+    a, b, count = variable("a", 0), variable("b", 0), variable("count", 0)
+    ops = [api.create_train_op(2 * w, sgd(), global_step=None, variables_to_train=[w]) for w in (a, b)]
+    hook, final = api.RunTrainOpsHook([*ops, tf.assign_add(count, 1.0)], 1), FinalState()
+    api.train(increment, hooks=[hook, stop_at(2), final], **NO_FILES)
+    assert_close(final.values, {"a": -4, "b": -4, "count": 2, "global_step": 2}, "the variables")

@@ -1,13 +1,14 @@
 """`train`: when it stops, what it returns, and how it starts."""
 
 import os
+import threading
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
 from trainspec.comparison import assert_close
-from trainspec.requirement import CORE, requirement
+from trainspec.requirement import CORE, SAFETY, requirement
 from trainspec.suite.api.helpers import NO_FILES, EveryStep, FinalState, sgd, stop_at, stored_in, summaries_in, variable
 from trainspec_fixtures import graph_models, problems
 
@@ -242,3 +243,21 @@ def test_step_limit_is_exact(api):
     hook = EveryStep(action=lambda context: context.session.run(advance))
     api.train(tf.no_op(), hooks=[hook, stop_at(4)], **NO_FILES)
     assert len(hook.results) == 4
+
+
+@requirement("LOOP-019", SAFETY)
+def test_stuck_thread_does_not_hold_the_run(api):
+    """An input thread that ignores the coordinator neither fails a finished run nor holds it up for long."""
+    released = threading.Event()
+    thread = threading.Thread(target=released.wait, args=[15], daemon=True)
+
+    class Starter(tf.train.SessionRunHook):
+        def after_create_session(self, session, coord):
+            coord.register_thread(thread)
+            thread.start()
+
+    try:
+        assert api.train(counting_op(), hooks=[Starter(), stop_at(1)], **NO_FILES) == 10
+        assert thread.is_alive(), "The loop waited for the thread."
+    finally:
+        released.set()

@@ -450,8 +450,9 @@ def test_towers_that_do_not_fit(api, fault):
         "other_metrics": lambda: [tower, api.Tower(lambda *arguments: regression(*arguments)[0], data)],
         "other_inputs": lambda: [tower, api.Tower(regression, {**data, "z": data["y"]})],
     }[fault]()
-    with pytest.raises(ValueError, match=r"(?i)towers?\b(?![/_])"):
-        api.ModelTrainer(towers, data)
+    for order in (towers, towers[::-1]):
+        with pytest.raises(ValueError, match=r"(?i)towers?\b(?![/_])"):
+            api.ModelTrainer(order, {**data, "z": data["y"]})
 
 
 @requirement("TOWER-022", SAFETY)

@@ -66,12 +66,14 @@ def test_reshape(api, checkpoint):
 
 
 @requirement("WARM-006", SAFETY)
-@pytest.mark.parametrize(("shape", "reshape"), [((2, 2), False), ((3,), True)], ids=["other_shape", "other_size"])
-def test_other_shape_raises(api, checkpoint, shape, reshape, resource):
+@pytest.mark.parametrize(
+    ("shape", "options"), [((2, 2), {}), ((3,), {"reshape_variables": True})], ids=["other_shape", "other_size"]
+)
+def test_other_shape_raises(api, checkpoint, shape, options, resource):
     """A shape that does not fit is an error, for resource variables too."""
     create = api.assign_from_checkpoint_fn
     with pytest.raises((tf.errors.InvalidArgumentError, ValueError)):
-        state_after(create(checkpoint, [variable("a", np.zeros(shape), resource)], reshape_variables=reshape))
+        state_after(create(checkpoint, [variable("a", np.zeros(shape), resource)], **options))
 
 
 @requirement("WARM-007", CORE)

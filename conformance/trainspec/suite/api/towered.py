@@ -25,8 +25,8 @@ _DIALECT = {"rmsprop_initial_accumulator": 1.0, "adam_epsilon": "before_correcti
 def examples(count: int, seed: int = 0) -> dict[str, Any]:
     random = np.random.RandomState(seed)
     return {
-        "id": np.arange(count),
         "x": random.normal(size=(count, 2)),
+        "id": np.arange(count),
         "token": random.randint(3, size=count),
         "y": random.normal(size=count),
     }
