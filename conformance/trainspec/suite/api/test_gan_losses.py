@@ -451,9 +451,9 @@ def test_combined_losses_of_different_shapes(api, evaluate):
 
 @requirement("GANLOSS-021", CORE)
 def test_cycle_loss_on_a_model(api, evaluate):
-    """On a model, the cycle loss adds no summary unless asked, and puts each round trip's error in LOSSES."""
-    loss = api.losses.cycle_consistency_loss(Gan(api, "cyclegan").model)
-    assert not summary_tags()
+    """On a model, the cycle loss keeps to `scope`, adds no summary unasked, and puts each direction in LOSSES."""
+    loss = api.losses.cycle_consistency_loss(Gan(api, "cyclegan").model, scope="mine")
+    assert loss.name.startswith("mine/") and not summary_tags()
     loss, parts = evaluate([loss, tf.get_collection(tf.GraphKeys.LOSSES)])
     assert len(parts) == 2
     assert_close(loss, np.mean(parts), "the loss")
