@@ -13,6 +13,7 @@ from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 import pytest
 
 from trainspec.commands.run import pytest_arguments
+from trainspec.errors import UsageError
 from trainspec.outcomes import ERRORED, FAILED
 from trainspec.requirement import case_name
 from trainspec.worker import case_of
@@ -76,6 +77,8 @@ def _finding(folder: Path) -> Finding:
         log = (folder / "log").read_text(errors="replace")
         if "Timeout (" in log and (folder / "running").exists():
             return Finding(caught_by=(folder / "running").read_text())
+        if "Exit: trainspec: " in log:  # Bad options say nothing about the target.
+            raise UsageError(log.partition("Exit: trainspec: ")[2].strip())
         return Finding(error=" ".join(log.strip().splitlines()[-1:]) or "the process crashed")
     cases = json.loads((folder / "results.json").read_text(encoding="utf-8"))["cases"]
     failed = [case["requirement"] for case in cases if case["outcome"] == FAILED]

@@ -560,15 +560,19 @@ def test_users_saver(run, given):
 
 
 @requirement("CHECKPOINT-031", SAFETY)
-def test_work_without_a_new_step_is_saved(api, logdir):
+@pytest.mark.parametrize("step", [0, 2], ids=["only_checkpoint", "after_others"])
+def test_work_without_a_new_step_is_saved(api, logdir, step):
     """The last state is saved even if the step has not moved since the last checkpoint, which it then replaces."""
-    tf.train.get_or_create_global_step()
+    increment = tf.assign_add(tf.train.get_or_create_global_step(), 1)
     count = variable("count", 0.0, trainable=False)
     three_times = tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensor_slices([1.0] * 3)).get_next()
-    api.train(tf.assign_add(count, three_times), logdir, hooks=[stop_at(1)])
+    work, kept = tf.assign_add(count, three_times), [prefix_of(logdir, number) for number in sorted({0, step})]
+    if step:
+        api.train(increment, logdir, hooks=[stop_at(step)])
+    api.train(work, logdir, hooks=[stop_at(9)])
     assert stored_in(logdir)["count"] == 3
-    assert tf.train.get_checkpoint_state(logdir).all_model_checkpoint_paths == [prefix_of(logdir, 0)]
-    assert sum(name.startswith("model.ckpt") for name in os.listdir(logdir)) == 3
+    assert tf.train.get_checkpoint_state(logdir).all_model_checkpoint_paths == kept
+    assert sum(name.startswith("model.ckpt") for name in os.listdir(logdir)) == 3 * len(kept)
 
 
 @requirement("CHECKPOINT-032", SAFETY)
@@ -603,3 +607,15 @@ def test_saver_that_reshapes(api, logdir):
             scaffold = tf.train.Scaffold(saver=tf.train.Saver(reshape=True))
             api.train(count, logdir, scaffold=scaffold, hooks=[stop_at(last_step)])
     assert stored_in(logdir)["table"].tolist() == [[1, 2]]
+
+
+@requirement("CHECKPOINT-035", SAFETY)
+def test_damaged_copy_does_not_borrow(run, tmp_path):
+    """A copied logdir whose own checkpoints are all damaged is an error, though its state file names the original."""
+    run.to(2)
+    tf.train.update_checkpoint_state(run.logdir, prefix_of(run.logdir, 2), [prefix_of(run.logdir, 0)])
+    copy = run.but(logdir=shutil.copytree(run.logdir, str(tmp_path / "copy")))
+    for step in (0, 2):
+        damage_step(copy.logdir, step)
+    with pytest.raises((tf.errors.OpError, OSError, ValueError)):
+        copy.to(4)
