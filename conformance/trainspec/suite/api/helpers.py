@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import threading
 import time
 import warnings
 from typing import Any, Callable, Iterator
@@ -91,6 +92,24 @@ def caught_warnings() -> Iterator[list[str]]:
         yield messages
     noise = (DeprecationWarning, PendingDeprecationWarning, FutureWarning, ResourceWarning)
     messages += [str(warning.message) for warning in caught if not issubclass(warning.category, noise)]
+
+
+@contextlib.contextmanager
+def stuck_thread(seconds: float = 15) -> Iterator[Any]:
+    """A hook that gives the coordinator a thread that ignores it. The block must end while that is still running."""
+    released = threading.Event()
+    thread = threading.Thread(target=released.wait, args=[seconds], daemon=True)
+
+    class Starter(tf.train.SessionRunHook):
+        def after_create_session(self, session: Any, coord: Any) -> None:
+            coord.register_thread(thread)
+            thread.start()
+
+    try:
+        yield Starter()
+        assert thread.is_alive(), "The loop waited for the thread."
+    finally:
+        released.set()
 
 
 class EveryStep(tf.train.SessionRunHook):

@@ -478,3 +478,15 @@ def test_combined_loss_at_zero(api, evaluate, option):
     """With either option at 0, combine_adversarial_loss is the main loss, even if the adversarial one is NaN."""
     a = variable("a", 2.0)
     assert evaluate(api.losses.wargs.combine_adversarial_loss(3 * a, np.nan * a, **{option: 0.0})) == 6
+
+
+@requirement("GANLOSS-024", CORE)
+def test_stargan_penalty_of_ones_own(api):
+    """stargan_gradient_penalty_wrapper serves a penalty that takes its options as **kwargs."""
+
+    def penalty(real_data, generated_data, generator_inputs, discriminator_fn, discriminator_scope, **kwargs):
+        return real_data, generated_data, kwargs
+
+    model = Gan(api, "stargan").model
+    real, generated, options = api.losses.stargan_gradient_penalty_wrapper(penalty)(model, target=2)
+    assert real is model.input_data and generated is model.generated_data and options == {"target": 2}

@@ -315,3 +315,18 @@ def test_default_summary_interval(api, logdir):
     tf.summary.scalar("iteration", ops.global_step_inc_op)
     api.gan_train(ops, logdir, hooks=[stop_at(103)])
     assert sorted(summaries_in(logdir)["iteration"].values()) in ([1, 100], [1, 101])
+
+
+@requirement("GANTRAIN-020", SAFETY)
+def test_summaries_of_separate_inputs(api, logdir):
+    """Where each network has an input of its own, summaries use up neither."""
+    ops = []
+    for name in ("generator", "discriminator"):
+        batch = tf.data.make_one_shot_iterator(tf.data.Dataset.range(1, 99)).get_next()
+        tf.summary.scalar(f"{name}_batch", batch)
+        ops.append(tf.assign_add(variable(name, 0, dtype=np.int64), batch))
+    increment = tf.assign_add(tf.train.get_or_create_global_step(), 1)
+    state = run(api, api.GANTrainOps(*ops, increment), 3, logdir=logdir, save_summaries_steps=1)
+    assert state["generator"] == state["discriminator"] == 1 + 2 + 3
+    logged = summaries_in(logdir)
+    assert logged["generator_batch"] == logged["discriminator_batch"] == {1: 1, 2: 2, 3: 3}

@@ -1,7 +1,6 @@
 """`train`: when it stops, what it returns, and how it starts."""
 
 import os
-import threading
 
 import numpy as np
 import pytest
@@ -9,7 +8,17 @@ import tensorflow.compat.v1 as tf
 
 from trainspec.comparison import assert_close
 from trainspec.requirement import CORE, SAFETY, requirement
-from trainspec.suite.api.helpers import NO_FILES, EveryStep, FinalState, sgd, stop_at, stored_in, summaries_in, variable
+from trainspec.suite.api.helpers import (
+    NO_FILES,
+    EveryStep,
+    FinalState,
+    sgd,
+    stop_at,
+    stored_in,
+    stuck_thread,
+    summaries_in,
+    variable,
+)
 from trainspec_fixtures import graph_models, problems
 
 
@@ -248,16 +257,14 @@ def test_step_limit_is_exact(api):
 @requirement("LOOP-019", SAFETY)
 def test_stuck_thread_does_not_hold_the_run(api):
     """An input thread that ignores the coordinator neither fails a finished run nor holds it up for long."""
-    released = threading.Event()
-    thread = threading.Thread(target=released.wait, args=[15], daemon=True)
+    with stuck_thread() as hook:
+        assert api.train(counting_op(), hooks=[hook, stop_at(1)], **NO_FILES) == 10
 
-    class Starter(tf.train.SessionRunHook):
-        def after_create_session(self, session, coord):
-            coord.register_thread(thread)
-            thread.start()
 
-    try:
-        assert api.train(counting_op(), hooks=[Starter(), stop_at(1)], **NO_FILES) == 10
-        assert thread.is_alive(), "The loop waited for the thread."
-    finally:
-        released.set()
+@requirement("LOOP-020", SAFETY)
+@pytest.mark.parametrize("hook", [tf.train.StopAtStepHook, "stop"], ids=["hook_class", "not_a_hook"])
+def test_bad_hook_is_named(api, hook):
+    """A hook that is none is a `TypeError` or a `ValueError` that shows it."""
+    train = api.train
+    with pytest.raises((TypeError, ValueError), match=getattr(hook, "__name__", hook)):
+        train(counting_op(), hooks=[hook, stop_at(1)], **NO_FILES)

@@ -18,7 +18,16 @@ from trainspec.suite.api.gan_support import (
     hooks_fn,
     need_parameter,
 )
-from trainspec.suite.api.helpers import NO_FILES, FinalState, initialized_session, sgd, state_of, stop_at, variable
+from trainspec.suite.api.helpers import (
+    NO_FILES,
+    FinalState,
+    initialized_session,
+    sgd,
+    state_of,
+    stop_at,
+    stuck_thread,
+    variable,
+)
 from trainspec.suite.api.sync_support import (
     RATE,
     SlowDescent,
@@ -249,3 +258,13 @@ def test_missing_worker_is_an_error(api, case):
     with pytest.raises(tf.errors.DeadlineExceededError):
         train(ops, **NO_FILES, hooks=[*hooks, clock, stop_at(2)], max_wait_secs=0.5, config=bounded_config())
     assert time.monotonic() - clock.started < HANG_SECS * 0.75, "max_wait_secs did not bound the wait."
+
+
+@requirement("SYNC-012", SAFETY)
+def test_stuck_thread_does_not_hold_a_sync_run(api):
+    """An input thread that ignores the coordinator neither fails a finished synchronous run nor holds it up."""
+    train, optimizer = api.train, synchronous(sgd())
+    train_op = regression_op(api, optimizer)
+    with stuck_thread() as hook:
+        ending = run(train, train_op, 1, [optimizer.make_session_run_hook(True, num_tokens=0), hook])
+    assert ending.values["global_step"] == 1

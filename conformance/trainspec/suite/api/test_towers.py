@@ -501,3 +501,24 @@ def test_bad_trainer_arguments(api, name, value):
     tower = api.Tower(lambda batch, _: tf.reduce_mean(batch["y"]) * weight("offset"), examples(4))
     with pytest.raises((ValueError, TypeError), match=name):
         api.ModelTrainer([tower], **{"train_data": examples(4), name: value})
+
+
+@requirement("TOWER-024", CORE)
+def test_evaluation_keeps_the_order(api):
+    """The validation and test sets are read in the order in which they were given."""
+    run = TowerRun(api, [regression], examples(4), examples(6), examples(9))
+    assert run.evaluated == [*range(6), *range(9)]
+
+
+@requirement("TOWER-025", CORE)
+def test_names_under_an_outer_scope(api):
+    """Under an outer variable scope, a tower adds its name to the names of its ops, and nothing to its variables'."""
+    made = []
+
+    def model(batch, is_training):
+        made.append((weight("offset").op.name, tf.no_op(name="marker").name))
+        return regression(batch, is_training)
+
+    with tf.variable_scope("outer"):
+        api.Tower(model, examples(2), name="first")
+    assert made[0] == ("outer/offset", "outer/first/marker")
