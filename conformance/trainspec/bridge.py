@@ -118,10 +118,12 @@ class GraphBridge:
         api, step, decay = self._api, tf.train.get_global_step(), self._decay_fn(scenario)
         optimizer_at = functools.partial(make_optimizer, scenario.optimizer)
         if scenario.optimize_loss or scenario.clip_global_norm:
+            # optimize_loss turns a Python number into float32, which TensorFlow 1.14's sparse SGD does not cast back.
+            in_float64 = scenario.dtype == "float64"
             return api.optimize_loss(
                 loss,
                 step,
-                scenario.optimizer.rate,
+                tf.constant(scenario.optimizer.rate, tf.float64) if in_float64 else scenario.optimizer.rate,
                 optimizer_at,
                 gradient_multipliers={f"{name}:0": factor for name, factor in scenario.multipliers.items()} or None,
                 clip_gradients=api.clip_gradient_norms_fn(scenario.clip_norm)
