@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -125,6 +126,24 @@ def test_the_command_ends_on_a_verdict(options, status, last_line, capsys):
 def test_bad_usage_is_status_2(arguments, complaint, capsys):
     assert main(["audit", *arguments]) == 2
     assert complaint in capsys.readouterr().err
+
+
+def test_a_model_sees_only_its_own_options(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["trainspec", "audit", "--steps", "2"])
+    (tmp_path / "parsing.py").write_text(
+        "import argparse, tensorflow.compat.v1 as tf\n"
+        "parser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--rate', type=float, default=0.5)\n"
+        "parser.parse_args()\n"
+        "def build():\n"
+        "    optimizer = tf.train.GradientDescentOptimizer(parser.parse_args().rate)\n"
+        "    return optimizer.minimize(3 * tf.get_variable('w', []))\n"
+    )
+    arguments = ["audit", f"{tmp_path / 'parsing.py'}:build", "--steps", "2"]
+    assert main(arguments) == 0
+    assert main([*arguments, "--", "--rate", "0"]) == 1
+    assert not trainspec.audit(sys.modules["_trainspec_user_parsing"].build).findings
+    assert sys.argv == ["trainspec", "audit", "--steps", "2"]
 
 
 def in_another_graph():

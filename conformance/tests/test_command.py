@@ -1,6 +1,7 @@
 """`trainspec run`, on adapters that are wrong on purpose and on bad input."""
 
 import shlex
+import sys
 from xml.etree import ElementTree
 
 import pytest
@@ -8,7 +9,7 @@ from command_line import ROOT, adapter, python, trainspec
 
 from trainspec.cli import main
 from trainspec.errors import UsageError
-from trainspec.loading import load_target
+from trainspec.loading import load_object, load_target
 from trainspec.results import Results
 
 
@@ -74,6 +75,24 @@ def test_a_run_that_checks_nothing_fails(tmp_path):
     assert done.returncode == 1 and "Nothing was checked" in done.stdout
 
 
+def test_a_misspelt_case_fails_the_run(tmp_path):
+    cases = ["--case", "STEP-001[sgd-mlp]", "--case", "STEP-001[adm-mlp]"]
+    done = trainspec("run", "--target", adapter("Correct"), "--", "-n0", *cases, cwd=tmp_path)
+    assert done.returncode == 1 and "matches no case. Did you mean 'STEP-001[adam-mlp]'?" in done.stdout
+
+
+def test_pytest_options_before_the_dashes_get_a_hint(capsys):
+    with pytest.raises(SystemExit):
+        main(["run", "-n", "1"])
+    assert "Options for pytest go after --" in capsys.readouterr().err
+
+
+def test_a_built_in_target_says_what_it_needs(monkeypatch):
+    monkeypatch.setitem(sys.modules, "trainspec.targets.torch", None)
+    with pytest.raises(UsageError, match="This target needs PyTorch"):
+        load_object("torch")
+
+
 def test_a_run_that_is_cut_short_says_so(tmp_path):
     options = ["--", "-n0", "-x", "--case", "SCHEDULE-001"]
     done = trainspec("run", "--target", adapter("LateSchedule"), *options, cwd=tmp_path)
@@ -95,6 +114,9 @@ def test_level_core_leaves_safety_out(tmp_path):
         (["--deviations", "absent.toml"], "Cannot read the deviations file absent.toml"),
         (["--deviations", "broken.toml"], "broken.toml is malformed"),
         (["--json", "."], "it is a folder"),
+        (["--json", "broken.toml"], "Will not overwrite broken.toml"),
+        (["--html", "broken.toml"], "Will not overwrite broken.toml"),
+        (["--json", "both", "--html", "./both"], "both name"),
         (["--html", "broken.toml/report.html"], "broken.toml is not a folder"),
     ],
 )
@@ -109,6 +131,9 @@ def test_bad_options_get_one_line(tmp_path, monkeypatch, capsys, arguments, mess
 @pytest.mark.parametrize(
     ("source", "message"),
     [
+        ("import numpy; numpy.linalg.inv([1])", r"mine.py, line 1; raised in numpy.linalg.*, line \d+\)"),
+        ("from . import sibling", "as in package.module:name"),
+        ("class Mine:\n  feature = {'resume'}\n  def run(self, a, b, c): pass", "has `feature` but no `features`"),
         ("import absent_module", r"fails on import: ModuleNotFoundError.*mine.py, line 1"),
         ("def broken(:", "fails on import: SyntaxError"),
         ("raise SystemExit(0)", "fails on import: SystemExit"),

@@ -55,7 +55,7 @@ class TestReading:
             ('"adam-*"', "adam", "line 5"),
             ("STEP-002", "STEP-999", "no requirement 'STEP-999'"),
             ('"errored"', '"error"', "Did you mean 'errored'"),
-            ("'KeyError'", "'('", "in entry 1, missing"),
+            ("'KeyError'", "'('", "in entry 1, `match` is no regular"),
             ("'KeyError'", "3", "regular expression"),
             ('">=3"', '"3"', "`versions` must look like"),
             ('{ python = ">=3" }', '">=3"', "`versions` must look like"),

@@ -197,7 +197,7 @@ def test_a_sampled_entry_is_reported_by_its_place_in_the_variable(recorded):
         (["--max-mb", "0.01"], "over the limit of 0.01 MB"),
         (["--max-mb", "nan"], "must be positive"),
         (["--steps", "0"], "at least 1 step"),
-        (["-o", "missing/run.npz"], "folder does not exist"),
+        (["-o", MODELS + "/run.npz"], "is not a folder"),
         (["-o", "."], "is a folder"),
     ],
 )
@@ -209,7 +209,7 @@ def test_a_refused_recording_leaves_no_file(options, complaint, tmp_path, monkey
 
 
 def test_the_commands_record_compare_and_plot(tmp_path, capsys):
-    run, page = str(tmp_path / "run"), tmp_path / "page.html"
+    run, page = str(tmp_path / "new" / "run"), tmp_path / "newer" / "page.html"
     assert main(["record", f"{MODELS}:step_stands_still", "-o", run, "--steps", "3"]) == 0
     assert main(["compare", f"{MODELS}:step_stands_still", run, "--html", str(page)]) == 0
     assert "Equal to the recording" in capsys.readouterr().out and "<svg" in page.read_text("utf-8")
@@ -217,6 +217,24 @@ def test_the_commands_record_compare_and_plot(tmp_path, capsys):
     verdict = "First difference at step 1, in global_step: expected 0, got 2."
     assert capsys.readouterr().out.splitlines()[-1] == verdict
     assert verdict in page.read_text("utf-8") and "<svg" in page.read_text("utf-8")
+
+
+def test_outputs_replace_only_their_own_kind(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    model = f"{MODELS}:step_stands_still"
+    np.savez("data.npz", x=X)
+    Path("model.py").write_text("import trainlib")
+    for _ in range(2):
+        assert main(["record", model, "-o", "run.npz", "--steps", "1"]) == 0
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for arguments in (
+        ["record", "-o", "data.npz"],
+        ["record", "-o", "model.py"],
+        ["compare", "run.npz", "--html=run.npz"],
+    ):
+        assert main([arguments[0], model, *arguments[1:]]) == 2
+        assert "Will not overwrite" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def rewritten(change):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
@@ -10,6 +11,7 @@ import sys
 from typing import Sequence
 
 from trainspec.errors import UsageError
+from trainspec.loading import command_line
 
 # Each names a module of trainspec.commands with add_arguments(parser) and main(arguments).
 _COMMANDS = [
@@ -39,12 +41,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in modules.items():
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(subparsers.add_parser(name, help=summary, description=module.__doc__))
-    arguments = parser.parse_args(words[:split])
-    arguments.pytest_args = words[split + 1 :]
-    if arguments.pytest_args and arguments.command != "run":
-        parser.error("only `run` takes arguments after --")
+    arguments, unknown = parser.parse_known_args(words[:split])
+    arguments.passed_on = words[split + 1 :]
+    receiver = "pytest" if arguments.command == "run" else "the model" if "model" in arguments else ""
+    if unknown:
+        hint = f". Options for {receiver} go after --" if receiver else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+    if arguments.passed_on and not receiver:
+        parser.error(f"`{arguments.command}` takes no arguments after --")
     try:
-        return int(modules[arguments.command].main(arguments))
+        with command_line(arguments.passed_on) if "model" in arguments else contextlib.nullcontext():
+            return int(modules[arguments.command].main(arguments))
     except UsageError as error:
         print(f"trainspec: {error}", file=sys.stderr)
         return 2

@@ -32,7 +32,7 @@ class Controller:
 
     def _collected(self) -> dict[str, Any]:
         self._collection = self._collection or exchange.read(self._folder, exchange.COLLECTION) or {}
-        return self._collection or {"cases": {}, "versions": {}, "unsupported": []}
+        return self._collection or {"cases": {}, "versions": {}, "misspelt": [], "unsupported": []}
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -143,12 +143,13 @@ class Controller:
         results.cases = sorted([*self._cases.values(), *absent], key=lambda case: (case.requirement, case.case))
         for entry in (catalogue()[case.requirement] for case in results.cases):
             results.requirements[entry.id] = {"level": entry.level, "statement": entry.statement}
-        results.problems = list(self._stale_deviations())
+        results.problems = [*self._collected()["misspelt"], *self._stale_deviations()]
         unfinished = session.testscollected - len(self._cases) - len(self._other_tests)
         if unfinished > 0:
             results.problems.append(f"The run was cut short: {unfinished} of its tests did not finish.")
         elif not results.checked_anything:
-            results.problems.append("Nothing was checked: no selected case is one that the target supports.")
+            why = "the target supports no selected case" if results.cases else "the options leave no case selected"
+            results.problems.append(f"Nothing was checked: {why}.")
         elif results.ok and session.exitstatus != 0:
             results.problems.append("A file could not be collected, or a test outside the suite failed.")
         if not results.ok and session.exitstatus in (0, pytest.ExitCode.NO_TESTS_COLLECTED):

@@ -84,7 +84,7 @@ def _parse(document: dict[str, Any]) -> list[Deviation]:
     for number, entry in enumerate(entries, 1):
         try:
             deviations += _expand(entry)
-        except (ValueError, re.error) as error:
+        except ValueError as error:
             raise ValueError(f"in entry {number}, {error}") from error
     return deviations
 
@@ -98,7 +98,10 @@ def _expand(entry: dict[str, Any]) -> list[Deviation]:
         raise ValueError(f"`kind` is {kind!r}. {suggestion(str(kind), KINDS)}")
     if not isinstance(match, str):
         raise ValueError("`match` must be a regular expression, in quotes.")
-    re.compile(match)
+    try:
+        re.compile(match)
+    except re.error as error:
+        raise ValueError(f"`match` is no regular expression: {error}.") from error
     versions = entry.get("versions", {})
     try:
         for wanted in versions.values():

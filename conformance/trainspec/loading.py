@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -11,12 +12,21 @@ import sys
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Iterator, Sequence
 
 from trainspec.errors import UsageError, suggestion
 
 DEFAULT_TARGET = "trainlib"
-BUILT_IN = (DEFAULT_TARGET, "tf_slim", "tf_gan", "tf_contrib", "niftynet", "keras", "torch")
+# Each with what it needs.
+BUILT_IN = {
+    DEFAULT_TARGET: "TensorFlow 1.15 or later",
+    "tf_slim": "tf-slim",
+    "tf_gan": "tensorflow-gan, on TensorFlow 2.15 or older",
+    "tf_contrib": "TensorFlow 1.14, on Python 3.7",
+    "niftynet": "niftynet, on TensorFlow 1",
+    "keras": "Keras 3 and TensorFlow",
+    "torch": "PyTorch",
+}
 
 
 def split_attribute(spec: str) -> tuple[str, str]:
@@ -32,12 +42,12 @@ def _is_file(source: str) -> bool:
 def check_exists(spec: str) -> None:
     """Raise `UsageError` if there is no such file or module. This imports nothing."""
     source, _ = split_attribute(spec)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     if _is_file(source):
         if not Path(source).is_file():
             raise UsageError(f"There is no file {source}.")
         return
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     top = source.partition(".")[0]
     if source not in BUILT_IN and not (top.isidentifier() and (top in sys.modules or importlib.util.find_spec(top))):
         raise UsageError(
@@ -46,12 +56,29 @@ def check_exists(spec: str) -> None:
         )
 
 
+@contextlib.contextmanager
+def command_line(arguments: Sequence[str] = ()) -> Iterator[None]:
+    """What the user's code finds in `sys.argv`. `tf.flags` and argparse would otherwise parse trainspec's options."""
+    ours, sys.argv = sys.argv, [*sys.argv[:1], *arguments]
+    try:
+        yield
+    finally:
+        sys.argv = ours
+
+
+def _is_ours(filename: str) -> bool:
+    return Path(__file__).parent in Path(filename).parents
+
+
 def describe_error(error: BaseException) -> str:
-    """One line: the error, and the last line of the user's code that it passed through."""
+    """One line: the error, the last line of the user's code that it passed through, and where it was raised."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
     own = [frame for frame in frames if "site-packages" not in frame.filename and "importlib" not in frame.filename]
-    own = [frame for frame in own if Path(__file__).parent not in Path(frame.filename).parents]
-    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    own = [frame for frame in own if not _is_ours(frame.filename)]
+    places = [f"{frame.filename}, line {frame.lineno}" for frame in own[-1:]]
+    if frames and "site-packages" in frames[-1].filename and not _is_ours(frames[-1].filename):
+        places.append(f"raised in {frames[-1].filename.rpartition('site-packages')[2][1:]}, line {frames[-1].lineno}")
+    where = f" ({'; '.join(places)})" if places else ""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}{where}"
 
 
@@ -66,6 +93,14 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
+def _import_hint(source: str, error: BaseException) -> str:
+    if source in BUILT_IN and isinstance(error, (ImportError, AttributeError)):
+        return f". This target needs {BUILT_IN[source]}."
+    if _is_file(source) and "relative import" in str(error):
+        return ". Name a file in a package as a module, as in package.module:name, from the folder above the package."
+    return ""
+
+
 def load_object(spec: str) -> Any:
     """The module that a name or a path gives, or its attribute."""
     check_exists(spec)
@@ -76,7 +111,7 @@ def load_object(spec: str) -> Any:
         else:
             found = importlib.import_module(f"trainspec.targets.{source}" if source in BUILT_IN else source)
     except (Exception, SystemExit) as error:
-        raise UsageError(f"{source} fails on import: {describe_error(error)}") from error
+        raise UsageError(f"{source} fails on import: {describe_error(error)}{_import_hint(source, error)}") from error
     for name in filter(None, attribute.split(".")):
         if not hasattr(found, name):
             public = [other for other in dir(found) if not other.startswith("_")][:200]
@@ -92,7 +127,8 @@ def load_target(spec: str) -> Any:
     """The `Target`. A module that defines exactly one adapter class stands for that class."""
     from trainspec.target import Target, has_api_names, is_adapter
 
-    found = load_object(spec)
+    with command_line():
+        found = load_object(spec)
     if inspect.ismodule(found) and not has_api_names(found) and not is_adapter(found):
         classes = [value for value in vars(found).values() if isinstance(value, type) and is_adapter(value)]
         own = [value for value in classes if value.__module__ == found.__name__]

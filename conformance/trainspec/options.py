@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
-import os
 from pathlib import Path
 from typing import Any, Callable
 
@@ -13,6 +12,7 @@ from trainspec.catalogue import catalogue
 from trainspec.deviations import Deviation, load_deviations
 from trainspec.errors import UsageError
 from trainspec.loading import BUILT_IN, DEFAULT_TARGET, check_exists
+from trainspec.outputs import PAGE, RESULTS, check_writable
 from trainspec.requirement import LEVELS
 
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -60,8 +60,14 @@ def check_options(options: argparse.Namespace) -> None:
     """Raise `UsageError` for whatever can be known to be wrong before the run."""
     check_exists(target_of(options))
     deviations_of(options)
-    for output in filter(None, [options.trainspec_json, options.trainspec_html]):
-        check_writable(Path(output))
+    for output, kind in [(options.trainspec_json, RESULTS), (options.trainspec_html, PAGE)]:
+        if output:
+            check_writable(Path(output), kind)
+    if (
+        options.trainspec_json
+        and Path(options.trainspec_json).resolve() == Path(options.trainspec_html or "").resolve()
+    ):
+        raise UsageError(f"--json and --html both name {options.trainspec_json}.")
     if device_of(options) == devices.GPU:
         devices.require_driver_gpu()
 
@@ -73,13 +79,3 @@ def check_selection(options: argparse.Namespace) -> None:
             raise UsageError(f"--case {pattern} matches no requirement. `trainspec list` shows them all.")
     if options.trainspec_time_limit is not None and not 0 < options.trainspec_time_limit < 1e6:
         raise UsageError(f"--time-limit must be between 0 and a million seconds, not {options.trainspec_time_limit:g}.")
-
-
-def check_writable(path: Path) -> None:
-    if path.is_dir():
-        raise UsageError(f"Cannot write {path}: it is a folder.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir():
-        raise UsageError(f"Cannot write {path}: {folder} is not a folder.")
-    if not os.access(path if path.exists() else folder, os.W_OK):
-        raise UsageError(f"Cannot write {path}: permission denied.")

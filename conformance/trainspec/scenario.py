@@ -29,6 +29,16 @@ OPTIMIZERS = ("sgd", "momentum", "adam", "adagrad", "rmsprop", "ftrl")
 class Optimizer(NamedTuple):
     """An optimizer by name, with its settings. The defaults are exact in float32.
 
+    For a gradient g at update t, in the default dialect, where state starts at 0 unless said otherwise:
+
+        sgd        w -= rate * g
+        momentum   v = momentum * v + g;  w -= rate * v
+        adam       m = beta1 * m + (1 - beta1) * g;  a = beta2 * a + (1 - beta2) * g²;
+                   w -= rate * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(a) + epsilon)
+        adagrad    a += g²;  w -= rate * g / sqrt(a)
+        rmsprop    a = rho * a + (1 - rho) * g², from a = 1;  w -= rate * g / sqrt(a + epsilon)
+        ftrl       z += g - (sqrt(a + g²) - sqrt(a)) * w / rate;  a += g²;  w = -rate * z / sqrt(a)
+
     Attributes:
         momentum: For "momentum" alone.
         beta1: For "adam", as is `beta2`.
@@ -48,7 +58,12 @@ class Optimizer(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The arguments of `create_learning_rate_decay_fn`. Step n's rate is that at n - 1 finished steps."""
+    """The arguments of `create_learning_rate_decay_fn`. Step n's rate is that at n - 1 finished steps.
+
+    With p = (clamp(finished steps, start, stop) - start) / decay_steps, rounded down for a staircase, the rate is
+    multiplied by decay_rate^p, by exp(-decay_rate * p) ("natural_exp_decay") or by 1 / (1 + decay_rate * p)
+    ("inverse_time_decay"), and then raised to `floor`.
+    """
 
     kind: str = "exponential_decay"
     decay_steps: int = 4

@@ -74,6 +74,7 @@ class Target:
         else:
             self.adapter = implementation() if isinstance(implementation, type) else implementation
             self._check_signature()
+            self._check_spelling()
         self.features = self._checked_features(getattr(self.adapter, "features", ()))
         self.dialect = self._checked_dialect(getattr(self.adapter, "dialect", {}))
 
@@ -90,6 +91,13 @@ class Target:
             raise UsageError(
                 f"{self.name} has run{signature}, but an adapter needs run(scenario, until_step, workdir)."
             ) from None
+
+    def _check_spelling(self) -> None:
+        """Without its features, an adapter would pass by being spared most cases."""
+        for name, misspelt in [("features", "feature"), ("dialect", "dialects")]:
+            for spelling in (misspelt, name.upper(), misspelt.upper()):
+                if hasattr(self.adapter, spelling) and not hasattr(self.adapter, name):
+                    raise UsageError(f"{self.name} has `{spelling}` but no `{name}`, which is what the suite reads.")
 
     def _checked_features(self, features: Any) -> set[str]:
         if not isinstance(features, (set, frozenset, list, tuple, dict)):

@@ -9,18 +9,18 @@ import os
 import platform
 import sys
 from pathlib import Path
-from typing import Any, Generator, Iterator
+from typing import Any, Collection, Generator, Iterator
 
 import pytest
 
 from trainspec import devices, exchange
 from trainspec.catalogue import SUITE, Requirement, catalogue
 from trainspec.deviations import PACKAGES
-from trainspec.errors import UsageError
+from trainspec.errors import UsageError, suggestion
 from trainspec.loading import load_target
 from trainspec.options import device_of, target_of
 from trainspec.outcomes import ERRORED, FAILED
-from trainspec.requirement import CORE
+from trainspec.requirement import CORE, case_name
 from trainspec.without_hypothesis import stand_in_if_missing
 
 
@@ -28,6 +28,14 @@ def case_of(item: Any) -> tuple[str, str] | None:
     """The requirement's id and the case's name, for a test that checks a requirement."""
     requirement = getattr(getattr(item, "function", None), "requirement_id", None)
     return (requirement, item.callspec.id if hasattr(item, "callspec") else "") if requirement else None
+
+
+def _matches(pattern: str, id: str, case: str | None = None) -> bool:
+    """Whether a --case selects the case or, without one, any of the requirement's."""
+    id_pattern, bracket, rest = pattern.partition("[")
+    return fnmatch.fnmatchcase(id, id_pattern) and (
+        case is None or not bracket or case == rest[:-1] or fnmatch.fnmatchcase(case, rest[:-1])
+    )
 
 
 def _encodable(value: Any) -> Any:
@@ -79,12 +87,13 @@ class Worker:
             return False
         if device_of(self._options) == devices.GPU and entry.tier != "behaviour":
             return False
+        return any(_matches(pattern, entry.id, case) for pattern in self._options.trainspec_cases or ["*"])
+
+    def _misspelt_cases(self, cases: Collection[tuple[str, str]]) -> Iterator[str]:
         for pattern in self._options.trainspec_cases:
-            id_pattern, bracket, rest = pattern.partition("[")
-            case_matches = case is None or not bracket or case == rest[:-1] or fnmatch.fnmatchcase(case, rest[:-1])
-            if fnmatch.fnmatchcase(entry.id, id_pattern) and case_matches:
-                return True
-        return not self._options.trainspec_cases
+            candidates = [(id, case) for id, case in cases if _matches(pattern, id)]
+            if candidates and not any(_matches(pattern, *candidate) for candidate in candidates):
+                yield f"--case {pattern} matches no case. {suggestion(pattern, [case_name(*c) for c in candidates])}"
 
     def _supported(self, entry: Requirement) -> bool:
         return entry.tier != "api" or self._target.is_api
@@ -111,6 +120,7 @@ class Worker:
         collection = {
             "cases": cases,
             "versions": {"python": platform.python_version(), **{name: v for name, v in loaded.items() if v}},
+            "misspelt": list(self._misspelt_cases(cases.values())),
             "unsupported": [e.id for e in catalogue().values() if self._selected(e) and not self._supported(e)],
         }
         exchange.post(self._folder, exchange.COLLECTION, collection)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trainspec.errors import UsageError
 from trainspec.models.naming import add_model_argument, load_function
+from trainspec.outputs import PAGE, check_writable
 
 
 def _rename(text: str) -> tuple[str, str]:
@@ -44,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.html:
+        check_writable(arguments.html, PAGE)
     build = load_function(arguments.model)
     from trainspec.models.compare import compare
     from trainspec.models.plots import comparison_page
@@ -53,6 +56,7 @@ def main(arguments: argparse.Namespace) -> int:
     print(result)
     if arguments.html:
         try:
+            arguments.html.parent.mkdir(parents=True, exist_ok=True)
             arguments.html.write_text(comparison_page(result), encoding="utf-8")
         except OSError as error:
             raise UsageError(f"Cannot write {arguments.html}: {error.strerror}.") from error

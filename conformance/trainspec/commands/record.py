@@ -33,5 +33,5 @@ def main(arguments: argparse.Namespace) -> int:
             "On another TensorFlow version, the runs may not be comparable."
         )
     contents = f"{counted(len(recording.trace), 'step')} of {counted(len(recording.initial), 'variable')}"
-    print(f"Recorded {contents} in {arguments.output} ({arguments.output.stat().st_size / 1e6:.2f} MB).")
+    print(f"Recorded {contents} in {arguments.output} ({arguments.output.stat().st_size / 1e6:.3g} MB).")
     return 0

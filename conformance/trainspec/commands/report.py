@@ -8,8 +8,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from trainspec.errors import UsageError
-from trainspec.options import check_writable
+from trainspec.outputs import PAGE, check_writable
 from trainspec.report.matrix import write_report
 from trainspec.report.summary import markdown_table
 from trainspec.results import Results
@@ -23,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     runs = [Results.read(path) for path in arguments.files]
     if arguments.html:
-        check_writable(arguments.html)
-        if arguments.html.resolve() in [path.resolve() for path in arguments.files]:
-            raise UsageError(f"The report would overwrite the results file {arguments.html}.")
+        check_writable(arguments.html, PAGE)
         write_report(runs, arguments.html)
     print(markdown_table(runs))
     return 0 if all(run.ok for run in runs) else 1

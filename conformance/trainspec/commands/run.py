@@ -37,5 +37,5 @@ def main(arguments: argparse.Namespace) -> int:
             "auto",
             *([f"--maxprocesses={_MOST_WORKERS_ON_A_GPU}"] if device_of(arguments) == GPU else []),
         ]
-    status = pytest.main([*pytest_arguments(), *defaults, *as_pytest_options(arguments), *arguments.pytest_args])
+    status = pytest.main([*pytest_arguments(), *defaults, *as_pytest_options(arguments), *arguments.passed_on])
     return 2 if status == pytest.ExitCode.USAGE_ERROR else int(status) if status in (0, 2) else 1

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Iterable
 
 from trainspec.errors import UsageError
+from trainspec.loading import command_line
 from trainspec.models import checks
 from trainspec.models.defaults import AUDIT_STEPS
 from trainspec.models.findings import Report, check_patterns, listed
@@ -32,7 +33,8 @@ def audit(build: Build, *, allow: Iterable[str] = (), steps: int = AUDIT_STEPS) 
         steps: How many steps to take. The resume starts halfway.
     """
     __tracebackhide__ = True
-    report = examine(build, allow=allow, steps=steps)
+    with command_line():
+        report = examine(build, allow=allow, steps=steps)
     if report.findings:
         raise AuditFailure(report)
     return report

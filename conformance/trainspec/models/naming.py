@@ -15,7 +15,7 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
         "model",
         metavar="FILE.py:FUNC",
         help="a function without arguments that builds the graph and returns a train op or GANTrainOps, "
-        "alone or as in `return train_op, feeds`",
+        "alone or as in `return train_op, feeds`. It finds what follows -- in sys.argv",
     )
 
 
@@ -24,7 +24,7 @@ def load_function(spec: str) -> Any:
     if not attribute:
         raise UsageError(f"Name the function that builds the model, as in {source.rstrip(':')}:build.")
     # TensorFlow's start-up messages would bury the few lines that matter.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     function = load_object(spec)
     if not callable(function):
         raise UsageError(f"{spec} is not a function, but a value of type {type(function).__name__}.")

@@ -16,6 +16,7 @@ from trainspec.models.recording import Initial, Packer, Recording, check_size, i
 from trainspec.models.running import Draws, Run
 from trainspec.models.sketch import sketch
 from trainspec.models.sources import constants, hidden_sources
+from trainspec.outputs import RECORDING, check_writable
 from trainspec.scenario import Step
 
 # Smaller constants are shapes, axes and hyperparameters.
@@ -54,8 +55,7 @@ def record(build: Build, path: Path, steps: int = RECORDED_STEPS, max_megabytes:
         raise UsageError(f"A recording needs at least 1 step, not {steps}.")
     if not max_megabytes > 0:
         raise UsageError(f"--max-mb must be positive, not {max_megabytes:g}.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise UsageError(f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}.")
+    check_writable(path, RECORDING)
     model = Model(build)
     with Run(model, rewrite=True) as run:
         recording = Recording(environment(), initial_values(run), [], [], hidden_sources(model), data_constants(model))

@@ -113,6 +113,7 @@ def save(recording: Recording, path: Path, max_bytes: float) -> None:
     check_size(packer.size, max_bytes, len(trace))
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
             np.savez(file, **packer.arrays)  # type: ignore[arg-type]
         partial.replace(path)
