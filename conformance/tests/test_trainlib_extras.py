@@ -1,4 +1,4 @@
-"""What trainlib offers beyond the contract that other implementations are held to."""
+"""What trainlib offers beyond what other implementations are held to."""
 
 import pytest
 import tensorflow.compat.v1 as tf

@@ -1,4 +1,4 @@
-"""The GAN losses, under the contract's names and options. r and g are outputs on real and on generated data."""
+"""The GAN losses, under TF-GAN's names and options. r and g are outputs on real and on generated data."""
 
 from __future__ import annotations
 
