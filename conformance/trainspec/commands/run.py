@@ -32,10 +32,9 @@ def main(arguments: argparse.Namespace) -> int:
     check_options(arguments)
     defaults = ["-q", "--tb=short"]
     if importlib.util.find_spec("xdist"):
-        defaults += [
-            "-n",
-            "auto",
-            *([f"--maxprocesses={_MOST_WORKERS_ON_A_GPU}"] if device_of(arguments) == GPU else []),
-        ]
+        # One case at a time, or a single worker would get all the slow ones, which stand side by side.
+        defaults += ["-n", "auto", "--maxschedchunk=1"]
+        if device_of(arguments) == GPU:
+            defaults.append(f"--maxprocesses={_MOST_WORKERS_ON_A_GPU}")
     status = pytest.main([*pytest_arguments(), *defaults, *as_pytest_options(arguments), *arguments.passed_on])
     return 2 if status == pytest.ExitCode.USAGE_ERROR else int(status) if status in (0, 2) else 1
