@@ -50,7 +50,7 @@ def scopes_match_by_prefix() -> None:
     """The scope Gen also claims the variables of Gen_critic."""
 
     @wrap(scopes, "variables_of")
-    def _(_variables_of: Any, scope: Any) -> Any:
+    def _(_variables_of: Any, scope: Any, _network_fn: Any) -> Any:
         return tf.trainable_variables(scope.name)
 
 
