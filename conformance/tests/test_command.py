@@ -182,6 +182,11 @@ def test_pytest_in_the_checkout_is_the_same_run(target, status, message):
     assert done.returncode == status and message in (done.stderr if status else done.stdout)
 
 
+def test_list_keeps_its_columns_apart(capsys):
+    assert main(["list"]) == 0
+    assert {line.split()[1] for line in capsys.readouterr().out.splitlines()} == {"core", "safety"}
+
+
 def test_help_and_list_need_no_framework_and_no_unicode(tmp_path):
     script = (
         "import contextlib, sys; from trainspec.cli import main; main(['list'])\n"

@@ -27,7 +27,8 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.markdown:
         print(markdown(arguments.level))
         return 0
+    width = max(map(len, catalogue())) + 2
     for entry in catalogue().values():
         if arguments.level in (None, entry.level):
-            print(f"{entry.id:<14}{entry.level:<8}{entry.statement}")
+            print(f"{entry.id:<{width}}{entry.level:<8}{entry.statement}")
     return 0
