@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Run tox environments: all of them, or those named. Results and the report go to build/.
+# What follows -- goes to `trainspec run`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -15,5 +16,9 @@ if ! python3 -c 'import tox_uv' 2>/dev/null; then
     PATH="$tools/bin:$PATH"
 fi
 
-environments=$(IFS=,; echo "$*")
-python3 -m tox run --skip-missing-interpreters false ${environments:+-e "$environments"}
+environments=
+while [ $# -gt 0 ] && [ "$1" != -- ]; do
+    environments+="${environments:+,}$1"
+    shift
+done
+python3 -m tox run --skip-missing-interpreters false ${environments:+-e "$environments"} "$@"
