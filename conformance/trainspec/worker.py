@@ -116,7 +116,8 @@ class Worker:
             items.clear()
             return
         cases = {item.nodeid: case for item, case in zip(items, map(case_of, items)) if case}
-        loaded = {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in PACKAGES}
+        # The last word, because NiftyNet gives a whole sentence.
+        loaded = {name: str(getattr(sys.modules.get(name), "__version__", "")).rpartition(" ")[2] for name in PACKAGES}
         collection = {
             "cases": cases,
             "versions": {"python": platform.python_version(), **{name: v for name, v in loaded.items() if v}},
