@@ -9,11 +9,7 @@ import pytest
 tf = pytest.importorskip("tensorflow.compat.v1")
 
 import trainlib  # noqa: E402
-
-
-class Terminal(io.StringIO):
-    def isatty(self):
-        return True
+from trainspec.suite.api.helpers import Terminal  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import logging
 import os
 import threading
@@ -110,6 +111,11 @@ def stuck_thread(seconds: float = 15) -> Iterator[Any]:
         assert thread.is_alive(), "The loop waited for the thread."
     finally:
         released.set()
+
+
+class Terminal(io.StringIO):
+    def isatty(self) -> bool:
+        return True
 
 
 class EveryStep(tf.train.SessionRunHook):

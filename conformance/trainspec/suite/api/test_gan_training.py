@@ -28,6 +28,7 @@ from trainspec.suite.api.helpers import (
     NO_FILES,
     EveryStep,
     FinalState,
+    Terminal,
     initialized_session,
     pause,
     sgd,
@@ -284,11 +285,6 @@ def test_training_ends_with_the_input(api):
     """gan_train returns the number of whole iterations when the input runs out."""
     ops = Gan(api, data=streamed(itertools.islice(numbered_batches(), 5))).train_ops()
     assert api.gan_train(ops, **NO_FILES, hooks=[stop_at(9)]) == 2
-
-
-class Terminal(io.StringIO):
-    def isatty(self):
-        return True
 
 
 @requirement("GANTRAIN-018", SAFETY)

@@ -1,6 +1,5 @@
 """The driver's handlers: early stopping, the best checkpoint, and progress."""
 
-import io
 import json
 import os
 import shutil
@@ -13,7 +12,7 @@ import pytest
 from trainspec.comparison import assert_close
 from trainspec.requirement import CORE, SAFETY, requirement
 from trainspec.suite.api.applications import PowerCut, Run, at, chased, cut_power, saved_steps
-from trainspec.suite.api.helpers import stored_in
+from trainspec.suite.api.helpers import Terminal, stored_in
 
 
 def scored(api, model_dir, scores, *handlers, **options):
@@ -28,11 +27,6 @@ def assert_best_is(step, logdir, folder="best"):
     assert saved_steps(best) == [step]
     assert len(list(Path(best).glob("*.index"))) == 1
     assert_close(stored_in(best)["weight"], chased(step)[0], "the best checkpoint's weight")
-
-
-class Terminal(io.StringIO):
-    def isatty(self):
-        return True
 
 
 @requirement("DRIVER-030", CORE)
