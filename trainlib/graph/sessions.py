@@ -15,6 +15,13 @@ PREEMPTED = (tf.errors.AbortedError, tf.errors.UnavailableError)
 RETRY_SECS = 0.25
 
 
+class _Coordinator(tf.train.Coordinator):
+    def request_stop(self, ex: Any = None) -> None:
+        # TensorFlow's raises once it is joined, so a thread that the session's end cancels would print a traceback.
+        if not self.joined:
+            super().request_stop(ex)
+
+
 @contextlib.contextmanager
 def open_session(
     scaffold: Any,
@@ -50,7 +57,7 @@ def open_session(
             master, saver=restorer, checkpoint_filename_with_path=restorer.checkpoint, config=config
         )
         restorer.resume_input(session)
-    coordinator = tf.train.Coordinator(clean_stop_exception_types=[])
+    coordinator = _Coordinator(clean_stop_exception_types=[])
     try:
         if tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS):  # Without any, TensorFlow logs two warnings.
             tf.train.start_queue_runners(sess=session, coord=coordinator)
@@ -62,7 +69,7 @@ def open_session(
         try:
             # This raises what a thread raised, which is the cause of whatever the caller saw.
             if closing_ops:
-                # Once it has been joined, a coordinator makes a cancelled thread print a traceback.
+                # A join would wait out its grace period for the chief's gradient collector.
                 coordinator.raise_requested_exception()
             else:
                 coordinator.join(stop_grace_period_secs=2, ignore_live_threads=True)

@@ -214,18 +214,25 @@ def test_train_with_default_tokens(api):
 
 
 @requirement("SYNC-010", SAFETY, sources.OURS, quick=None)
-@pytest.mark.parametrize("loop", ["train", "gan_train"])
+@pytest.mark.parametrize("loop", ["train", "gan_train", "train-wrapped"])
 def test_stopping_is_prompt(api, loop, monkeypatch, capsys):
     """A synchronous run returns within seconds of its last step, and no thread prints a traceback."""
-    train, crashes = getattr(api, loop), []
+    name, _, is_wrapped = loop.partition("-")
+    train, crashes, earlier_threads = getattr(api, name), [], set(threading.enumerate())
     monkeypatch.setattr(threading, "excepthook", crashes.append, raising=False)  # Python 3.7 prints instead.
-    if loop == "train":
+    if name == "train":
         optimizer = synchronous(sgd())
         ops, hooks = regression_op(api, optimizer), [optimizer.make_session_run_hook(True, num_tokens=0)]
     else:
         ops, hooks = Gan(api).train_ops(sync_gan_optimizers()), []
+    if is_wrapped:
+        # By the end of a step, the optimizer's thread is waiting for the next gradient.
+        ops = tf.py_func(lambda loss: time.sleep(0.2) or loss, [ops], ops.dtype)
     ended = run(train, ops, 1, hooks).time
     assert time.monotonic() - ended < HANG_SECS / 2, "The loop waited for the chief's thread, which never ends."
+    for thread in set(threading.enumerate()) - earlier_threads:
+        if thread.name.startswith("QueueRunnerThread"):
+            thread.join(1)
     assert not crashes and "Exception in thread" not in capsys.readouterr().err
 
 
