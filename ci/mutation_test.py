@@ -100,16 +100,15 @@ def cases_for(mutation: Mutation, by_line: dict[int, set[str]], seconds: dict[st
         if isinstance(node, ast.FunctionDef)
     ]
     function = min((span for span in spans if mutation.line in span), key=len, default=())
-    found = (
-        {case for line in lines for case in by_line.get(line, ()) if case}
-        for lines in ([mutation.line], function, by_line)
-    )
-    cases = next(filter(None, found), set())
+    # A case that starts a new process is credited with all that trainlib's import runs, which says nothing of it.
+    called = {line: cases for line, cases in by_line.items() if "" not in cases}
+    found = ({case for line in lines for case in called.get(line, ())} for lines in ([mutation.line], function, called))
+    cases = next(filter(None, found), {case for cases in by_line.values() for case in cases if case})
     # Coverage misses the cases that a decorator stops before the function's body, and those that a signal ends.
     is_decorator = type(mutation.operator).__name__ == "RemoveDecorator"
     unseen = "EAGER-" if is_decorator else "SIGNAL-" if mutation.path.stem == "signals" else ()
     first = sorted(case for case in seconds if case.startswith(unseen))
-    rarity = {case: sum(1 / len(others) for others in by_line.values() if case in others) for case in cases}
+    rarity = {case: sum(1 / len(others) for others in called.values() if case in others) for case in cases}
     return first + sorted(cases - {*first}, key=lambda case: (-rarity[case] / seconds[case], seconds[case], case))
 
 
