@@ -104,9 +104,17 @@ class Stage:
         task.expect("listened")
         return task
 
-    def helper_server(self, max_wait_secs: float = PATIENCE_SECS) -> Task:
+    def helper_server(self, max_wait_secs: float = PATIENCE_SECS, is_held: bool = False) -> Task:
+        """One that is held starts to wait for the workers only when it is released."""
         task = Task("The parameter server", _serve_by_helper, self._target, self._jobs, max_wait_secs)
         task.expect("listened")
+        if not is_held:
+            task.release()
+        return task
+
+    def idle_worker(self, max_wait_secs: float) -> Task:
+        task = Task("The worker", _idle, self._target, self._jobs, max_wait_secs)
+        task.expect("held")
         return task
 
     def worker(self, index: int, job: Job) -> Task:
@@ -150,7 +158,14 @@ def _serve_by_helper(target: bytes, jobs: dict[str, list[str]], max_wait_secs: f
     cluster = _helper(pickle.loads(target).api, jobs, "ps", 0, max_wait_secs)
     assert cluster.is_parameter_server and not cluster.is_chief
     to_parent().send(("listened", None))
+    to_parent().recv()
     cluster.serve()
+
+
+def _idle(target: bytes, jobs: dict[str, list[str]], max_wait_secs: float) -> None:
+    with _helper(pickle.loads(target).api, jobs, "worker", 0, max_wait_secs).working():
+        to_parent().send(("held", None))
+        to_parent().recv()
 
 
 class _Reporter(Ending):

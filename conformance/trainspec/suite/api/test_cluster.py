@@ -248,3 +248,18 @@ def test_bad_tf_config(api, target):
     """A TF_CONFIG that is empty, lacks a job or names a task outside the cluster is a ValueError."""
     assert api.Cluster
     assert isolated(accepted_descriptions, target) == []
+
+
+def a_worker_takes_long(stage):
+    server = stage.helper_server(max_wait_secs=4, is_held=True)
+    worker = stage.idle_worker(max_wait_secs=4)
+    server.release()
+    time.sleep(5)
+    return server.is_silent(), worker.is_silent()
+
+
+@requirement("CLUSTER-012", SAFETY, sources.OURS, time_limit=120, quick=None)
+def test_server_outlasts_a_long_run(api, target, tmp_path):
+    """A Cluster's parameter server stays up while a worker is in `working()`, for longer than max_wait_secs too."""
+    assert api.Cluster
+    assert play(target, tmp_path, a_worker_takes_long) == (True, True), "The parameter server or the worker has left."

@@ -326,3 +326,15 @@ def test_other_fetches_in_each_step(api, increment):
     hook = Asking(lambda n: tf.train.SessionRunArgs([power for bit, power in enumerate(powers) if n >> bit & 1]))
     api.train(increment, hooks=[hook, stop_at(300)], **NO_FILES)
     assert list(map(sum, hook.results)) == list(range(1, 301))
+
+
+@requirement("HOOK-019", CORE, sources.TF_CONTRIB)
+def test_op_that_waits_for_train_ops(api, increment):
+    """An op of a `RunTrainOpsHook` that depends on its train ops runs after them, and none of them runs twice."""
+    a, b, total = variable("a", 0), variable("b", 0), variable("total", 0)
+    ops = [api.create_train_op(2 * w, sgd(), global_step=None, variables_to_train=[w]) for w in (a, b)]
+    with tf.control_dependencies(ops):
+        afterwards = tf.assign_add(total, a.read_value() + b.read_value())
+    hook, final = api.RunTrainOpsHook([*ops, afterwards], 1), FinalState()
+    api.train(increment, hooks=[hook, stop_at(2), final], **NO_FILES)
+    assert_close(final.values, {"a": -4, "b": -4, "total": -12, "global_step": 2}, "the variables")

@@ -75,10 +75,8 @@ def test_one_writer(run):
     assert in_child(second_run, run, 6)[1] == [5, 6]
 
 
-@requirement("CHECKPOINT-042", SAFETY, sources.OURS, quick=None)
-@each_entry
-def test_other_writers_checkpoint_survives(run, tmp_path):
-    """A checkpoint that another program adds to the logdir during a run is not deleted, nor by a later start."""
+def intruder(run, tmp_path):
+    """After step 2, it adds a checkpoint of step 20 to the logdir and its state file."""
     other = run.but(logdir=str(tmp_path / "other"))
     other.to(20)
 
@@ -88,8 +86,15 @@ def test_other_writers_checkpoint_survives(run, tmp_path):
                 shutil.copy(part_of(other.logdir, 20, part), run.logdir)
             tf.train.update_checkpoint_state(run.logdir, prefix_of(run.logdir, 20))
 
+    return intrude
+
+
+@requirement("CHECKPOINT-042", SAFETY, sources.OURS, quick=None)
+@each_entry
+def test_other_writers_checkpoint_survives(run, tmp_path):
+    """A checkpoint that another program adds to the logdir during a run is not deleted, nor by a later start."""
     with caught_warnings():
-        run.but(save_often=True).to(6, intrude)
+        run.but(save_often=True).to(6, intruder(run, tmp_path))
         run.but(save_often=True).to(10)
     assert saved_steps(run.logdir) == [9, 10, 20]
 
@@ -186,3 +191,39 @@ def test_a_logdir_does_not_grow(run, api):
         run.but(save_often=True, options=lambda: {"handlers": [handler]}).to(last_step)
         counts.append(len(contents_of(run.logdir)))
     assert counts[0] == counts[1]
+
+
+@requirement("CHECKPOINT-054", SAFETY, sources.OURS, quick=None)
+def test_other_writer_is_named(run, tmp_path):
+    """A checkpoint that another program adds during a run draws a warning. Those of the run's own hooks draw none."""
+
+    def options():
+        return {"hooks": [tf.train.CheckpointSaverHook(run.logdir, save_steps=1, saver=tf.train.Saver())]}
+
+    with caught_warnings() as warnings:
+        run.but(save_often=True).to(4, intruder(run, tmp_path))
+        run.but(options=options).to(8)
+    named = [warning for warning in warnings if run.logdir in warning and "model.ckpt-" in warning]
+    assert len(named) == 1 and prefix_of(run.logdir, 20) in named[0], f"The warnings are {warnings}."
+
+
+@requirement("CHECKPOINT-055", SAFETY, sources.OURS)
+def test_a_saver_may_serve_two_logdirs(api, tmp_path):
+    """A saver that goes on to another logdir lists that one's checkpoints, and deletes none of the first's."""
+    count = tf.assign_add(tf.train.get_or_create_global_step(), 1)
+    scaffold = tf.train.Scaffold(saver=tf.train.Saver(max_to_keep=2))
+    for name, last_step in [("first", 2), ("second", 3)]:
+        api.train(count, str(tmp_path / name), scaffold=scaffold, hooks=[stop_at(last_step)])
+    assert (saved_steps(tmp_path / "first"), saved_steps(tmp_path / "second")) == ([0, 2], [0, 3])
+    assert scaffold.saver.last_checkpoints == [prefix_of(tmp_path / "second", step) for step in (0, 3)]
+
+
+@requirement("CHECKPOINT-056", SAFETY, sources.OURS)
+def test_a_start_mends_a_missing_meta_graph(run):
+    """If a kill has left the newest checkpoint without its meta graph, the next start writes one, even if finished."""
+    run = run.but(saver={"max_to_keep": 1})
+    run.to(2)
+    part_of(run.logdir, 2, "meta").unlink()
+    assert run.to(2) == []
+    with tf.Session() as session:
+        tf.train.import_meta_graph(str(part_of(run.logdir, 2, "meta"))).restore(session, prefix_of(run.logdir, 2))

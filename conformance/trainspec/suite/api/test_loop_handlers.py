@@ -164,3 +164,15 @@ def test_a_rounds_scores_are_weighted_means(api, train_op):
     options = {"validation": lambda _: next(batches), "validation_every_n": 1, "validation_max_iter": 2}
     api.train(train_op, "", hooks=[stop_at(1)], handlers=[watcher], **options)
     assert watcher.validations == {1: {"right": 0.875, "count": 4}}
+
+
+@requirement("HANDLER-014", SAFETY, sources.OURS)
+def test_a_large_state_comes_back(api, tmp_path):
+    """A handler's state of up to 8 MB comes back on a resume. A larger one draws a warning, and is left out."""
+    Tally, large = tally_class(api), ["x" * 7_900_000]
+    with pytest.warns(UserWarning, match="larger than 8 MB"):
+        run_to(api, tmp_path, 1, [Tally(large), Tally(["x" * 8_000_000])])
+    tallies = [Tally(0), Tally(0)]
+    with pytest.warns(UserWarning, match="starts afresh"):
+        run_to(api, tmp_path, 1, tallies)
+    assert [tally.state_to_save() == large for tally in tallies] == [True, False]

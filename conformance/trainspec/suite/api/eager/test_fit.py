@@ -164,6 +164,7 @@ def test_validation_gives_metrics_and_changes_no_variable(api, tmp_path):
 def test_a_keras_metric_covers_each_whole_round(api, gives_the_metric):
     """A Keras metric covers one whole round of validation, and its running result is refused."""
     auc, model = tf.keras.metrics.AUC(), network()
+    auc([True, False], [0.0, 1.0])  # What it has seen before must not count.
 
     def metrics_fn(batch):
         running = auc(batch[1] > 0, tf.sigmoid(model(batch[0])))
@@ -348,12 +349,13 @@ def test_another_dataset_starts_its_epoch_again(api, tmp_path):
 
 @requirement("FIT-021", SAFETY, sources.OURS, quick=None)
 def test_a_generator_that_runs_once_is_named_after_its_work_is_saved(api, tmp_path):
-    """A generator that is empty the second time is named, after the first epoch has been saved."""
+    """A generator draws one warning. If it is empty the second time it is named, after the first epoch is saved."""
     once = zip(X, Y)
     batches = tf.data.Dataset.from_generator(lambda: once, output_signature=rows().element_spec).batch(8)
-    with pytest.warns(UserWarning, match="cannot be saved"), pytest.raises(ValueError, match="must start again"):
-        api.fit(step_for(api, network()), batches, tmp_path, epochs=2)
+    with pytest.warns(UserWarning, match="cannot be saved") as caught, pytest.raises(ValueError, match="start again"):
+        api.fit(step_for(api, network()), batches, tmp_path, epochs=2, save_every=1)
     assert stored(tmp_path)["global_step"] == 3
+    assert sum("cannot be saved" in str(one.message) for one in caught) == 1, "It warns at each save."
 
 
 BAD_FITS = {
@@ -517,9 +519,9 @@ def test_warm_start_from_fit(api, tmp_path):
 def test_the_bar_knows_the_last_step(api, monkeypatch):
     """On a terminal, `fit` shows one bar with the loss, whose end is the first limit to be reached."""
     step, _ = descent(api, accumulate=2)
-    for limits, last in [({"epochs": 2}, 6), ({"epochs": 2, "steps": 4}, 4), ({"epochs": 1, "steps": 4}, 3)]:
+    for batches, epochs, steps, last in [(5, 2, None, 6), (5, 2, 4, 4), (5, 1, 4, 3), (1, 2, None, 2)]:
         monkeypatch.setattr(sys, "stderr", Terminal())
-        api.fit(step, ones(5), None, handlers=[api.ProgressHandler()] * (last == 3), **limits)
+        api.fit(step, ones(batches), None, steps, epochs, handlers=[api.ProgressHandler()] * (last == 3))
         shown = sys.stderr.getvalue()
         assert shown.count(f" 0/{last} ") == 1 and re.search(rf" {last}/{last} .*loss=-", shown)
 
