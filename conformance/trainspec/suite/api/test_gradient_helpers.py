@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainspec.oracle.clipping import adaptive_norms
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.requirement import CORE, SAFETY, requirement
@@ -176,17 +177,6 @@ ADAPTIVE = {
     "global_step": {"decay": 0.75, "std_factor": 0.5, "global_step": True},
     "epsilon": {"epsilon": 2.0},
 }
-
-
-def adaptive_norms(norms, std_factor=2.0, decay=0.95, static_max_norm=np.inf, global_step=False, epsilon=1e-8):
-    """Each step's norm after clipping, and its limit."""
-    mean = squares = 0.0
-    for step, norm in enumerate(norms):
-        keep = min(decay, step / (step + 1)) if global_step else decay
-        mean = keep * mean + (1 - keep) * np.log(norm + epsilon)
-        squares = keep * squares + (1 - keep) * np.log(norm + epsilon) ** 2
-        limit = np.exp(mean + std_factor * np.sqrt(max(squares - mean**2, epsilon)))
-        yield min(norm if norm < limit else np.exp(mean), static_max_norm), limit
 
 
 @requirement("GRADIENT-012", CORE, sources.TF_CONTRIB)

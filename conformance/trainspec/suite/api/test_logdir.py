@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -198,11 +199,14 @@ def test_other_writer_is_named(run, tmp_path):
     """A checkpoint that another program adds during a run draws a warning. Those of the run's own hooks draw none."""
 
     def options():
-        return {"hooks": [tf.train.CheckpointSaverHook(run.logdir, save_steps=1, saver=tf.train.Saver())]}
+        saver = tf.train.Saver(max_to_keep=None)  # With no limit, it keeps no list of what it has written.
+        hook = tf.train.CheckpointSaverHook(run.logdir, save_steps=2, saver=saver)
+        return {"hooks": [hook], "save_checkpoint_secs": 0.5}
 
     with caught_warnings() as warnings:
         run.but(save_often=True).to(4, intruder(run, tmp_path))
-        run.but(options=options).to(8)
+        # The loop's clock makes it save step 7, when the newest checkpoint is the hook's.
+        run.but(options=options).to(8, lambda step: step == 7 and time.sleep(0.5))
     named = [warning for warning in warnings if run.logdir in warning and "model.ckpt-" in warning]
     assert len(named) == 1 and prefix_of(run.logdir, 20) in named[0], f"The warnings are {warnings}."
 

@@ -48,6 +48,7 @@ def test_a_resume_counts_on_with_the_same_hook(api, monkeypatch, tmp_path):
     shown_by(monkeypatch, lambda: train(api, 3, tmp_path, hook))
     shown = shown_by(monkeypatch, lambda: train(api, 5, tmp_path, hook))
     assert " 3/5 " in shown[0] and " 5/5 " in shown[-1]
+    assert all(" 5/5 " in line for line in shown_by(monkeypatch, lambda: train(api, 5, tmp_path, hook)))
 
 
 @requirement("PROGRESS-004", SAFETY, sources.OURS)

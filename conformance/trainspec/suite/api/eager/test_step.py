@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from trainspec.oracle.clipping import adaptive_norms
 from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
 from trainspec.suite.api.eager.models import X, Y, descent, flat, network, ones, rows, sgd, step_for
@@ -329,3 +330,15 @@ def test_noise_follows_the_global_seed(api):
         return weight.numpy()
 
     assert draw(1) == draw(1) != draw(2)
+
+
+@requirement("TRAINSTEP-021", SAFETY, sources.OURS, quick=None)
+def test_adaptive_clipping_is_that_of_graph_mode(api):
+    """In a step, `adaptive_clipping_fn` follows the formula that it follows in a graph, from the first update on."""
+    norms, weight, moves = [1.0, 1.5, 3.0, 40.0, 0.5, 6.0], tf.Variable(0.0), []
+    step = api.create_train_step(lambda b: tf.reduce_sum(weight * b), sgd(1.0), [weight], api.adaptive_clipping_fn())
+    for norm in norms:
+        weight.assign(0.0)
+        step(tf.constant([norm]))
+        moves.append(-weight.numpy())
+    np.testing.assert_allclose(moves, [clipped for clipped, _ in adaptive_norms(norms)], rtol=1e-5)
