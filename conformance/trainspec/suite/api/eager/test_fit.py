@@ -352,7 +352,8 @@ def test_a_generator_that_runs_once_is_named_after_its_work_is_saved(api, tmp_pa
     """A generator draws one warning. If it is empty the second time it is named, after the first epoch is saved."""
     once = zip(X, Y)
     batches = tf.data.Dataset.from_generator(lambda: once, output_signature=rows().element_spec).batch(8)
-    with pytest.warns(UserWarning, match="cannot be saved") as caught, pytest.raises(ValueError, match="start again"):
+    refusal = pytest.raises(ValueError, match="must start again")
+    with pytest.warns(UserWarning, match="cannot be saved") as caught, refusal:
         api.fit(step_for(api, network()), batches, tmp_path, epochs=2, save_every=1)
     assert stored(tmp_path)["global_step"] == 3
     assert sum("cannot be saved" in str(one.message) for one in caught) == 1, "It warns at each save."
