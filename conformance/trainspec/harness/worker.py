@@ -78,6 +78,7 @@ class Worker:
         self._stacks = exchange.stack_dump(folder, self._name).open("w") if self._name else open(os.dup(2), "w")  # noqa: SIM115
         config.add_cleanup(self._stacks.close)
         self._target: Any = None
+        self._wanted_paths: set[Path] = set()
         # What the target starts stays below this process while it lives, and then falls to the supervisor, to be ended.
         adopt_orphans()
 
@@ -105,9 +106,12 @@ class Worker:
                 if device_of(self._options) == devices.GPU:
                     devices.require_framework_gpu()
             self._target = target
+            files = {entry.path for entry in catalogue().values() if self._selected(entry) and self._supported(entry)}
+            self._wanted_paths = files.union(*(file.parents for file in files))
         except UsageError as error:
             exchange.post(self._folder, exchange.LOAD_ERROR, str(error))
         marker.unlink()
+        gc.freeze()  # Or each full collection would walk all that the framework has imported.
 
     @pytest.hookimpl(trylast=True)
     def pytest_generate_tests(self, metafunc: Any) -> None:
@@ -141,8 +145,7 @@ class Worker:
         if SUITE not in path.parents:
             # A run that names a target or a case is about the suite alone, not about the tests of the harness.
             return True if self._options.trainspec_target or self._options.trainspec_cases else None
-        wanted = [entry.path for entry in catalogue().values() if self._selected(entry) and self._supported(entry)]
-        return None if any(path == file or path in file.parents for file in wanted) else True
+        return None if path in self._wanted_paths else True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, config: Any, items: list[Any]) -> None:
@@ -166,7 +169,7 @@ class Worker:
         dropped = cases.keys() - kept
         config.hook.pytest_deselected(items=[item for item in items if item.nodeid in dropped])
         items[:] = [item for item in items if item.nodeid not in dropped]
-        gc.freeze()  # Or each full collection would walk all that the framework has imported.
+        gc.freeze()
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: Any) -> Iterator[None]:
