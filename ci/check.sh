@@ -16,11 +16,11 @@ before=$(git status --porcelain)
 # The README's test command, in two halves so that lint fails early.
 pip install --quiet -e ".[dev]"
 ci/lint.sh
-pytest -n auto --quick -q --json "$scratch/results.json"
+pytest -n auto --quick --with-slow -q --json "$scratch/results.json"
 python ci/check_supported.py "$scratch/results.json"
 trainspec mutants --quick --skip-classic
 # The original settles the core level, and runs on the oldest Python.
-ci/test.sh tf_contrib -- --level core --quick
+ci/test.sh tf_contrib -- --level core --quick -- --with-slow
 ci/test.sh torch lightning
 
 if [ "$(git status --porcelain)" != "$before" ]; then

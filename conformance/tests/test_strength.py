@@ -51,6 +51,12 @@ def test_a_quick_run_takes_one_case_each_and_says_so(tmp_path):
     assert "PASS (quick)" in trainspec("report", "r.json", "--html", "r.html", cwd=tmp_path).stdout
 
 
+def test_a_quick_run_can_take_the_slow_requirements_too(tmp_path):
+    cases = "--case", "SCHEDULE-001", "--case", "CONVERGE-005"
+    done = trainspec("run", "--quick", "--target", adapter("Correct"), "--", "-n0", "--with-slow", *cases, cwd=tmp_path)
+    assert done.stdout.endswith("| quick run | core: 1 passed, 1 unsupported | requirements checked: 1 of 2\n")
+
+
 def test_tensorflow_starts_in_silence(tmp_path, monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
     done = trainspec("run", "--", "--case", "LOOP-001", cwd=tmp_path, TF_ENABLE_ONEDNN_OPTS="1")

@@ -46,6 +46,11 @@ _SELECTION_OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "ID[CASE]",
         "help": "run only this requirement, or one of its cases; * matches anything; may be repeated",
     },
+    "with-slow": {
+        "dest": "trainspec_with_slow",
+        "action": "store_true",
+        "help": "in a quick run, take one case of each slow requirement too",
+    },
     "time-limit": {
         "dest": "trainspec_time_limit",
         "type": float,

@@ -43,10 +43,10 @@ def _matches(pattern: str, id: str, case: str | None = None) -> bool:
     )
 
 
-def _quick_nodes(items: list[Any]) -> set[str]:
+def _quick_nodes(items: list[Any], with_slow: bool) -> set[str]:
     first: dict[tuple[str, str], str] = {}
     for item, (id, case) in ((item, case) for item, case in zip(items, map(case_of, items)) if case):
-        for pattern in (item.function.quick or "").split():
+        for pattern in (item.function.quick or ("*" if with_slow else "")).split():
             if "@" not in case and fnmatch.fnmatchcase(case, pattern):
                 first.setdefault((id, pattern), item.nodeid)
     return set(first.values())
@@ -154,7 +154,9 @@ class Worker:
             return
         cases = {item.nodeid: case for item, case in zip(items, map(case_of, items)) if case}
         selected = {node for node, (id, case) in cases.items() if self._selected(catalogue()[id], case)}
-        kept = selected & _quick_nodes(items) if self._options.trainspec_quick else selected
+        kept = selected
+        if self._options.trainspec_quick:
+            kept = selected & _quick_nodes(items, self._options.trainspec_with_slow)
         asked_for = sorted({name for deviation in deviations_of(self._options) for name in deviation.versions})
         dialect = complete(self._target.dialect)
         collection = {

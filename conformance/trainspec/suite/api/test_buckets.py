@@ -36,7 +36,7 @@ def numbers_in(api, batch_size=2, keep=None, **options):
     return sorted(list(one["number"]) for one in drained(batch))
 
 
-@requirement("BUCKET-001", CORE, sources.TF_CONTRIB)
+@requirement("BUCKET-001", CORE, sources.TF_CONTRIB, quick=None)
 @table(
     "options expected",
     [
@@ -64,14 +64,14 @@ def test_padding(api):
         assert np.array_equal(sequences, (numbers[:, None] + 1) * (np.arange(max(lengths)) < lengths[:, None]))
 
 
-@requirement("BUCKET-003", CORE, sources.TF_CONTRIB)
+@requirement("BUCKET-003", CORE, sources.TF_CONTRIB, quick=None)
 def test_threads_lose_nothing(api):
     """With several threads and small queues, each example still comes once."""
     batches = numbers_in(api, num_threads=3, capacity=1, bucket_capacities=[2, 3, 4], allow_smaller_final_batch=True)
     assert sorted(number for batch in batches for number in batch) == list(range(len(LENGTHS)))
 
 
-@requirement("BUCKET-004", CORE, sources.TF_CONTRIB)
+@requirement("BUCKET-004", CORE, sources.TF_CONTRIB, quick=None)
 def test_sparse_and_shapes(api):
     """A sparse tensor is batched as a sparse one, and `shapes` gives those that are not known."""
     number, length, _ = example()

@@ -73,7 +73,7 @@ def test_save_checkpoint_secs(run):
     assert len(periodic) <= (time.monotonic() - started) / interval
 
 
-@requirement("CHECKPOINT-003", CORE, sources.TF_CONTRIB)
+@requirement("CHECKPOINT-003", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("secs", [None, 0])
 def test_saving_turned_off(run, secs):
     """Without `save_checkpoint_secs` a logdir is still resumed, and its checkpoints are left as they are."""
@@ -124,7 +124,7 @@ def test_preserving_period_spans_restarts(run):
     assert saved_steps(run.logdir) == [2, 6]
 
 
-@requirement("CHECKPOINT-007", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-007", SAFETY, sources.OURS, quick=None)
 @each_variant("last_step", ["reached", "passed"])
 def test_finished_run_stays_finished(run, last_step):
     """Starting a run that has already reached its last step makes no update."""
@@ -188,7 +188,7 @@ def test_damaged_newest_checkpoint(run, damage):
     assert saved_steps(run.logdir) == [2, 3, 6], "The damaged checkpoint must go before any whole one."
 
 
-@requirement("CHECKPOINT-010", CORE, sources.TF_CONTRIB)
+@requirement("CHECKPOINT-010", CORE, sources.TF_CONTRIB, quick=None)
 @each_variant("damage", ["data-truncated", "index-missing"])
 def test_no_readable_checkpoint(run, damage):
     """If no checkpoint can be read, starting is an error, and nothing in the logdir is overwritten."""
@@ -201,7 +201,7 @@ def test_no_readable_checkpoint(run, damage):
     assert contents_of(run.logdir) == before
 
 
-@requirement("CHECKPOINT-011", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-011", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("harm", ["state-missing", "listed-damaged"])
 def test_unlisted_checkpoints_survive_harm(run, harm):
     """Older checkpoints that the state file no longer lists serve as a last resort, and outlast its loss."""
@@ -232,7 +232,7 @@ def test_state_file_is_mended(run):
     assert listed_steps(run.logdir) == [0, 2, 4]
 
 
-@requirement("CHECKPOINT-013", CORE, sources.TF_CONTRIB)
+@requirement("CHECKPOINT-013", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("where", ["earlier", "elsewhere"])
 def test_state_file_set_by_hand(run, where, tmp_path):
     """A state file that the user has pointed at an earlier checkpoint, or at one elsewhere, is obeyed."""
@@ -266,7 +266,7 @@ def test_logdir_copied_or_moved(run, how, tmp_path):
     second.assert_unbroken_at(4)
 
 
-@requirement("CHECKPOINT-015", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-015", SAFETY, sources.OURS, quick=None)
 @each_variant("name", ["lr[0.1]", "Path"])
 def test_unusual_logdirs(run, name, tmp_path):
     """A logdir may be a `Path`, and its name may hold the characters of a glob pattern."""
@@ -291,7 +291,7 @@ def test_relative_logdir(run, name, tmp_path, monkeypatch):
     run.but(logdir=str(tmp_path / name)).assert_unbroken_at(4)
 
 
-@requirement("CHECKPOINT-017", CORE, sources.TF_SLIM)
+@requirement("CHECKPOINT-017", CORE, sources.TF_SLIM, quick=None)
 @pytest.mark.parametrize("entry", ["train", "ModelTrainer"])
 def test_remote_logdir(run, tmp_path, monkeypatch):
     """A logdir on another of `tf.io.gfile`'s file systems is written, resumed and kept to its limit."""
@@ -410,7 +410,7 @@ def test_checkpoint_that_does_not_fit(run, misfit):
     assert contents_of(run.logdir) == before
 
 
-@requirement("CHECKPOINT-023", CORE, sources.TF_CONTRIB)
+@requirement("CHECKPOINT-023", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("change", ["variable-dropped", "repartitioned"])
 def test_checkpoint_that_still_fits(run, change):
     """A checkpoint still fits a model that has dropped a variable, or that splits one into other partitions."""
@@ -427,7 +427,7 @@ def test_checkpoint_that_still_fits(run, change):
     assert change == "variable-dropped" or list(stored_in(run.logdir)["table"]) == [7.0] * 6
 
 
-@requirement("CHECKPOINT-024", CORE, sources.TF_CONTRIB)
+@requirement("CHECKPOINT-024", CORE, sources.TF_CONTRIB, quick=None)
 @each_entry
 def test_nothing_is_saved_after_a_failed_guard(run):
     """When the check of the loss fails, the run ends with that error and saves nothing more."""
@@ -453,7 +453,7 @@ def test_non_finite_state_is_not_saved(run, value):
     assert any("statistic" in warning for warning in warnings), f"No warning names the variable: {warnings}."
 
 
-@requirement("CHECKPOINT-026", CORE, sources.TF_CONTRIB)
+@requirement("CHECKPOINT-026", CORE, sources.TF_CONTRIB, quick=None)
 def test_intended_infinities_are_saved(run):
     """A mask that is infinite from the start, or an untrained scalar that is set to infinity, does not stop saves."""
 
@@ -491,7 +491,7 @@ def test_users_saver_hook(run):
     run.assert_unbroken_at(8)
 
 
-@requirement("CHECKPOINT-028", CORE, sources.TF_CONTRIB)
+@requirement("CHECKPOINT-028", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("writer", ["hook", "hook-elsewhere", "saver"])
 def test_users_checkpoints_beside_the_loops(run, writer):
     """Checkpoints that the user saves under another name or in another place keep a limit of their own."""
@@ -533,7 +533,7 @@ def test_users_saver_keeps_its_limit_across_restarts(run, loop):
     assert saved_steps(run.logdir) == ([] if loop == "silent" else [2, 4])
 
 
-@requirement("CHECKPOINT-030", CORE, sources.TF_CONTRIB)
+@requirement("CHECKPOINT-030", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("given", ["scaffold", "collection"])
 def test_users_saver(run, given):
     """The scaffold's saver, or else the one in the SAVERS collection, decides what is saved and under which names."""
@@ -565,7 +565,7 @@ def test_work_without_a_new_step_is_saved(api, logdir, step):
     assert sum(name.startswith("model.ckpt") for name in os.listdir(logdir)) == 3 * len(kept)
 
 
-@requirement("CHECKPOINT-032", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-032", SAFETY, sources.OURS, quick=None)
 def test_emptied_logdir(api, logdir):
     """A second run in one process, in a logdir that was deleted in between, starts afresh and writes its summaries."""
     for _ in range(2):
@@ -587,7 +587,7 @@ def test_failed_save_is_an_os_error(run, room):
     assert {name for name in contents_of(run.logdir) if "model.ckpt-0." not in name} == {"checkpoint", "graph.pbtxt"}
 
 
-@requirement("CHECKPOINT-034", CORE, sources.TF_CONTRIB)
+@requirement("CHECKPOINT-034", CORE, sources.TF_CONTRIB, quick=None)
 def test_saver_that_reshapes(api, logdir):
     """A checkpoint with other shapes is resumed if the scaffold's saver has been told to reshape."""
     for last_step, value in [(1, [1.0, 2.0]), (2, [[0.0, 0.0]])]:
@@ -599,7 +599,7 @@ def test_saver_that_reshapes(api, logdir):
     assert stored_in(logdir)["table"].tolist() == [[1, 2]]
 
 
-@requirement("CHECKPOINT-035", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-035", SAFETY, sources.OURS, quick=None)
 def test_damaged_copy_does_not_borrow(run, tmp_path):
     """A copied logdir whose own checkpoints are all damaged is an error, though its state file names the original."""
     run.to(2)

@@ -175,7 +175,7 @@ def test_validation_scores_are_weighted_means(api):
     assert watcher.validations == {1: {"value": 2}, 2: {"value": 40}}
 
 
-@requirement("DRIVER-009", SAFETY, sources.OURS)
+@requirement("DRIVER-009", SAFETY, sources.OURS, quick=None)
 @table("options steps", [("1", {}, [1, 2, 3, 4]), ("2", {"tensorboard_every_n": 2}, [2, 4])])
 def test_summaries_have_separate_folders(api, logdir, options, steps):
     """Training's summaries go to "training" every `tensorboard_every_n`, and validation's to "validation"."""
@@ -197,7 +197,7 @@ def test_console_agrees_with_summaries(api, logdir, caplog):
         assert_close(float(loss), logged, f"the console's loss at {phase} iteration {step}")
 
 
-@requirement("DRIVER-011", SAFETY, sources.OURS)
+@requirement("DRIVER-011", SAFETY, sources.OURS, quick=None)
 @table("options steps", [("never", {}, [5]), ("2", {"save_every_n": 2}, [2, 4, 5])])
 def test_saves(api, logdir, options, steps):
     """The driver saves at every multiple of `save_every_n` and at the end."""
@@ -215,7 +215,7 @@ def test_no_model_dir_writes_nothing(api, tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == []
 
 
-@requirement("DRIVER-013", SAFETY, sources.OURS)
+@requirement("DRIVER-013", SAFETY, sources.OURS, quick=None)
 @table(
     "options calls",
     [
@@ -231,7 +231,7 @@ def test_should_stop(api, logdir, options, calls):
     assert saved_steps(logdir) == [run.last] == [int(calls[-1])]
 
 
-@requirement("DRIVER-014", SAFETY, sources.OURS)
+@requirement("DRIVER-014", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("through", ["coordinator", "driver"])
 def test_stop_request(api, logdir, through):
     """Training ends, and is saved, when its coordinator or the driver itself is asked to stop."""
@@ -259,7 +259,7 @@ def test_resume(api, logdir):
     assert [event.step for event in events if event.session_log.status == tf.SessionLog.START] == [1, 4]
 
 
-@requirement("DRIVER-016", SAFETY, sources.OURS)
+@requirement("DRIVER-016", SAFETY, sources.OURS, quick=None)
 def test_end_of_training_input(api, logdir):
     """When its input ends, training stops and is saved at the last whole iteration."""
     remaining = iter(range(2))
@@ -267,7 +267,7 @@ def test_end_of_training_input(api, logdir):
     assert (run.calls, saved_steps(logdir)) == (["begin0", "T1", "T2", "end2"], [2])
 
 
-@requirement("DRIVER-017", SAFETY, sources.OURS)
+@requirement("DRIVER-017", SAFETY, sources.OURS, quick=None)
 def test_end_of_validation_input(api):
     """When validation's input ends, so does its round, with a warning if that is empty. Training goes on."""
     number, watcher = counting_input(3), Watcher()
@@ -279,7 +279,7 @@ def test_end_of_validation_input(api):
     assert sum("validation" in warning.lower() for warning in warnings) in (1, 2)
 
 
-@requirement("DRIVER-018", SAFETY, sources.OURS)
+@requirement("DRIVER-018", SAFETY, sources.OURS, quick=None)
 def test_inference(api, logdir):
     """Inference runs from the newest checkpoint until `interpret_output` returns false, and changes nothing."""
     Run(api, logdir, final_iter=3, save_every_n=2)
@@ -318,7 +318,7 @@ def test_inference_needs_a_checkpoint(api, logdir):
         driver.infer()
 
 
-@requirement("DRIVER-021", SAFETY, sources.OURS)
+@requirement("DRIVER-021", SAFETY, sources.OURS, quick=None)
 def test_scaffold_and_config(api, logdir):
     """The scaffold initialises a fresh run and saves it, and `config` configures the session."""
     application, devices = Chaser(api), []
@@ -374,7 +374,7 @@ def test_failing_input_thread(api):
         driver.train()
 
 
-@requirement("DRIVER-025", SAFETY, sources.OURS)
+@requirement("DRIVER-025", SAFETY, sources.OURS, quick=None)
 def test_driver_runs_again(api, logdir):
     """A driver that was stopped can train on from there, and then run inference."""
     watcher, application = Watcher(at("T2", stop)), Chaser(api, outputs_wanted=5)

@@ -60,7 +60,7 @@ def validating(reader, logdir):
     return {"hooks": [hook]}
 
 
-@requirement("LOOP-025", SAFETY, sources.OURS)
+@requirement("LOOP-025", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize(
     ("entry", "reader"),
     [
@@ -106,7 +106,7 @@ class Uncounted(tf.train.GradientDescentOptimizer):
         return super().apply_gradients(grads_and_vars, name=name)
 
 
-@requirement("LOOP-027", SAFETY, sources.OURS)
+@requirement("LOOP-027", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("when", ["while_it_runs", "at_the_end"])
 def test_step_that_never_advances(api, when):
     """A run whose global step never moves toward its limit says so, within 2,000 runs and at its end."""
@@ -197,7 +197,7 @@ UNCLEAR = {
 }
 
 
-@requirement("LOOP-031", SAFETY, sources.OURS)
+@requirement("LOOP-031", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("reader", UNCLEAR)
 def test_a_run_that_may_have_been_cut_short_says_so(api, reader):
     """Where it cannot be told whose input has ended, a run that stops before its limit says so."""
@@ -219,7 +219,7 @@ def test_training_input_may_end_in_a_function(api, reader):
     assert not [text for text in complaints if "OutOfRange" in text or (reader == "train_op" and "input" in text)]
 
 
-@requirement("LOOP-033", SAFETY, sources.OURS)
+@requirement("LOOP-033", SAFETY, sources.OURS, quick=None)
 def test_a_saver_hook_saves_a_run_that_is_cut_short(api, logdir):
     """A run that other input cuts short raises, but only after a `CheckpointSaverHook` has saved its steps."""
     train, train_op, other = api.train, train_op_on(api), numbers(2).get_next()
@@ -244,7 +244,7 @@ def test_preemptions_do_not_go_on_for_ever(api):
         train(train_op_on(api), hooks=[Before(preempt), stop_at(9)], max_wait_secs=0.1, **NO_FILES)
 
 
-@requirement("DRIVER-043", SAFETY, sources.OURS)
+@requirement("DRIVER-043", SAFETY, sources.OURS, quick=None)
 @table("reader saved", [("handler", "a handler", 3), ("application", "set_iteration_update", 2)])
 def test_the_driver_names_who_ran_out_and_saves(api, logdir, reader, saved):
     """If a handler or the application runs out of its own input, the driver names it, and has saved its steps."""

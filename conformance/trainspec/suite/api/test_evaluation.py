@@ -61,7 +61,7 @@ class Ends(tf.train.SessionRunHook):
         self.end = action
 
 
-@requirement("EVAL-001", CORE, sources.TF_CONTRIB)
+@requirement("EVAL-001", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("form", ["op", "list", "dict"])
 def test_runs_so_many_batches(api, evaluate, form):
     """On the restored weights, `eval_ops` run as often as `StopAfterNEvalsHook` says, and then `final_ops` do."""
@@ -71,14 +71,14 @@ def test_runs_so_many_batches(api, evaluate, form):
     assert evaluate(eval_ops=ops, final_ops=final, hooks=[api.StopAfterNEvalsHook(3)]) == [60, 3]
 
 
-@requirement("EVAL-002", CORE, sources.TF_CONTRIB)
+@requirement("EVAL-002", CORE, sources.TF_CONTRIB, quick=None)
 def test_ends_with_the_input(api, evaluate):
     """The end of the input ends an evaluation, and `final_ops` still run."""
     model = Model(batches=4)
     assert evaluate(eval_ops=model.update, final_ops=model.total, hooks=[api.StopAfterNEvalsHook(None)]) == 100
 
 
-@requirement("EVAL-003", CORE, sources.TF_CONTRIB)
+@requirement("EVAL-003", CORE, sources.TF_CONTRIB, quick=None)
 def test_feeds_scaffold_and_config(api, evaluate):
     """Each feed reaches its own ops, the scaffold's saver restores, and the config is the session's."""
     model, devices = Model(), []
@@ -103,7 +103,7 @@ def test_master(evaluate):
         evaluate(master="nowhere", final_ops=Model().total)
 
 
-@requirement("EVAL-005", CORE, sources.TF_CONTRIB)
+@requirement("EVAL-005", CORE, sources.TF_CONTRIB, quick=None)
 def test_each_new_checkpoint(api, save, tmp_path, logdir):
     """Each new checkpoint is evaluated from fresh local variables, and its summaries are written at its step."""
     model, steps = Model(), [2, 5]
@@ -141,7 +141,7 @@ def test_waiting(api, save, tmp_path):
     assert list(paths) == []
 
 
-@requirement("EVAL-008", CORE, sources.TF_CONTRIB)
+@requirement("EVAL-008", CORE, sources.TF_CONTRIB, quick=None)
 def test_summary_hook_options(api, evaluate, logdir):
     """`SummaryAtEndHook` takes its own writer, op and feeds, and needs a writer or a directory."""
     model = Model()
@@ -153,7 +153,7 @@ def test_summary_hook_options(api, evaluate, logdir):
         api.SummaryAtEndHook()
 
 
-@requirement("EVAL-009", SAFETY, sources.OURS)
+@requirement("EVAL-009", SAFETY, sources.OURS, quick=None)
 def test_arguments_are_left_alone(api, evaluate):
     """The caller's list of hooks and dict of ops are not changed."""
     ops, hooks = {"total": Model().update}, [api.StopAfterNEvalsHook(1)]
@@ -161,7 +161,7 @@ def test_arguments_are_left_alone(api, evaluate):
     assert (len(ops), len(hooks)) == (1, 1)
 
 
-@requirement("EVAL-010", SAFETY, sources.OURS)
+@requirement("EVAL-010", SAFETY, sources.OURS, quick=None)
 def test_pruned_checkpoint_is_passed_over(api, save, tmp_path, logdir):
     """A checkpoint that training prunes just before it is restored is passed over for the next."""
     pruned = save(1)
@@ -177,7 +177,7 @@ def test_pruned_checkpoint_is_passed_over(api, save, tmp_path, logdir):
     assert api.evaluate_repeatedly(str(tmp_path), eval_ops=model.update, final_ops=model.total, **options) == 20
 
 
-@requirement("EVAL-011", CORE, sources.TF_CONTRIB)
+@requirement("EVAL-011", CORE, sources.TF_CONTRIB, quick=None)
 def test_slim_counts_and_summarises(slim_evaluate, logdir):
     """slim's loops run `eval_op` `num_evals` times among the hooks, and write all summaries, each with its feeds."""
     model, hook = Model(), EveryStep()
@@ -188,7 +188,7 @@ def test_slim_counts_and_summarises(slim_evaluate, logdir):
     assert summaries_in(logdir) == {"score": {1: 600}} and len(hook.results) == 3
 
 
-@requirement("EVAL-012", CORE, sources.TF_CONTRIB)
+@requirement("EVAL-012", CORE, sources.TF_CONTRIB, quick=None)
 def test_slim_restores_chosen_variables(slim_evaluate, logdir):
     """`variables_to_restore` may rename, `summary_op=None` writes nothing, and `initial_op` undoes no restore."""
     model = Model()
@@ -209,7 +209,7 @@ def repeatedly(request, api, tmp_path, logdir):
     return lambda ops, final, **options: loop("", folder, logdir, eval_op=ops, final_op=final, **options)
 
 
-@requirement("EVAL-013", CORE, sources.TF_CONTRIB)
+@requirement("EVAL-013", CORE, sources.TF_CONTRIB, quick=None)
 def test_nested_ops(repeatedly, save):
     """The loops run ops that are nested, as a dict of metrics' pairs is."""
     save(1)
@@ -232,7 +232,7 @@ def test_loops_keep_their_interval(repeatedly, save):
     assert asked[0] - started >= 0.99 and asked[1] - asked[0] >= 0.99
 
 
-@requirement("EVAL-015", CORE, sources.TF_CONTRIB)
+@requirement("EVAL-015", CORE, sources.TF_CONTRIB, quick=None)
 def test_slim_connects(slim_evaluate):
     """slim's loops open their session at `master`, with `session_config`."""
     total, devices = Model().total, []
@@ -265,7 +265,7 @@ def test_graph_without_summaries(api, save, logdir):
     assert api.evaluate_once(save(1), final_ops=weight, hooks=hooks) == 10 and not summaries_in(logdir)
 
 
-@requirement("EVAL-018", SAFETY, sources.OURS)
+@requirement("EVAL-018", SAFETY, sources.OURS, quick=None)
 def test_in_the_graph_that_was_trained(api, logdir):
     """A graph that was trained or evaluated can be evaluated with new metrics."""
     evaluate_once, step = api.evaluate_once, tf.train.get_or_create_global_step()
@@ -276,7 +276,7 @@ def test_in_the_graph_that_was_trained(api, logdir):
         assert evaluate_once(tf.train.latest_checkpoint(logdir), **options) == 3 * factor
 
 
-@requirement("EVAL-019", CORE, sources.TF_CONTRIB)
+@requirement("EVAL-019", CORE, sources.TF_CONTRIB, quick=None)
 def test_timeout_fn_waits_for_a_timeout(repeatedly, save):
     """`timeout_fn` is not asked while a checkpoint is waiting, so a run's last one is evaluated."""
     save(1)

@@ -101,7 +101,7 @@ def test_conditioning(features, form):
     assert set(shapes_by_name()) - {"embedding"} in layers and ("embedding" in shapes_by_name()) == (form == "onehot")
 
 
-@requirement("FEATURE-005", CORE, sources.TF_GAN)
+@requirement("FEATURE-005", CORE, sources.TF_GAN, quick=None)
 def test_spectral_norm(features):
     """With enough rounds the estimate is the largest singular value, and its gradient that of the value."""
     kernel = tf.constant(KERNEL)

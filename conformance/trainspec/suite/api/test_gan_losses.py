@@ -136,14 +136,14 @@ def assert_regularized(api, evaluate, kind):
     assert_close(evaluate(gan.by_scope(gan.loss())), expected_losses(kind, regularized=True), "the loss", FLOAT32)
 
 
-@requirement("GANLOSS-006", CORE, sources.TF_GAN)
+@requirement("GANLOSS-006", CORE, sources.TF_GAN, quick=None)
 @pytest.mark.parametrize("kind", KINDS[:4])
 def test_own_regularizers(api, evaluate, kind):
     """Each loss includes its own scope's regularisers, once, and no others."""
     assert_regularized(api, evaluate, kind)
 
 
-@requirement("GANLOSS-007", SAFETY, sources.OURS)
+@requirement("GANLOSS-007", SAFETY, sources.OURS, quick=None)
 def test_stargan_regularizers(api, evaluate):
     """A StarGAN's losses include their scopes' regularisers too."""
     assert_regularized(api, evaluate, "stargan")
@@ -169,7 +169,7 @@ def test_regularizers_match_whole_components(api, evaluate, outer, scopes):
     assert_close(evaluate(list(loss)), [1.0, 10.0], "the regularisers")
 
 
-@requirement("GANLOSS-009", CORE, sources.TF_GAN)
+@requirement("GANLOSS-009", CORE, sources.TF_GAN, quick=None)
 @pytest.mark.parametrize("kind", KINDS[:3])
 def test_pool_feeds_the_discriminator_alone(api, evaluate, kind):
     """With tensor_pool_fn, every term of the discriminator's loss sees pooled data, and the generator's sees fresh."""
@@ -193,7 +193,7 @@ WEIGHTS = {
 }
 
 
-@requirement("GANLOSS-010", CORE, sources.TF_GAN)
+@requirement("GANLOSS-010", CORE, sources.TF_GAN, quick=None)
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_weights_are_checked(api, evaluate, name):
     """A term's weight may be a tensor, and a negative one is refused: a number at once, a tensor when it is run."""
@@ -235,7 +235,7 @@ WASSERSTEIN = ["wasserstein_generator_loss", "wasserstein_discriminator_loss", "
 LEAST_SQUARES = ["least_squares_generator_loss", "least_squares_discriminator_loss", "wasserstein_gradient_penalty"]
 
 
-@requirement("GANLOSS-012", CORE, sources.TF_GAN)
+@requirement("GANLOSS-012", CORE, sources.TF_GAN, quick=None)
 @pytest.mark.parametrize("kind", KINDS)
 def test_totals_summarize_every_term(api, kind):
     """The whole losses summarise each of their terms by default, and none with add_summaries=False."""
@@ -255,7 +255,7 @@ def test_totals_summarize_every_term(api, kind):
     assert summary_tags() == set(expected)
 
 
-@requirement("GANLOSS-013", CORE, sources.TF_GAN)
+@requirement("GANLOSS-013", CORE, sources.TF_GAN, quick=None)
 def test_custom_cycle_loss(api, evaluate):
     """cyclegan_loss adds the given cycle_consistency_loss_fn to both generators."""
     gan = Gan(api, "cyclegan")
@@ -265,7 +265,7 @@ def test_custom_cycle_loss(api, evaluate):
     assert_close(evaluate(gan.by_scope(loss)), expected, "the loss", FLOAT32)
 
 
-@requirement("GANLOSS-014", CORE, sources.TF_GAN)
+@requirement("GANLOSS-014", CORE, sources.TF_GAN, quick=None)
 @table("one_hot", [("one_hot", True), ("many_hot", False)])
 def test_custom_stargan_losses(api, evaluate, one_hot):
     """stargan_loss uses the given loss functions, and sums classification over domains if labels are not one-hot."""
@@ -391,7 +391,7 @@ def test_cycle_loss_on_a_model(api, evaluate):
     assert_close(loss, np.mean(parts), "the loss")
 
 
-@requirement("GANLOSS-022", CORE, sources.TF_GAN)
+@requirement("GANLOSS-022", CORE, sources.TF_GAN, quick=None)
 def test_stargan_penalty_passes_the_domains(api):
     """A StarGAN's gradient penalty gives the discriminator the number of domains, as the model does."""
     model, given = Gan(api, "stargan").model, []
@@ -441,7 +441,7 @@ def test_penalty_draws_from_a_given_generator(api, evaluate):
     assert found.name.startswith("own/") and tf.get_collection("own") == [found] and tf.summary.merge_all() is not None
 
 
-@requirement("GANLOSS-026", SAFETY, sources.OURS)
+@requirement("GANLOSS-026", SAFETY, sources.OURS, quick=None)
 def test_stargan_loss_of_labels_and_logits(api, evaluate):
     """stargan_loss takes a classification loss whose arguments are labels and logits, and refuses another model."""
     gan = Gan(api, "stargan")

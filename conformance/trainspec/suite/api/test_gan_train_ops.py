@@ -78,7 +78,7 @@ def add_update(name):
     return update
 
 
-@requirement("GANOPS-004", CORE, sources.TF_GAN)
+@requirement("GANOPS-004", CORE, sources.TF_GAN, quick=None)
 @pytest.mark.parametrize("source", ["collection", "argument"])
 def test_unused_update_ops(api, source):
     """An update op in neither scope is a ValueError, or is left out with check_for_unused_update_ops=False."""
@@ -92,7 +92,7 @@ def test_unused_update_ops(api, source):
     assert updates_by_op(gan.train_ops(check_for_unused_update_ops=False, **options)) == [{}, {}]
 
 
-@requirement("GANOPS-005", CORE, sources.TF_GAN)
+@requirement("GANOPS-005", CORE, sources.TF_GAN, quick=None)
 @pytest.mark.parametrize("chosen", ["collection", "list", "empty"])
 def test_update_ops_added_later(api, chosen):
     """Update ops added to a scope after the model was built count too, and update_ops= narrows them down."""
@@ -109,7 +109,7 @@ def test_update_ops_added_later(api, chosen):
     assert updates_by_op(gan.train_ops(**options)) == expected
 
 
-@requirement("GANOPS-006", CORE, sources.TF_GAN)
+@requirement("GANOPS-006", CORE, sources.TF_GAN, quick=None)
 @pytest.mark.parametrize("kind", ["gan", "cyclegan"])
 def test_keywords_reach_both_train_ops(api, kind):
     """Other keywords go on to create_train_op, for every network."""
@@ -128,7 +128,7 @@ def test_keywords_reach_both_train_ops(api, kind):
         assert not changed(before, state_of(session))
 
 
-@requirement("GANOPS-007", CORE, sources.TF_GAN)
+@requirement("GANOPS-007", CORE, sources.TF_GAN, quick=None)
 @pytest.mark.parametrize("kind", ["gan", "cyclegan"])
 def test_checkpoint_names(api, kind):
     """The optimizers' variables keep TF-GAN's names, so that its checkpoints can be resumed."""

@@ -152,7 +152,7 @@ def test_resume(api, logdir):
     assert "generator_lsq_loss" in summaries_in(logdir)
 
 
-@requirement("GANTRAIN-008", SAFETY, sources.OURS)
+@requirement("GANTRAIN-008", SAFETY, sources.OURS, quick=None)
 def test_finished_run_stays_finished(api, logdir):
     """Run again after its last step, gan_train trains nothing and returns that step."""
     for _ in range(2):
@@ -271,7 +271,7 @@ def test_step_counts_are_checked(api, name, steps):
         schedule(steps)
 
 
-@requirement("GANTRAIN-016", CORE, sources.TF_GAN)
+@requirement("GANTRAIN-016", CORE, sources.TF_GAN, quick=None)
 def test_sparse_gradients_in_a_joint_step(api):
     """A joint step trains a network that looks up embeddings, repeated rows included."""
     table, scale = variable("table", [1.0, 2.0, 3.0]), variable("scale", 2.0)
@@ -306,7 +306,7 @@ def test_progress(api, monkeypatch, case):
         assert shown.endswith("\n"), "The bar was not closed."
 
 
-@requirement("GANTRAIN-019", CORE, sources.TF_GAN)
+@requirement("GANTRAIN-019", CORE, sources.TF_GAN, quick=None)
 def test_default_summary_interval(api, logdir):
     """By default gan_train writes summaries every 100 steps. The stock hook's race may make one a step early."""
     ops = counting_ops(api)
@@ -315,7 +315,7 @@ def test_default_summary_interval(api, logdir):
     assert sorted(summaries_in(logdir)["iteration"].values()) in ([1, 100], [1, 101])
 
 
-@requirement("GANTRAIN-020", SAFETY, sources.OURS)
+@requirement("GANTRAIN-020", SAFETY, sources.OURS, quick=None)
 def test_summaries_of_separate_inputs(api, logdir):
     """Where each network has an input of its own, summaries use up neither."""
     ops = []

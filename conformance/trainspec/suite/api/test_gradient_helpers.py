@@ -110,7 +110,7 @@ def test_multiplier_outside_the_subset(api, entry):
     assert [state["w"], state["frozen"]] == [-3, 0]
 
 
-@requirement("GRADIENT-007", CORE, sources.TF_CONTRIB)
+@requirement("GRADIENT-007", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @briefly(8)
 @given(first=ARRAYS, second=ARRAYS, limit=st.integers(1, 160).map(lambda eighths: eighths / 8))

@@ -47,7 +47,7 @@ def test_guard_can_be_turned_off(api):
         assert_close(state_of(session), {"w": np.nan, "global_step": 1}, "the variables")
 
 
-@requirement("GUARD-003", SAFETY, sources.OURS)
+@requirement("GUARD-003", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("gradient", ["dense", "sparse"])
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_nan_loss_changes_nothing(api, entry, gradient):

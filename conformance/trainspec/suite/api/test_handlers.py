@@ -72,7 +72,7 @@ def test_early_stopping_across_a_resume(api, logdir):
     assert resume().calls == ["begin5", "end5"]
 
 
-@requirement("DRIVER-033", SAFETY, sources.OURS)
+@requirement("DRIVER-033", SAFETY, sources.OURS, quick=None)
 @table("options step", [("min", {}, 2), ("max", {"mode": "max"}, 3)])
 def test_best_checkpoint(api, logdir, options, step):
     """`BestCheckpoint` keeps the first checkpoint with the best score in "best", and leaves the others as they are."""
@@ -104,7 +104,7 @@ def test_best_checkpoint_across_a_resume(api, logdir):
     assert_best_is(6, logdir)
 
 
-@requirement("DRIVER-036", SAFETY, sources.OURS)
+@requirement("DRIVER-036", SAFETY, sources.OURS, quick=None)
 def test_several_best_checkpoints(api, logdir):
     """Each `BestCheckpoint` follows its own score, "loss" by default, in its own folder. Sharing one is refused."""
     with pytest.raises(ValueError):
@@ -146,7 +146,7 @@ def test_bad_handler_arguments(api, handler, name, value):
         getattr(api, handler)(**{name: value})
 
 
-@requirement("DRIVER-039", SAFETY, sources.OURS)
+@requirement("DRIVER-039", SAFETY, sources.OURS, quick=None)
 def test_handlers_that_cannot_work(api):
     """A score that validation does not give, or a `BestCheckpoint` with no `model_dir`, is a `ValueError`."""
     with pytest.raises(ValueError, match="accuracy"):
@@ -155,7 +155,7 @@ def test_handlers_that_cannot_work(api):
         scored(api, None, [1], api.BestCheckpoint())
 
 
-@requirement("DRIVER-040", SAFETY, sources.OURS)
+@requirement("DRIVER-040", SAFETY, sources.OURS, quick=None)
 def test_progress_is_quiet_off_a_terminal(api, capsys):
     """`ProgressHandler` prints nothing when standard error is no terminal."""
 

@@ -256,7 +256,7 @@ def test_fetched_arrays_are_the_hooks_own(api, increment):
     assert [counts[0] for counts in hook.results] == list(range(1, LONG + 1))
 
 
-@requirement("HOOK-014", CORE, sources.TF_CONTRIB)
+@requirement("HOOK-014", CORE, sources.TF_CONTRIB, quick=None)
 def test_train_ops_beside_other_ops(api, increment):
     """A `RunTrainOpsHook` may hold several train ops and other ops, and runs each of them once."""
     a, b, count = variable("a", 0), variable("b", 0), variable("count", 0)
@@ -309,7 +309,7 @@ def test_feed_that_does_not_fit(api, increment, late, error):
     assert hook.results == list(range(2, 2 * LONG, 2))
 
 
-@requirement("HOOK-017", CORE, sources.TF_CONTRIB)
+@requirement("HOOK-017", CORE, sources.TF_CONTRIB, quick=None)
 def test_long_run_of_a_heavier_step(api, increment):
     """A step that takes milliseconds gets its own feed and gives its own result, throughout a long run."""
     fed = tf.placeholder(tf.float32, [])
@@ -328,7 +328,7 @@ def test_other_fetches_in_each_step(api, increment):
     assert list(map(sum, hook.results)) == list(range(1, 301))
 
 
-@requirement("HOOK-019", CORE, sources.TF_CONTRIB)
+@requirement("HOOK-019", CORE, sources.TF_CONTRIB, quick=None)
 def test_op_that_waits_for_train_ops(api, increment):
     """An op of a `RunTrainOpsHook` that depends on its train ops runs after them, and none of them runs twice."""
     a, b, total = variable("a", 0), variable("b", 0), variable("total", 0)

@@ -75,7 +75,7 @@ def test_stranded_layer_state_draws_a_warning(api, keras, builder, kind):
     assert any(kind in warning and "tf.function" in warning for warning in warnings), f"The warnings: {warnings}."
 
 
-@requirement("KERAS-003", CORE, sources.TF_SLIM)
+@requirement("KERAS-003", CORE, sources.TF_SLIM, quick=None)
 @pytest.mark.parametrize("built", ["inside", "before"])
 @pytest.mark.parametrize("kind", ["BatchNormalization", "Dropout"])
 def test_layer_called_through_a_function(api, keras, kind, built):

@@ -15,7 +15,7 @@ def each(names, limits):
     return dict.fromkeys(names.split(), limits)
 
 
-@requirement("LIMIT-001", SAFETY, sources.OURS)
+@requirement("LIMIT-001", SAFETY, sources.OURS, quick=None)
 def test_validation(api):
     """`train` validates at least every step and at least once a round, and names an option that asks for less."""
     assert api.Handler
@@ -41,7 +41,7 @@ def test_driver(api):
     assert_limits(functools.partial(api.ApplicationDriver, api.Application()), **each(counts, FROM_ZERO))
 
 
-@requirement("LIMIT-004", SAFETY, sources.OURS)
+@requirement("LIMIT-004", SAFETY, sources.OURS, quick=None)
 def test_model_trainer(api):
     """`ModelTrainer` takes each of its numbers up to the end of its range, and names one that is beyond it."""
     data = {"x": np.ones([2, 1], np.float32)}

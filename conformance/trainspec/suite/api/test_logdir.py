@@ -100,7 +100,7 @@ def test_other_writers_checkpoint_survives(run, tmp_path):
     assert saved_steps(run.logdir) == [9, 10, 20]
 
 
-@requirement("CHECKPOINT-043", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-043", SAFETY, sources.OURS, quick=None)
 @each_variant("saves", ["at_the_end", "every_step"])
 def test_removed_logdir_is_made_again(run, saves):
     """A logdir that is removed during a run is made again, and the run is saved in it."""
@@ -108,7 +108,7 @@ def test_removed_logdir_is_made_again(run, saves):
     run.assert_unbroken_at(6)
 
 
-@requirement("CHECKPOINT-044", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-044", SAFETY, sources.OURS, quick=None)
 def test_summaries_go_on_in_a_removed_logdir(target, logdir):
     """Once a removed logdir has been saved in again, summaries are written there too."""
 
@@ -158,7 +158,7 @@ def test_sound_run_is_silent(run, tmp_path, monkeypatch):
     assert not list(elsewhere.iterdir()), "It wrote into the working directory."
 
 
-@requirement("CHECKPOINT-051", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-051", SAFETY, sources.OURS, quick=None)
 def test_garbled_state_file_alone(run):
     """A state file that does not parse draws a warning even where no checkpoint is left to resume from."""
     Path(run.logdir).mkdir()
@@ -168,7 +168,7 @@ def test_garbled_state_file_alone(run):
     assert any(run.logdir in warning for warning in warnings), f"No warning names the logdir: {warnings}."
 
 
-@requirement("CHECKPOINT-052", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-052", SAFETY, sources.OURS, quick=None)
 def test_strangers_checkpoint_is_not_resumed(run, tmp_path):
     """A checkpoint under a name that neither the run nor its state file uses is not resumed, listed or deleted."""
     other = run.but(logdir=str(tmp_path / "other"))
@@ -222,7 +222,7 @@ def test_a_saver_may_serve_two_logdirs(api, tmp_path):
     assert scaffold.saver.last_checkpoints == [prefix_of(tmp_path / "second", step) for step in (0, 3)]
 
 
-@requirement("CHECKPOINT-056", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-056", SAFETY, sources.OURS, quick=None)
 def test_a_start_mends_a_missing_meta_graph(run):
     """If a kill has left the newest checkpoint without its meta graph, the newest has one after the next start."""
     run = run.but(saver={"max_to_keep": 1})

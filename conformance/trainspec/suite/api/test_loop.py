@@ -107,7 +107,7 @@ def test_empty_logdir_writes_nothing(api, tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == []
 
 
-@requirement("LOOP-007", CORE, sources.TF_CONTRIB)
+@requirement("LOOP-007", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("case", ["no_logdir", "local_variable"])
 def test_classic_thresholds(api, logdir, case):
     """The 16×4 problem reaches a loss below 0.015 without a logdir, and with its output times a local variable."""
@@ -217,7 +217,7 @@ def test_train_op_may_be_a_structure(api):
     }
 
 
-@requirement("LOOP-015", CORE, sources.TF_CONTRIB)
+@requirement("LOOP-015", CORE, sources.TF_CONTRIB, quick=None)
 def test_train_twice_in_one_graph(api, logdir):
     """`train` may be called again in the same graph, and goes on from its checkpoint."""
     train_op = api.create_train_op(2 * variable("w", 0), sgd())
@@ -285,7 +285,7 @@ def test_bad_hook_is_named(api, hook):
         train(counting_op(), hooks=[hook, stop_at(1)], **NO_FILES)
 
 
-@requirement("LOOP-021", CORE, sources.TF_CONTRIB)
+@requirement("LOOP-021", CORE, sources.TF_CONTRIB, quick=None)
 @each_variant("ending", ["finished", "failed"])
 def test_graph_is_open_afterwards(target, entry, logdir, ending):
     """The graph takes new ops again once a run has ended, by an error too."""
@@ -301,7 +301,7 @@ def test_graph_is_open_afterwards(target, entry, logdir, ending):
     assert not graphs[0].finalized
 
 
-@requirement("LOOP-022", CORE, sources.TF_CONTRIB)
+@requirement("LOOP-022", CORE, sources.TF_CONTRIB, quick=None)
 def test_variable_added_between_two_calls(api):
     """Between two calls of `train`, a model may grow, if the second scaffold initialises and saves all of it."""
     api.train(counting_op(), hooks=[stop_at(1)], **NO_FILES)

@@ -122,7 +122,7 @@ def test_a_run_that_saves_only_scores_keeps_another_out(api, tmp_path):
         run_to(api, tmp_path, 3, [api.EarlyStopping(), Watcher(second)], save_checkpoint_secs=None)
 
 
-@requirement("HANDLER-010", SAFETY, sources.OURS)
+@requirement("HANDLER-010", SAFETY, sources.OURS, quick=None)
 def test_states_go_back_to_their_own_handlers(api, tmp_path):
     """On a resume, handlers of one class get their states back in order, and one that is new draws a warning."""
     Tally = tally_class(api)
@@ -141,7 +141,7 @@ def test_plateau_is_refused_in_a_graph(api, train_op):
         api.train(train_op, "", hooks=[stop_at(1)], **options)
 
 
-@requirement("HANDLER-012", SAFETY, sources.OURS)
+@requirement("HANDLER-012", SAFETY, sources.OURS, quick=None)
 def test_defaults_of_validation_and_early_stopping(api, train_op):
     """By default `train` validates once every 100 steps, and `EarlyStopping` ends after five with no gain at all."""
     scores, watcher = iter([2, 2, 2 - 1e-6, 2, 2, 2, 2, 2]), Watcher()
@@ -166,7 +166,7 @@ def test_a_rounds_scores_are_weighted_means(api, train_op):
     assert watcher.validations == {1: {"right": 0.875, "count": 4}}
 
 
-@requirement("HANDLER-014", SAFETY, sources.OURS)
+@requirement("HANDLER-014", SAFETY, sources.OURS, quick=None)
 def test_a_large_state_comes_back(api, tmp_path):
     """A handler's state of up to 8 MB comes back on a resume. A larger one draws a warning, and is left out."""
     Tally, large = tally_class(api), ["x" * 7_900_000]

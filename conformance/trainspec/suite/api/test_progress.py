@@ -41,7 +41,7 @@ def test_quiet_off_a_terminal(api, monkeypatch):
     assert shown_by(monkeypatch, lambda: train(api, 4), io.StringIO) == []
 
 
-@requirement("PROGRESS-003", SAFETY, sources.OURS)
+@requirement("PROGRESS-003", SAFETY, sources.OURS, quick=None)
 def test_a_resume_counts_on_with_the_same_hook(api, monkeypatch, tmp_path):
     """After a resume the bar starts at the resumed step, even with the same hook."""
     hook = api.ProgressHook()
@@ -57,7 +57,7 @@ def test_own_last_step(api, monkeypatch):
     assert " 2/8 " in shown_by(monkeypatch, lambda: train(api, 2, hook=api.ProgressHook(last_step=8)))[-1]
 
 
-@requirement("PROGRESS-005", SAFETY, sources.OURS)
+@requirement("PROGRESS-005", SAFETY, sources.OURS, quick=None)
 def test_shows_both_losses_of_a_gan(api, monkeypatch):
     """In `gan_train` the bar shows both losses."""
     generator, critic = counting_down(api, "g", 10.0, global_step=None), counting_down(api, "d", 20.0, global_step=None)

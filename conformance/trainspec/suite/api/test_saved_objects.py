@@ -45,7 +45,7 @@ def test_format_version_1(target, entry, logdir, files):
     run.assert_unbroken_at(6)
 
 
-@requirement("CHECKPOINT-038", CORE, sources.TF_CONTRIB)
+@requirement("CHECKPOINT-038", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("entry", ["train", "gan_train"])
 def test_ready_op_may_leave_a_variable_out(target, entry, logdir):
     """A variable that the scaffold neither initialises, waits for nor saves does not stop a run."""
@@ -103,7 +103,7 @@ def test_saved_iterator_resumes(target, entry, logdir, start):
     assert tf.train.load_variable(logdir, "Generator/read" if entry == "gan_train" else "read") == sum(range(6))
 
 
-@requirement("CHECKPOINT-047", SAFETY, sources.OURS)
+@requirement("CHECKPOINT-047", SAFETY, sources.OURS, quick=None)
 @each_variant("names", ["same", "distinct"])
 def test_tables_under_one_name(target, entry, logdir, names):
     """Of two mutable tables with one name, both are saved or the run says that they are not."""

@@ -142,7 +142,7 @@ def test_forked_child_can_be_terminated(run):
     assert in_child(terminating_a_fork, run) == ("returned", [signal.SIGTERM])
 
 
-@requirement("SIGNAL-007", CORE, sources.TF_CONTRIB)
+@requirement("SIGNAL-007", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("entry", ["train", "ApplicationDriver"])
 def test_outside_the_main_thread(run):
     """Training works outside the main thread, where Python allows no signal handlers."""

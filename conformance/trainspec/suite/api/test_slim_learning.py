@@ -88,7 +88,7 @@ def test_gradient_summaries(learning):
     assert {value.tag: value.simple_value for value in values} == {"weight/gradient": 0, "weight/gradient_norm": 5}
 
 
-@requirement("SLIM-004", CORE, sources.TF_CONTRIB)
+@requirement("SLIM-004", CORE, sources.TF_CONTRIB, quick=None)
 def test_trains_and_resumes(learning, train, logdir):
     """`number_of_steps` is a total across resumes. The last step is saved, also with the intervals at 0."""
     for steps in (3, 5):
@@ -106,7 +106,7 @@ def test_ends_with_the_input(learning, train, logdir):
     assert weight_and_step(logdir) == (-7, 3)
 
 
-@requirement("SLIM-006", CORE, sources.TF_CONTRIB)
+@requirement("SLIM-006", CORE, sources.TF_CONTRIB, quick=None)
 def test_initialisers(learning, train, logdir):
     """`init_op`, with its feeds, and then `init_fn` start a new run and no resumed one. `local_init_op` starts both."""
     slope = tf.get_variable("slope", initializer=1.0, trainable=False, collections=[tf.GraphKeys.LOCAL_VARIABLES])
@@ -246,7 +246,7 @@ def test_refusals(learning, train, name):
         train(**options)
 
 
-@requirement("SLIM-015", SAFETY, sources.OURS)
+@requirement("SLIM-015", SAFETY, sources.OURS, quick=None)
 def test_finished_run_trains_nothing(learning, train, logdir):
     """A run that has reached `number_of_steps` takes no further step when it is started again."""
     for _ in range(2):

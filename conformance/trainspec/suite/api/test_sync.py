@@ -64,7 +64,7 @@ def sync_hook_type():
     return type(synchronous(sgd()).make_session_run_hook(True))
 
 
-@requirement("SYNC-001", CORE, sources.TF_CONTRIB)
+@requirement("SYNC-001", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("which", ["neither", "generator", "discriminator", "both"])
 def test_sync_hooks_are_passed_on(api, which):
     """train_hooks holds one of its own hooks for each SyncReplicasOptimizer, and both schedules include them."""
@@ -190,7 +190,7 @@ def regression_op(api, optimizer, sparse=False):
     return api.create_train_op(regression_loss(constant_batch(gans.batch()), sparse), optimizer)
 
 
-@requirement("SYNC-008", CORE, sources.TF_CONTRIB)
+@requirement("SYNC-008", CORE, sources.TF_CONTRIB, quick=None)
 @table("sparse", [("dense", False), ("sparse", True)])
 def test_train_without_spare_tokens(api, sparse):
     """With its hook and num_tokens=0, train on one replica equals training with the inner optimizer."""

@@ -235,7 +235,7 @@ def test_shared_statistics_repeat_exactly(api, resource):
     assert_close(run.state["mean"], expected, "the statistic", FLOAT64)
 
 
-@requirement("TOWER-009", SAFETY, sources.OURS)
+@requirement("TOWER-009", SAFETY, sources.OURS, quick=None)
 def test_metrics_precede_the_update(api):
     """A step's metrics are those of the weights before its update, even if the loss does not depend on them."""
 
@@ -259,7 +259,7 @@ def test_default_optimizer(api):
     assert_weights(run, on_whole_batches(run, data, optimizer=adam, rates=1e-3)[-1], tolerance=TOLERANCES["float32"])
 
 
-@requirement("TOWER-011", SAFETY, sources.OURS)
+@requirement("TOWER-011", SAFETY, sources.OURS, quick=None)
 @table(
     "options by_epoch",
     [
@@ -419,7 +419,7 @@ def test_test_pass_after_a_stop(api, logdir):
     assert_close(again.results, {"test": expected}, "the scores of a rerun", FLOAT64)
 
 
-@requirement("TOWER-019", SAFETY, sources.OURS)
+@requirement("TOWER-019", SAFETY, sources.OURS, quick=None)
 def test_scaffold(api):
     """The trainer starts from what its scaffold's `init_fn` sets."""
 
@@ -511,7 +511,7 @@ def test_bad_trainer_arguments(api, name, value):
         api.ModelTrainer([tower], **{"train_data": examples(4), name: value})
 
 
-@requirement("TOWER-024", SAFETY, sources.OURS)
+@requirement("TOWER-024", SAFETY, sources.OURS, quick=None)
 def test_evaluation_keeps_the_order(api):
     """The validation and test sets are read in the order in which they were given."""
     run = TowerRun(api, [regression], examples(4), examples(6), examples(9))

@@ -117,7 +117,7 @@ def test_unused_variable_is_left_alone(api, entry):
     assert [state["unused"], state["w"]] == [5, -3]
 
 
-@requirement("TRAINOP-009", SAFETY, sources.OURS)
+@requirement("TRAINOP-009", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_loss_is_from_before_the_update(api, entry, resource):
     """The returned loss is from before the update, even if the gradient is ready long before the loss."""

@@ -59,7 +59,7 @@ def test_loss_alone_updates_nothing(api, entry):
         assert session.run([count, w]) == [0, 2]
 
 
-@requirement("UPDATE-004", SAFETY, sources.OURS)
+@requirement("UPDATE-004", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_update_ops_come_before_the_optimizer(api, entry, resource):
     """Update ops, however slow, finish before the optimizer changes a variable or the step."""

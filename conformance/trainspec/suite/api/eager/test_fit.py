@@ -177,7 +177,7 @@ def test_a_keras_metric_covers_each_whole_round(api, gives_the_metric):
         assert history["val_loss"][-1] == pytest.approx(model.evaluate(X, Y, verbose=0))
 
 
-@requirement("FIT-008", SAFETY, sources.OURS)
+@requirement("FIT-008", SAFETY, sources.OURS, quick=None)
 def test_a_layer_that_is_frozen_too_late_is_refused(api):
     """`fit` refuses a step whose layers have since been frozen."""
     model = network()
@@ -392,7 +392,7 @@ BAD_FITS = {
 }
 
 
-@requirement("FIT-022", SAFETY, sources.OURS)
+@requirement("FIT-022", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("cause", BAD_FITS, ids=lambda cause: re.sub(r"\W+", "_", cause))
 def test_bad_input_is_refused_before_anything_is_written(api, cause, tmp_path):
     """`fit` refuses bad input with an error that names the cause, before anything is written."""
@@ -423,7 +423,7 @@ def test_a_graph_checkpoint_warm_starts_a_keras_model(api, tmp_path):
     assert flat(model.layers[0]).tolist() == [0.75] * 20 + [-0.25] * 5
 
 
-@requirement("FIT-024", SAFETY, sources.OURS)
+@requirement("FIT-024", SAFETY, sources.OURS, quick=None)
 def test_defaults_on_an_endless_dataset(api, tmp_path):
     """By default `fit` logs every 100 steps, validates as often on an endless dataset, and saves first and last."""
     history = api.fit(descent(api)[0], ones(1).repeat(), tmp_path, 201, validation=ones(1))
@@ -453,7 +453,7 @@ def test_summaries_follow_the_history(api, tmp_path):
     assert 3 in [event.step for event in events if event.session_log.status == event.session_log.START]
 
 
-@requirement("FIT-026", SAFETY, sources.OURS)
+@requirement("FIT-026", SAFETY, sources.OURS, quick=None)
 def test_a_run_without_a_score_warns(api, tmp_path):
     """A run that ends before its first validation warns, and so does a `restore_best` that finds no finite score."""
     step, weight = descent(api)
@@ -497,7 +497,7 @@ def test_a_resume_through_other_stages_keeps_its_place(api, tmp_path):
         assert run("resumed", 9, lambda dataset: dataset.take(5)) == run("unbroken", 9)
 
 
-@requirement("FIT-029", SAFETY, sources.OURS)
+@requirement("FIT-029", SAFETY, sources.OURS, quick=None)
 def test_warm_start_from_fit(api, tmp_path):
     """`warm_start` loads a whole model from a checkpoint of `fit`, and refuses a missing, newer or larger one."""
     step, weight = descent(api)
@@ -527,7 +527,7 @@ def test_the_bar_knows_the_last_step(api, monkeypatch):
         assert shown.count(f" 0/{last} ") == 1 and re.search(rf" {last}/{last} .*loss=-", shown)
 
 
-@requirement("FIT-034", SAFETY, sources.OURS)
+@requirement("FIT-034", SAFETY, sources.OURS, quick=None)
 def test_a_finished_run_has_the_same_lists(api, tmp_path):
     """A run that had already finished takes no step, and its history has the same lists, all empty."""
     step, options = descent(api)[0], {"validation": ones(1), "metrics_fn": lambda batch: {"seven": 7 * batch}}

@@ -6,7 +6,7 @@ from trainspec.suite.api.eager.models import descent, network, ones, sgd
 from trainspec.suite.api.limits import FRACTION, FROM_ONE, FROM_ZERO, NOT_NEGATIVE, POSITIVE, assert_limits
 
 
-@requirement("LIMIT-006", SAFETY, sources.OURS)
+@requirement("LIMIT-006", SAFETY, sources.OURS, quick=None)
 def test_steps(api):
     """A step takes each of its numbers up to the end of its range, and names one that is beyond it."""
     limits = {"accumulate": FROM_ONE, "clip_gradients": POSITIVE, "gradient_noise_scale": NOT_NEGATIVE}

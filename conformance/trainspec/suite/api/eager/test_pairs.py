@@ -63,7 +63,7 @@ def test_create_train_step(api, given):
         assert "skip_overflows" in given
 
 
-@requirement("PAIR-035", SAFETY, sources.OURS)
+@requirement("PAIR-035", SAFETY, sources.OURS, quick=None)
 @in_pairs(
     "steps epochs validation handlers metrics_fn validate_every save_every log_every keep_checkpoints restore_best "
     "progress",
@@ -137,7 +137,7 @@ def test_create_gan_step(api, given):
         assert_close(flat(*networks), np.array([g, d]), "the weights", FLOAT32)
 
 
-@requirement("PAIR-037", SAFETY, sources.OURS)
+@requirement("PAIR-037", SAFETY, sources.OURS, quick=None)
 @in_pairs("score factor patience min_delta mode")
 def test_plateau(api, given):
     """Each option of `ReduceRateOnPlateau` has its effect, with and without each other one."""

@@ -31,7 +31,7 @@ def test_a_bad_batch_leaves_no_trace(api, accumulate, jit_compile):
     assert np.array_equal(*ends) and int(optimizer.iterations) == 2 // accumulate
 
 
-@requirement("TRAINSTEP-002", SAFETY, sources.OURS)
+@requirement("TRAINSTEP-002", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("way", ["alone", "in_function", "fit"])
 def test_a_bad_gradient_is_named(api, way):
     """A gradient that is not finite is named by its variable, and no variable changes."""
@@ -86,7 +86,7 @@ def test_endless_overflows_raise(api):
         api.fit(step, ones(1).map(lambda batch: np.nan * batch), None)
 
 
-@requirement("TRAINSTEP-006", SAFETY, sources.OURS)
+@requirement("TRAINSTEP-006", SAFETY, sources.OURS, quick=None)
 def test_the_loss_scale_grows_and_falls_as_keras_own(api):
     """A dynamic loss scale halves at an overflow, and doubles after its number of sound steps."""
     optimizer = tf.keras.optimizers.LossScaleOptimizer(sgd(0.01), 8.0, dynamic_growth_steps=2)
@@ -110,7 +110,7 @@ def test_xla_and_a_fixed_scale_change_nothing(api, options):
     np.testing.assert_allclose(flat(other), flat(plain), atol=1e-6)
 
 
-@requirement("TRAINSTEP-008", SAFETY, sources.OURS)
+@requirement("TRAINSTEP-008", SAFETY, sources.OURS, quick=None)
 def test_noise_has_its_scale_and_is_new_for_each_variable_and_step(api):
     """Gradient noise has its scale, and is drawn anew for each variable and each step."""
     first, second = tf.Variable(tf.zeros(4000)), tf.Variable(tf.zeros(4000))
@@ -135,7 +135,7 @@ def test_multipliers_tell_namesakes_apart(api):
     assert (first.numpy(), second.numpy()) == (-1, -3)
 
 
-@requirement("TRAINSTEP-010", SAFETY, sources.OURS)
+@requirement("TRAINSTEP-010", SAFETY, sources.OURS, quick=None)
 def test_a_module_brings_its_keras_layers(api):
     """A `tf.Module` brings the variables of the Keras layers that it holds."""
     module = tf.Module()
@@ -146,7 +146,7 @@ def test_a_module_brings_its_keras_layers(api):
     assert module.shift.numpy() != 0 and (flat(module.inner) != before).all()
 
 
-@requirement("TRAINSTEP-011", SAFETY, sources.OURS)
+@requirement("TRAINSTEP-011", SAFETY, sources.OURS, quick=None)
 def test_a_batch_with_no_weight_counts_for_nothing(api):
     """A batch of weight 0 counts for nothing, and `flush` closes a window once."""
     weight = tf.Variable(0.0)
@@ -207,7 +207,7 @@ BAD_STEPS = {
 }
 
 
-@requirement("TRAINSTEP-012", SAFETY, sources.OURS)
+@requirement("TRAINSTEP-012", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("cause", BAD_STEPS, ids=lambda cause: cause.replace(" ", "_"))
 def test_bad_input_names_its_cause(api, cause):
     """A step refuses bad input with an error that names the cause."""
@@ -223,7 +223,7 @@ def linear_gan(api, **options):
     return api.create_gan_step(*networks, sgd(), sgd(), **options), lambda: flat(*networks).tolist()
 
 
-@requirement("TRAINSTEP-013", SAFETY, sources.OURS)
+@requirement("TRAINSTEP-013", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize(
     ("options", "after_each"),
     [
@@ -256,7 +256,7 @@ def test_gan_losses_work_eagerly(api):
     assert wargs.least_squares_generator_loss(tf.fill([2], 3.0)).numpy() == 2
 
 
-@requirement("TRAINSTEP-015", SAFETY, sources.OURS)
+@requirement("TRAINSTEP-015", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_step_returns_its_loss(api, dtype):
     """A step returns the batch's loss from before the update, in its type, and a large loss is no fault."""

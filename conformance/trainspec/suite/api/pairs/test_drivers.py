@@ -46,7 +46,7 @@ def test_message_generator(api, given):
 DRIVER = "initial_iter validation_every_n validation_max_iter handlers coordinator scaffold config"
 
 
-@requirement("PAIR-020", SAFETY, sources.OURS)
+@requirement("PAIR-020", SAFETY, sources.OURS, quick=None)
 @in_pairs(
     f"final_iter model_dir save_every_n tensorboard_every_n {DRIVER}",
     needs={

@@ -188,7 +188,7 @@ def test_summary_at_end(api, tmp_path, logdir, given):
     assert summaries_in(folder or logdir) == {tag: {1: 50 if "feed_dict" in given else 10}}
 
 
-@requirement("PAIR-017", CORE, sources.TF_CONTRIB)
+@requirement("PAIR-017", CORE, sources.TF_CONTRIB, quick=None)
 @in_pairs(
     "num_threads capacity bucket_capacities shapes dynamic_pad allow_smaller_final_batch keep_input shared_name name"
 )

@@ -23,7 +23,7 @@ PENALTY = {
 NEEDS_PENALTY = dict.fromkeys(list(PENALTY)[1:], "gradient_penalty_weight")
 
 
-@requirement("PAIR-022", CORE, sources.TF_GAN)
+@requirement("PAIR-022", CORE, sources.TF_GAN, quick=None)
 @pytest.mark.parametrize("kind", gans.KINDS)
 def test_models(api, kind):
     """Each option of a model function has its effect, with and without each other one."""
@@ -81,7 +81,7 @@ AUXILIARY = {
 ADVERSARIAL = "generator_loss_fn discriminator_loss_fn add_summaries"
 
 
-@requirement("PAIR-024", CORE, sources.TF_GAN)
+@requirement("PAIR-024", CORE, sources.TF_GAN, quick=None)
 @in_pairs(
     f"{ADVERSARIAL} tensor_pool_fn reduction {' '.join([*PENALTY, *AUXILIARY])}",
     NEEDS_PENALTY,
@@ -111,7 +111,7 @@ def test_gan_loss(api, evaluate, given):
         assert_totals(gan, evaluate, options, expected_losses(kind, **pool, **numbers_among(options)))
 
 
-@requirement("PAIR-025", CORE, sources.TF_GAN)
+@requirement("PAIR-025", CORE, sources.TF_GAN, quick=None)
 @in_pairs(f"{ADVERSARIAL} cycle_consistency_loss_fn cycle_consistency_loss_weight gradient_penalty_weight")
 def test_cyclegan_loss(api, evaluate, given):
     """Each option of `cyclegan_loss` has its effect, with and without each other one."""
@@ -206,7 +206,7 @@ def test_combined_loss(api, evaluate, on, given):
     assert summary_tags() - {f"{scope}/adversarial_coefficient"} == tags
 
 
-@requirement("PAIR-028", CORE, sources.TF_GAN)
+@requirement("PAIR-028", CORE, sources.TF_GAN, quick=None)
 @in_pairs("check_for_unused_update_ops is_chief summarize_gradients")
 def test_gan_train_ops(api, given):
     """Each option of `gan_train_ops` has its effect, with and without each other one."""

@@ -310,7 +310,7 @@ def test_early_stopping(api, logdir, given):
     assert last_step_with(api, api.EarlyStopping(**options), logdir) == best_at + options.get("patience", 5)
 
 
-@requirement("PAIR-011", SAFETY, sources.OURS)
+@requirement("PAIR-011", SAFETY, sources.OURS, quick=None)
 @in_pairs("score mode folder")
 def test_best_checkpoint(api, logdir, given):
     """Each option of `BestCheckpoint` has its effect, with and without each other one."""

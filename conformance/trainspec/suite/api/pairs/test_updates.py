@@ -131,7 +131,7 @@ def test_optimize_loss(api, given):
     assert kinds == {"HistogramSummary" if "summaries" in given else "ScalarSummary"}
 
 
-@requirement("PAIR-004", CORE, sources.SEQ2SEQ)
+@requirement("PAIR-004", CORE, sources.SEQ2SEQ, quick=None)
 @in_pairs("start_decay_at stop_decay_at min_learning_rate staircase")
 def test_decay(api, evaluate, given):
     """Each option of `create_learning_rate_decay_fn` has its effect, with and without each other one."""
