@@ -39,6 +39,7 @@ class Job(NamedTuple):
         lag: Seconds to wait before every gradient.
         options: For the loop.
         helper: Join the cluster through the target's `Cluster`.
+        slim: Train synchronously with `slim.learning.train`. It takes no hooks, so only the gradients are counted.
     """
 
     steps: int
@@ -49,9 +50,12 @@ class Job(NamedTuple):
     lag: float = 0
     options: Any = None
     helper: bool = False
+    slim: bool = False
 
     def loop_of(self, api: Any) -> Any:
         """Asking for it makes a target without it unsupported."""
+        if self.slim:
+            return api.slim.learning.train
         return api.gan_train if self.gan else api.create_train_op and api.train
 
 
@@ -178,6 +182,19 @@ class _Reporter(Ending):
         to_parent().send(("connected", state_of(session)))
 
 
+def _train_with_slim(learning: Any, loss: Any, optimizer: Any, steps: int, logdir: str, options: Any) -> None:
+    learning.train(
+        learning.create_train_op(loss, optimizer),
+        logdir,
+        master=options["master"],
+        is_chief=options["is_chief"],
+        session_config=options["config"],
+        number_of_steps=steps,
+        init_fn=lambda _: to_parent().send(("connected", None)),
+        sync_optimizer=optimizer,
+    )
+
+
 def _work(target: bytes, jobs: dict[str, list[str]], index: int, job: Job, logdir: str) -> Any:
     """Train, and return the variables at the end with the number of gradients that this process computed."""
     api = pickle.loads(target).api
@@ -214,6 +231,9 @@ def _work(target: bytes, jobs: dict[str, list[str]], index: int, job: Job, logdi
                 options["get_hooks_fn"] = hooks_fn(api, *job.gan)
             else:
                 optimizer = synchronous(momentum(), 2) if job.sync else momentum()
+                if job.slim:
+                    _train_with_slim(api.slim.learning, regression_loss(data), optimizer, job.steps, logdir, options)
+                    return {"gradients": len(gradients)}
                 train, ops = api.train, api.create_train_op(regression_loss(data), optimizer)
                 hooks[:0] = [optimizer.make_session_run_hook(is_chief, job.tokens)] if job.sync else []
             tf.summary.scalar("step", tf.train.get_global_step())

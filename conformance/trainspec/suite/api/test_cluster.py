@@ -263,3 +263,12 @@ def test_server_outlasts_a_long_run(api, target, tmp_path):
     """A Cluster's parameter server stays up while a worker is in `working()`, for longer than max_wait_secs too."""
     assert api.Cluster
     assert play(target, tmp_path, a_worker_takes_long) == (True, True), "The parameter server or the worker has left."
+
+
+@requirement("CLUSTER-013", SAFETY, sources.OURS, time_limit=120, quick=None)
+def test_two_slim_workers_equal_one_large_batch(target, tmp_path):
+    """With `sync_optimizer`, two workers of `slim.learning.train` equal one run on both batches, and both exit."""
+    job = Job(6, slim=True)
+    assert play(target, tmp_path, one_worker_lags, job) == [{"gradients": job.steps}] * 2
+    assert_large_batch_run(stored_in(tmp_path / "worker0"), job)
+    assert not (tmp_path / "worker1").exists()
