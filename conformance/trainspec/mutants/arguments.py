@@ -17,12 +17,17 @@ from trainlib.eager import step
 from trainlib.gan import eval, features, losses
 
 _OF_THE_CHIEF = "chief_only_hooks save_* handlers validation* init_* summary_*"
+_SIGNALS = ["log_every_n_steps", "number_of_steps", "trace_every_n_steps"]
 # Mutants that cannot change a result, by patterns for their names.
 WITHOUT_EFFECT = {
     "ignore_learning_train_ignore_live_threads*": "a thread that does not stop is always left behind",
     "ignore_evaluation_evaluation_loop_init*": "there is always a checkpoint to restore",
     "ignore_norms_group_norm_mean_close_to_zero*": "it changes only the rounding",
     "ignore_iterations_*_beside_is_training_action": "inference has no training iterations",
+    "ignore_hparams_HParams_model_structure_beside_hparam_def": "hparam_def is always refused",
+    "ignore_train_eval_SummaryAtEndHook_log_dir_beside_summary_writer": "the writer is used",
+    "ignore_*_gradient_ratio_epsilon_beside_weight_factor": "there is no ratio",
+    **{f"ignore_learning_train_{name}_beside_train_step_kwargs": "the caller's signals decide" for name in _SIGNALS},
     "ignore_norms_VBN_beta_*_beside_center": "there is no beta",
     "ignore_norms_VBN_gamma_*_beside_scale": "there is no gamma",
     **{f"ignore_*_train_{name}_beside_is_chief": "it is for the chief" for name in _OF_THE_CHIEF.split()},

@@ -63,13 +63,19 @@ def covering_rows(names: Sequence[str], needs: Mapping[str, str], apart: Mapping
 
 
 def in_pairs(
-    names: str, needs: Mapping[str, str] = {}, apart: Mapping[str, str] = {}, each_with_one_of: str = ""
+    names: str,
+    needs: Mapping[str, str] = {},
+    apart: Mapping[str, str] = {},
+    each_with_one_of: str = "",
+    also: Sequence[str] = (),
 ) -> Any:
     """Runs a test for each of `covering_rows`, as `given`. A case's name has a 1 for each option that it gives.
 
     `each_with_one_of` leaves out the rows that give none of those options, for when another requirement has them.
+    `also` adds rows, for options that stay apart since one hides the other, but that a user may give together.
     """
     rows = covering_rows(names.split(), needs, apart)
     rows = [row for row in rows if not each_with_one_of or row & set(each_with_one_of.split())]
+    rows += [Given(row.split()) for row in also]
     ids = ["".join(str(int(name in row)) for name in names.split()) for row in rows]
     return pytest.mark.parametrize("given", rows, ids=ids)

@@ -161,7 +161,12 @@ SLIM_NEEDS = {
 
 
 @requirement("PAIR-014", CORE, sources.TF_CONTRIB)
-@in_pairs(SLIM, SLIM_NEEDS, apart={"initial_op": "variables_to_restore"})
+@in_pairs(
+    SLIM,
+    SLIM_NEEDS,
+    apart={"initial_op": "variables_to_restore"},
+    also=[f"{start} initial_op_feed_dict variables_to_restore final_op" for start in ("", "initial_op")],
+)
 def test_slim_evaluate_once(api, tmp_path, logdir, given):
     """Each option of `slim.evaluation.evaluate_once` has its effect, with and without each other one."""
     assert_slim_evaluation(api.slim.evaluation.evaluate_once, given, str(tmp_path), logdir)
@@ -183,7 +188,11 @@ def test_summary_at_end(api, tmp_path, logdir, given):
         values = {"summary_writer": writer, "summary_op": model.own_summary, "feed_dict": {model.factor: 5}}
         options = given.pick(api.SummaryAtEndHook, **values)
         folder = None if "summary_writer" in given else str(tmp_path / "own")
-        api.evaluate_once(path, hooks=[api.SummaryAtEndHook(folder, **options)])
+        hooks = [api.SummaryAtEndHook(folder, **options)]
+        # Given both, it takes the writer.
+        hooks += [api.SummaryAtEndHook(str(tmp_path / "unused"), **options)] if "summary_writer" in given else []
+        api.evaluate_once(path, hooks=hooks)
+    assert not (tmp_path / "unused").exists()
     tag = "own" if "summary_op" in given else "usual"
     assert summaries_in(folder or logdir) == {tag: {1: 50 if "feed_dict" in given else 10}}
 

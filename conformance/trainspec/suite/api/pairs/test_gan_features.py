@@ -1,5 +1,7 @@
 """Options in pairs: a GAN's norms and tensor pool."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -19,6 +21,7 @@ INITIALIZERS = {"beta": tf.constant_initializer(0.5), "gamma": tf.constant_initi
 NORM = "center scale epsilon activation_fn param_initializers reuse outputs_collections trainable scope"
 # With neither variable, the options for them would have no effect.
 NORM_APART = {"center": "scale"}
+NO_VARIABLES = ["center scale param_initializers"]
 
 
 def standardised(values, axes, epsilon):
@@ -29,7 +32,7 @@ def standardised(values, axes, epsilon):
 def assert_variables(options, scope):
     names = {f"{scope}/{name}" for name, switch in [("beta", "center"), ("gamma", "scale")] if switch not in options}
     assert {weight.op.name for weight in tf.global_variables()} == names
-    assert bool(tf.trainable_variables()) == ("trainable" not in options)
+    assert len(tf.trainable_variables()) == len(names) * ("trainable" not in options)
 
 
 def assert_norm(norm, evaluate, given, default_scope, inputs, standardise, **own):
@@ -59,7 +62,7 @@ def assert_norm(norm, evaluate, given, default_scope, inputs, standardise, **own
 
 
 @requirement("PAIR-029", CORE, sources.TF_GAN)
-@in_pairs(f"{NORM} data_format", {"reuse": "scope"}, NORM_APART)
+@in_pairs(f"{NORM} data_format", {"reuse": "scope"}, NORM_APART, also=NO_VARIABLES)
 def test_instance_norm(api, evaluate, given):
     """Each option of `instance_norm` has its effect, with and without each other one."""
 
@@ -75,6 +78,7 @@ def test_instance_norm(api, evaluate, given):
     f"{NORM} groups channels_axis reduction_axes mean_close_to_zero",
     {"reuse": "scope", "channels_axis": "reduction_axes"},
     NORM_APART,
+    also=NO_VARIABLES,
 )
 def test_group_norm(api, evaluate, given):
     """Each option of `group_norm` has its effect, with and without each other one."""
@@ -95,6 +99,7 @@ def test_group_norm(api, evaluate, given):
     "axis epsilon center scale beta_initializer gamma_initializer beta_regularizer gamma_regularizer trainable name "
     "batch_axis",
     apart={"center": "scale beta_initializer beta_regularizer", "scale": "gamma_initializer gamma_regularizer"},
+    also=["center scale beta_initializer gamma_initializer beta_regularizer gamma_regularizer"],
 )
 def test_virtual_batch_norm(api, evaluate, given):
     """Each option of `VBN` has its effect, with and without each other one."""
@@ -115,12 +120,12 @@ def test_virtual_batch_norm(api, evaluate, given):
     order = [*((1, 0) if "batch_axis" in given else (0, 1)), *((3, 2) if "axis" in given else (2, 3))]
     outputs = api.features.VBN(tf.constant(IMAGES.transpose(order)), **options)(tf.constant(OTHERS.transpose(order)))
     rows = [standardised(np.concatenate([[row], IMAGES]), (0, 1, 2), options.get("epsilon", 1e-3))[0] for row in OTHERS]
-    expected = np.array(rows) * (2 if "gamma_initializer" in given else 1) + 0.5 * ("beta_initializer" in given)
+    beta, gamma = (set() if switch in given else given for switch in ("center", "scale"))
+    expected = np.array(rows) * (2 if "gamma_initializer" in gamma else 1) + 0.5 * ("beta_initializer" in beta)
     assert_close(evaluate(outputs), expected.transpose(order), "the outputs", FLOAT32)
     assert_variables(options, options.get("name", "VBN"))
-    assert evaluate(tf.losses.get_regularization_loss()) == ("beta_regularizer" in given) + 2 * (
-        "gamma_regularizer" in given
-    )
+    penalty = ("beta_regularizer" in beta) + 2 * ("gamma_regularizer" in gamma)
+    assert evaluate(tf.losses.get_regularization_loss()) == penalty
 
 
 SPECTRAL = {
@@ -133,15 +138,15 @@ SPECTRAL = {
 }
 
 
-def spectral(function, options):
-    """An estimate of the kernel's norm, or 1 where that is no limit."""
+def spectral(function, options, kernel):
+    """What the kernel is divided by, or the estimate of its norm."""
     if function.__name__ == "spectral_normalization_custom_getter":
         with tf.variable_scope("layer", custom_getter=function(**options)):
-            return KERNEL[0, 0] / variable("table" if "name_filter" in options else "kernel", KERNEL)[0, 0]
+            return kernel[0, 0] / variable("table" if "name_filter" in options else "kernel", kernel)[0, 0]
     if function.__name__ == "spectral_norm_regularizer":
-        return function(1.0, **options)(tf.constant(KERNEL))
-    found = function(tf.constant(KERNEL), **options)
-    return KERNEL[0, 0] / found[0, 0] if found.shape.ndims else found
+        return function(1.0, **options)(tf.constant(kernel))
+    found = function(tf.constant(kernel), **options)
+    return kernel[0, 0] / found[0, 0] if found.shape.ndims else found
 
 
 @requirement("PAIR-032", CORE, sources.TF_GAN, quick=None)
@@ -157,19 +162,21 @@ def spectral(function, options):
 def test_spectral(api, name):
     """Each option of the spectral functions has its effect, with and without each other one."""
     function, start = getattr(api.features, name), np.ones([5, 1])
-    for given in covering_rows(list(SPECTRAL), {}, {}):
+    # Without `equality_constrained`, a norm below 1 hides the other options, and one above 1 hides that option.
+    for given, kernel in itertools.product(covering_rows(list(SPECTRAL), {}, {}), [KERNEL, 10 * KERNEL]):
         options, left = given.pick(function, **SPECTRAL), start
         for _ in range(options.get("power_iteration_rounds", 1)):
-            right = KERNEL.T @ left / np.linalg.norm(KERNEL.T @ left)
-            left = KERNEL @ right / np.linalg.norm(KERNEL @ right)
+            right = kernel.T @ left / np.linalg.norm(kernel.T @ left)
+            left = kernel @ right / np.linalg.norm(kernel @ right)
         with tf.Graph().as_default() as graph:
-            estimate = spectral(function, options)
+            estimate = spectral(function, options, kernel)
             vectors = [one for one in tf.global_variables() if one.op.name.endswith("spectral_norm_u")]
             assert len(vectors) == 1
             with initialized_session() as session:
                 session.run(vectors[0].assign(start))
                 found, stored = session.run(estimate), session.run(vectors[0])
-        assert_close(found, 1 if "equality_constrained" in options else np.linalg.norm(KERNEL @ right), name, FLOAT32)
+        norm = np.linalg.norm(kernel @ right)
+        assert_close(found, max(norm, 1) if "equality_constrained" in options else norm, name, FLOAT32)
         assert_close(stored, start if "training" in options else left, "the stored vector", FLOAT32)
         assert any(op.name.startswith("own") for op in graph.get_operations()) == bool({"name", "scope"} & {*options})
 
@@ -209,6 +216,7 @@ def test_variable_clipping(api, given):
             FLOAT32,
         )
     assert train_op.name.partition("/")[0] == (more["name"] or options.get("name", "VariableClipping"))
+    assert optimizer.get_name() == options.get("name", "VariableClipping")
     by_type = {op.type: op for op in tf.get_default_graph().get_operations()}
     assert by_type["AssignSub"].get_attr("use_locking") == ("use_locking" in given)
     assert (b"loc:@weight" in by_type["Sum"].colocation_groups()) == ("colocate_clip_ops_with_vars" in given)

@@ -109,6 +109,9 @@ def test_gan_loss(api, evaluate, given):
     if "gradient_penalty_target" in given:  # One side hides any target above the slopes.
         options["gradient_penalty_target"] = 0.05
         assert_totals(gan, evaluate, options, expected_losses(kind, **pool, **numbers_among(options)))
+    for name in ("aux_cond_generator_weight", "aux_cond_discriminator_weight"):
+        with pytest.raises(ValueError):  # No model is both an InfoGAN and an ACGAN.
+            api.gan_loss(gan.model, mutual_information_penalty_weight=0.7, **{name: 0.6})
 
 
 @requirement("PAIR-025", CORE, sources.TF_GAN, quick=None)
@@ -181,6 +184,7 @@ def test_stargan_loss(api, evaluate, given):
 @in_pairs(
     "weight_factor gradient_ratio_epsilon variables scalar_summaries gradient_summaries scope",
     apart={"weight_factor": "gradient_ratio_epsilon"},
+    also=["weight_factor gradient_ratio_epsilon"],
 )
 @pytest.mark.parametrize("on", ["tensors", "model"])
 def test_combined_loss(api, evaluate, on, given):
@@ -191,11 +195,12 @@ def test_combined_loss(api, evaluate, on, given):
     values = {"weight_factor": 0.25, "gradient_ratio_epsilon": 0.5, "variables": [a], "scope": "own"}
     options = given.pick(combine, scalar_summaries=False, gradient_summaries=False, **values)
     options.update({} if "weight_factor" in given else {"gradient_ratio": 2.0})
-    if on == "tensors":
-        combined = combine(main, adversarial, **options)
-    else:
-        model = api.GANModel(*[None] * 11)._replace(generator_variables=[a, b])
-        combined = combine(api.GANLoss(adversarial, None), model, main, **options).generator_loss
+    model = api.GANModel(*[None] * 11)._replace(generator_variables=[a, b])
+    losses = (main, adversarial) if on == "tensors" else (api.GANLoss(adversarial, None), model, main)
+    with pytest.raises(ValueError):
+        combine(*losses, **{**options, "weight_factor": 0.25, "gradient_ratio": 2.0})
+    combined = combine(*losses, **options)
+    combined = combined if on == "tensors" else combined.generator_loss
     by_ratio = (3 if "variables" in options else 5) / (2 + options.get("gradient_ratio_epsilon", 1e-6)) / 2
     assert_close(evaluate(combined), 7 + options.get("weight_factor", by_ratio), "the loss")
     endings = [

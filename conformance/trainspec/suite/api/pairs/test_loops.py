@@ -23,6 +23,8 @@ from trainspec.suite.pairs import Given, in_pairs
 OUR_OPTIONS = "handlers validation validation_every_n validation_max_iter"
 ON_THE_CHIEF = "scaffold chief_only_hooks save_checkpoint_secs save_summaries_steps"
 LOOP = f"master is_chief max_wait_secs hooks config {ON_THE_CHIEF}"
+# In the other rows only a worker is told how long to wait, and it has no use for the chief's options.
+PATIENT_CHIEF = f"master max_wait_secs {ON_THE_CHIEF}"
 APART = {"is_chief": f"{ON_THE_CHIEF} handlers validation"}
 NEEDS = {
     "is_chief": "master",
@@ -71,7 +73,7 @@ def check_loop(api, given, master, entry, logdir):
         loop,
         master=master,
         is_chief=False,
-        max_wait_secs=0,
+        max_wait_secs=0 if "is_chief" in given else 60,
         hooks=[hook, Tracer()],
         config=SOFT_PLACEMENT,
         scaffold=tf.train.Scaffold(init_fn=lambda _, session: session.run(move)),
@@ -86,7 +88,7 @@ def check_loop(api, given, master, entry, logdir):
         get_hooks_fn=lambda train_ops: [schedule],
     )
     work = count if entry == "train" else api.GANTrainOps(generated.assign_add(1), tf.no_op(), count)
-    if "max_wait_secs" in options:
+    if "max_wait_secs" in options and "is_chief" in given:
         with pytest.raises(tf.errors.DeadlineExceededError):
             loop(work, logdir, **options)
         tf.get_default_graph()._unsafe_unfinalize()
@@ -113,21 +115,27 @@ def check_loop(api, given, master, entry, logdir):
 
 
 @requirement("PAIR-007", CORE, sources.TF_CONTRIB, quick=None)
-@in_pairs(f"{LOOP} run_metadata", NEEDS, APART)
+@in_pairs(f"{LOOP} run_metadata", NEEDS, APART, also=[PATIENT_CHIEF])
 def test_train(target, logdir, given):
     """Each option of `train` has its effect, with and without each other one."""
     with_master(check_loop, target, given, "train", logdir)
 
 
 @requirement("PAIR-008", CORE, sources.TF_GAN, quick=None)
-@in_pairs(f"{LOOP} get_hooks_fn", NEEDS, APART)
+@in_pairs(f"{LOOP} get_hooks_fn", NEEDS, APART, also=[PATIENT_CHIEF])
 def test_gan_train(target, logdir, given):
     """Each option of `gan_train` has its effect, with and without each other one."""
     with_master(check_loop, target, given, "gan_train", logdir)
 
 
 @requirement("PAIR-038", SAFETY, sources.OURS, quick=None)
-@in_pairs(f"{OUR_OPTIONS} {LOOP} run_metadata", NEEDS, APART, each_with_one_of=OUR_OPTIONS)
+@in_pairs(
+    f"{OUR_OPTIONS} {LOOP} run_metadata",
+    NEEDS,
+    APART,
+    each_with_one_of=OUR_OPTIONS,
+    also=[f"{PATIENT_CHIEF} {OUR_OPTIONS}"],
+)
 def test_train_with_handlers(target, logdir, given):
     """In `train`, handlers and validation have their effect beside each other option, which keeps its own."""
     assert target.api.Handler
@@ -135,7 +143,13 @@ def test_train_with_handlers(target, logdir, given):
 
 
 @requirement("PAIR-039", SAFETY, sources.OURS, quick=None)
-@in_pairs(f"{OUR_OPTIONS} {LOOP} get_hooks_fn", NEEDS, APART, each_with_one_of=OUR_OPTIONS)
+@in_pairs(
+    f"{OUR_OPTIONS} {LOOP} get_hooks_fn",
+    NEEDS,
+    APART,
+    each_with_one_of=OUR_OPTIONS,
+    also=[f"{PATIENT_CHIEF} {OUR_OPTIONS}"],
+)
 def test_gan_train_with_handlers(target, logdir, given):
     """In `gan_train`, handlers and validation have their effect beside each other option, which keeps its own."""
     assert target.api.Handler
@@ -220,6 +234,7 @@ def check_slim_loop(api, given, master, logdir):
             is_chief=False,
             startup_delay_steps=2,
             sync_optimizer=replicas,
+            ignore_live_threads=True,
         )
         if "is_chief" in given:
             chief = tf.Session(master, config=SOFT_PLACEMENT)
@@ -242,7 +257,8 @@ def check_slim_loop(api, given, master, logdir):
     if "is_chief" in given:
         assert not glob.glob(os.path.join(logdir, "*")) and not summaries_in(f"{logdir}-own")
         return
-    assert bool(glob.glob(os.path.join(logdir, "tf_trace-*"))) == ("trace_every_n_steps" in given)
+    is_traced = "trace_every_n_steps" in given and "train_step_kwargs" not in given
+    assert bool(glob.glob(os.path.join(logdir, "tf_trace-*"))) == is_traced
     assert ("renamed" in stored_in(logdir)) == ("saver" in given)
     assert (len(saved_steps(logdir)) > 2) == ("save_interval_secs" in given) and saved_steps(logdir)[-1] == steps
     written = summaries_in(f"{logdir}-own" if "summary_writer" in given else logdir)
@@ -259,6 +275,7 @@ def check_slim_loop(api, given, master, logdir):
         "summary_writer": "save_summaries_secs",
     },
     apart={"train_step_kwargs": SIGNALS},
+    also=[SLIM_LOOP],
 )
 def test_slim_train(target, logdir, given):
     """Each option of `slim.learning.train` on the chief has its effect, with and without each other one."""
@@ -267,7 +284,7 @@ def test_slim_train(target, logdir, given):
 
 ALL_OF_SLIMS = pytest.mark.parametrize(
     "given",
-    [{*SLIM_LOOP.split()} - {*left_out.split()} for left_out in (SIGNALS, "train_step_kwargs")],
+    [{*SLIM_LOOP.split(), "ignore_live_threads"} - {*left_out.split()} for left_out in (SIGNALS, "train_step_kwargs")],
     ids=["own_signals", "built_in_signals"],
 )
 
