@@ -184,17 +184,18 @@ def test_slim_evaluation_loop(api, tmp_path, logdir, given):
 def test_summary_at_end(api, tmp_path, logdir, given):
     """Each option of `SummaryAtEndHook` has its effect, with and without each other one."""
     path, model = save(str(tmp_path), 1), Scored(False)
-    with tf.summary.FileWriter(logdir) as writer:
+    with tf.summary.FileWriter(logdir) as writer, tf.summary.FileWriter(f"{logdir}-both") as second:
         values = {"summary_writer": writer, "summary_op": model.own_summary, "feed_dict": {model.factor: 5}}
         options = given.pick(api.SummaryAtEndHook, **values)
         folder = None if "summary_writer" in given else str(tmp_path / "own")
         hooks = [api.SummaryAtEndHook(folder, **options)]
         # Given both, it takes the writer.
-        hooks += [api.SummaryAtEndHook(str(tmp_path / "unused"), **options)] if "summary_writer" in given else []
+        hooks.append(api.SummaryAtEndHook(str(tmp_path / "unused"), **{**options, "summary_writer": second}))
         api.evaluate_once(path, hooks=hooks)
     assert not (tmp_path / "unused").exists()
     tag = "own" if "summary_op" in given else "usual"
-    assert summaries_in(folder or logdir) == {tag: {1: 50 if "feed_dict" in given else 10}}
+    for written in (folder or logdir, f"{logdir}-both"):
+        assert summaries_in(written) == {tag: {1: 50 if "feed_dict" in given else 10}}
 
 
 @requirement("PAIR-017", CORE, sources.TF_CONTRIB, quick=None)
