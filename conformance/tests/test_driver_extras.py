@@ -43,7 +43,7 @@ def test_suite_accepts_the_forms_of_earlier_releases(monkeypatch):
 
 
 def test_score_files_have_the_documented_format(tmp_path):
-    handlers = [trainlib.EarlyStopping("score"), trainlib.BestCheckpoint("score/negated", mode="max")]
+    handlers = [trainlib.EarlyStopping("score", mode="min"), trainlib.BestCheckpoint("score/negated", mode="max")]
     Run(trainlib, tmp_path, scores=[2, np.nan, 0.5], final_iter=3, validation_every_n=1, handlers=handlers)
     assert {path.name: json.loads(path.read_text()) for path in tmp_path.glob("*.json")} == {
         "early_stopping.score.json": {"version": 1, "scores": [[1, "2.0"], [2, "nan"], [3, "0.5"]]},

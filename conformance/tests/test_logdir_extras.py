@@ -187,7 +187,8 @@ def test_keeping_all_does_not_read_the_directory_at_each_save(tmp_path, monkeypa
 
 
 def test_best_checkpoint_starts_over_in_a_removed_model_dir(tmp_path):
-    logdir, handlers = tmp_path / "run", [trainlib.BestCheckpoint("score"), trainlib.EarlyStopping("score")]
+    logdir = tmp_path / "run"
+    handlers = [trainlib.BestCheckpoint("score", mode="min"), trainlib.EarlyStopping("score", mode="min")]
     remove = at("T2", lambda _: shutil.rmtree(logdir))
     Driven(trainlib, logdir, scores=[1, 2, 3], final_iter=3, validation_every_n=1, handlers=handlers, after=remove)
     assert saved_steps(logdir / "best") == [2] and saved_steps(logdir) == [3]

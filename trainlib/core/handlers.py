@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import warnings
 from typing import Mapping
 
@@ -12,18 +11,15 @@ from trainlib.core.arguments import check_count, check_non_negative
 from trainlib.core.logdir import files, notes
 from trainlib.core.messages import IterationMessage
 from trainlib.core.outline import Handler, Run
+from trainlib.core.scores import mode_of
 
 
 class FollowsScore(Handler):
-    """Goes by one validation score."""
+    """Goes by one validation metric. Without a `mode`, the metric's name must say which way is better."""
 
-    def __init__(self, score: str, mode: str) -> None:
-        if mode not in ("min", "max"):
-            raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
-        if mode == "min" and re.search(r"(^|_)(acc|accuracy|auc|f1)$", score):
-            warnings.warn(f'The lowest {score} will count as the best. For the highest, pass mode="max".', stacklevel=4)
+    def __init__(self, score: str, mode: str | None) -> None:
         self._score = score
-        self._sign = 1 if mode == "min" else -1
+        self._sign = 1 if mode_of(score, mode) == "min" else -1
 
     def _pick(self, scores: Mapping[str, float]) -> float:
         if self._score not in scores:
@@ -40,7 +36,7 @@ class ScoreHandler(FollowsScore):
 
     _writes_files = True
 
-    def __init__(self, score: str, mode: str, kind: str) -> None:
+    def __init__(self, score: str, mode: str | None, kind: str) -> None:
         super().__init__(score, mode)
         self._file_name = f"{kind}.{score}.json".replace("/", "_")
         self._path = ""
@@ -62,7 +58,9 @@ class ScoreHandler(FollowsScore):
 class EarlyStopping(ScoreHandler):
     """Stops when `patience` validations in a row have not beaten the best `score` by more than `min_delta`."""
 
-    def __init__(self, score: str = "loss", *, patience: int = 5, min_delta: float = 0.0, mode: str = "min") -> None:
+    def __init__(
+        self, score: str = "loss", *, patience: int = 5, min_delta: float = 0.0, mode: str | None = None
+    ) -> None:
         super().__init__(score, mode, "early_stopping")
         check_count("patience", patience, minimum=1)
         check_non_negative("min_delta", min_delta)
@@ -93,7 +91,7 @@ class EarlyStopping(ScoreHandler):
 class BestCheckpoint(ScoreHandler):
     """Keeps the checkpoint with the best validation `score`, in a `folder` of the run's own."""
 
-    def __init__(self, score: str = "loss", *, mode: str = "min", folder: str = "best") -> None:
+    def __init__(self, score: str = "loss", *, mode: str | None = None, folder: str = "best") -> None:
         if folder in ("", ".", "..") or os.path.basename(folder) != folder:
             raise ValueError(f"folder must be the name of one folder inside model_dir, not {folder!r}.")
         super().__init__(score, mode, folder)

@@ -1,8 +1,9 @@
-"""Running means of the values that iterations show on the console."""
+"""Metrics: their running means, and whether higher or lower is better."""
 
 from __future__ import annotations
 
 import collections
+import re
 from typing import Mapping
 
 import numpy as np
@@ -11,6 +12,35 @@ from trainlib.core.arguments import is_number
 from trainlib.core.messages import CONSOLE, IterationMessage
 
 EXAMPLES = "examples"
+
+_LOWER_IS_BETTER = (
+    "loss|losses|cost|error|errors|err|mse|rmse|mae|mape|msle|nll|cross_?entropy|xent|bce|hinge|logcosh|"
+    "perplexity|ppl|wer|cer|eer|fid|divergence"
+)
+_HIGHER_IS_BETTER = (
+    "accuracy|acc|precision|recall|sensitivity|specificity|f1|f_?beta|auc|auroc|auprc|m?io_?u|jaccard|dice|m?ap|"
+    "bleu|rouge|psnr|ssim|ndcg|mrr|mcc|r2|reward"
+)
+# As in "neg_loss" or "accuracy_drop", which are no longer the metric that they name.
+_DERIVED = "neg|negative|negated|minus|inv|inverse|no|non|not|free|drop|gap|gain|reduction|improvement|delta|diff|std"
+
+
+def mode_of(name: str, mode: str | None) -> str:
+    """Whether a metric is best at its "min" or its "max": `mode` if given, else as the name says beyond doubt."""
+    if mode in ("min", "max"):
+        return mode
+    if mode is not None:
+        raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()
+
+    def has(choices: str) -> bool:
+        return bool(re.search(rf"(^|_)({choices})\d*(_|$)", words))
+
+    # "dice_loss" is a loss, but "loss/dice" may be either.
+    lower, higher = has(_LOWER_IS_BETTER), has(_HIGHER_IS_BETTER) and not words.endswith(("_loss", "_error"))
+    if lower == higher or has(_DERIVED) or re.search(r"(^|[\W_])(1 ?[-/]|-)", name):
+        raise ValueError(f'Cannot tell whether a higher or a lower {name!r} is better. Pass mode="max" or mode="min".')
+    return "min" if lower else "max"
 
 
 class MeanScores:

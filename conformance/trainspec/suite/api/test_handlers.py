@@ -49,7 +49,7 @@ def assert_best_is(step, logdir, folder="best"):
 )
 def test_early_stopping(api, options, scores, last):
     """`EarlyStopping` ends training once `patience` validations in a row fail to beat the best by over `min_delta`."""
-    assert scored(api, None, scores, api.EarlyStopping("score", **options)).last == last
+    assert scored(api, None, scores, api.EarlyStopping("score", **{"mode": "min", **options})).last == last
 
 
 @requirement("DRIVER-031", SAFETY, sources.OURS)
@@ -64,7 +64,9 @@ def test_early_stopping_across_a_resume(api, logdir):
     """After a resume `EarlyStopping` knows the best score and the wait up to the checkpoint. A stopped run stays so."""
 
     def resume(**options):
-        return scored(api, logdir, [3, nan, 4, 5, 4, 0, 0], api.EarlyStopping("score", patience=4), **options)
+        return scored(
+            api, logdir, [3, nan, 4, 5, 4, 0, 0], api.EarlyStopping("score", patience=4, mode="min"), **options
+        )
 
     with pytest.raises(PowerCut):
         resume(save_every_n=2, after=at("T4", cut_power))
@@ -76,7 +78,7 @@ def test_early_stopping_across_a_resume(api, logdir):
 @table("options step", [("min", {}, 2), ("max", {"mode": "max"}, 3)])
 def test_best_checkpoint(api, logdir, options, step):
     """`BestCheckpoint` keeps the first checkpoint with the best score in "best", and leaves the others as they are."""
-    scored(api, logdir, [3, 1, 5, 1, 5, 2], api.BestCheckpoint("score", **options))
+    scored(api, logdir, [3, 1, 5, 1, 5, 2], api.BestCheckpoint("score", **{"mode": "min", **options}))
     assert_best_is(step, logdir)
     assert saved_steps(logdir) == [6]
 
@@ -97,10 +99,10 @@ def test_best_checkpoint_across_a_resume(api, logdir):
     """After a resume only a better score replaces the best checkpoint, unless that has been deleted."""
     scores = [3, 1, 4, 2, 0.5, 7]
     for final_iter, step in [(3, 2), (4, 2), (5, 5)]:
-        scored(api, logdir, scores, api.BestCheckpoint("score"), final_iter=final_iter)
+        scored(api, logdir, scores, api.BestCheckpoint("score", mode="min"), final_iter=final_iter)
         assert_best_is(step, logdir)
     shutil.rmtree(os.path.join(logdir, "best"))
-    scored(api, logdir, scores, api.BestCheckpoint("score"))
+    scored(api, logdir, scores, api.BestCheckpoint("score", mode="min"))
     assert_best_is(6, logdir)
 
 
@@ -108,9 +110,10 @@ def test_best_checkpoint_across_a_resume(api, logdir):
 def test_several_best_checkpoints(api, logdir):
     """Each `BestCheckpoint` follows its own score, "loss" by default, in its own folder. Sharing one is refused."""
     with pytest.raises(ValueError):
-        scored(api, logdir, [0], api.BestCheckpoint(), api.BestCheckpoint("score"))
+        scored(api, logdir, [0], api.BestCheckpoint(), api.BestCheckpoint("score", mode="min"))
     # Validation's loss only grows.
-    handlers = api.BestCheckpoint(), api.BestCheckpoint("score/negated", folder="other"), api.EarlyStopping(patience=2)
+    other = api.BestCheckpoint("score/negated", mode="min", folder="other")
+    handlers = api.BestCheckpoint(), other, api.EarlyStopping(patience=2)
     assert scored(api, logdir, [1, 5, 2, 9], *handlers).last == 3
     assert_best_is(1, logdir)
     assert_best_is(2, logdir, "other")
@@ -119,13 +122,13 @@ def test_several_best_checkpoints(api, logdir):
 @requirement("DRIVER-037", SAFETY, sources.OURS, quick=None)
 def test_unreadable_score_file(api, logdir):
     """A score file that is damaged, or from a later version, is a `ValueError` that names it."""
-    scored(api, logdir, [1], api.EarlyStopping("score"))
+    scored(api, logdir, [1], api.EarlyStopping("score", mode="min"))
     (path,) = Path(logdir).glob("*.json")
     stored = json.loads(path.read_text())
     for content in (path.read_text()[:-5], "{}", "[]", json.dumps({**stored, "version": stored["version"] + 1})):
         path.write_text(content)
         with pytest.raises(ValueError, match=path.name):
-            scored(api, logdir, [1, 2], api.EarlyStopping("score"))
+            scored(api, logdir, [1, 2], api.EarlyStopping("score", mode="min"))
 
 
 @requirement("DRIVER-038", SAFETY, sources.OURS)
@@ -191,8 +194,8 @@ def test_score_handlers_in_the_loop(target, entry, logdir):
 
     def arguments():
         score = tf.gather([nan, 3, 1, 4, 2, 5, 0, 0, 0], tf.train.get_global_step())
-        handlers = target.api.EarlyStopping("score", patience=3), target.api.BestCheckpoint("score")
-        return {"handlers": handlers, "validation": {"score": score}, "validation_every_n": 1}
+        handlers = target.api.EarlyStopping("loss", patience=3), target.api.BestCheckpoint("loss")
+        return {"handlers": handlers, "validation": {"loss": score}, "validation_every_n": 1}
 
     def resume(last_step):
         return Job(target, entry, logdir, options=arguments).to(last_step)

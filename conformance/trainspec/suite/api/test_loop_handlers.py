@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 from trainspec.spec import sources
 from trainspec.spec.outcomes import Unsupported
 from trainspec.spec.requirement import SAFETY, requirement
-from trainspec.suite.api.applications import Watcher, tally_class
+from trainspec.suite.api.applications import Watcher, saved_steps, tally_class
 from trainspec.suite.api.helpers import sgd, stop_at, variable
 
 
@@ -90,14 +90,14 @@ def test_a_best_checkpoint_of_another_run_or_score_is_named(api, tmp_path):
     with pytest.warns(UserWarning, match="an earlier run's best"):
         run_to(api, tmp_path, 3, api.BestCheckpoint())
     with pytest.warns(UserWarning, match="by another score"):
-        run_to(api, tmp_path, 4, api.BestCheckpoint("other"))
+        run_to(api, tmp_path, 4, api.BestCheckpoint("other", mode="min"))
 
 
 @requirement("HANDLER-007", SAFETY, sources.OURS)
 def test_a_misspelt_score_is_refused_before_anything_is_written(api, tmp_path):
     """A misspelt score is refused before anything is written."""
     with pytest.raises(ValueError, match="no score called 'los'"):
-        run_to(api, tmp_path, 3, api.EarlyStopping("los"))
+        run_to(api, tmp_path, 3, api.EarlyStopping("los", mode="min"))
     assert not list(tmp_path.iterdir())
 
 
@@ -176,3 +176,34 @@ def test_a_large_state_comes_back(api, tmp_path):
     with pytest.warns(UserWarning, match="starts afresh"):
         run_to(api, tmp_path, 1, tallies)
     assert [tally.state_to_save() == large for tally in tallies] == [True, False]
+
+
+HIGHER = "accuracy val_acc top5_accuracy precision recall@10 val/f1_score AUC mean_io_u mIoU mAP50 dice r2 valAccuracy"
+LOWER = "loss val_loss loss/total dice_loss error_rate top1_error mae perplexity binary_crossentropy WER"
+
+
+@requirement("HANDLER-015", SAFETY, sources.OURS)
+def test_a_metrics_name_says_which_way_is_better(api, tmp_path):
+    """Without `mode`, handlers follow the highest accuracy, F1 or IoU, and the lowest loss, error or perplexity."""
+    signs = {**dict.fromkeys(HIGHER.split(), 1), **dict.fromkeys(LOWER.split(), -1)}
+    step = tf.train.get_or_create_global_step()
+
+    def validation(session):
+        quality = -abs(session.run(step) - 3)
+        return {name: sign * quality for name, sign in signs.items()}
+
+    # One that went the wrong way would stop at step 2.
+    handlers = [*(api.EarlyStopping(name, patience=1) for name in signs), api.BestCheckpoint("accuracy")]
+    options = {"handlers": handlers, "validation": validation, "validation_every_n": 1}
+    assert api.train(tf.assign_add(step, 1), tmp_path, hooks=[stop_at(9)], **options) == 4
+    assert saved_steps(tmp_path / "best") == [3]
+
+
+@requirement("HANDLER-016", SAFETY, sources.OURS)
+@pytest.mark.parametrize("handler", ["EarlyStopping", "BestCheckpoint"])
+def test_a_name_that_leaves_doubt_needs_a_mode(api, handler):
+    """A metric whose name does not say which way is better is refused without `mode`, and taken with it."""
+    for name in ["score", "hits", "glossary", "neg_loss", "-loss", "1-accuracy", "accuracy_drop", "loss/dice"]:
+        with pytest.raises(ValueError, match='mode="max" or mode="min"'):
+            getattr(api, handler)(name)
+        getattr(api, handler)(name, mode="max")

@@ -303,9 +303,9 @@ def test_slim_synchronous(target, logdir, given):
     with_master(check_slim_loop, target, Given({*given, "sync_optimizer"}), logdir)
 
 
-# Both the lows and the highs gain less and less, and then end. "late" is the same, two steps later.
+# Both the lows and the highs gain less and less, and then end. "late_loss" is the same, two steps later.
 SWINGS = np.array([-1, 1, -2, 2, -2.25, 2.25, -2.375, 2.375] + [0] * 10)
-SCORES = {"loss": SWINGS, "late": np.concatenate([[-0.25, 0.25], SWINGS[:-2]])}
+SCORES = {"loss": SWINGS, "late_loss": np.concatenate([[-0.25, 0.25], SWINGS[:-2]])}
 
 
 def last_step_with(api, handler, logdir):
@@ -322,7 +322,7 @@ def last_step_with(api, handler, logdir):
 @in_pairs("score patience min_delta mode")
 def test_early_stopping(api, logdir, given):
     """Each option of `EarlyStopping` has its effect, with and without each other one."""
-    options = given.pick(api.EarlyStopping, score="late", patience=3, min_delta=0.5, mode="max")
+    options = given.pick(api.EarlyStopping, score="late_loss", patience=3, min_delta=0.5, mode="max")
     best_at = (3 if "min_delta" in given else 7) + 2 * ("score" in given) + ("mode" in given)
     assert last_step_with(api, api.EarlyStopping(**options), logdir) == best_at + options.get("patience", 5)
 
@@ -331,7 +331,7 @@ def test_early_stopping(api, logdir, given):
 @in_pairs("score mode folder")
 def test_best_checkpoint(api, logdir, given):
     """Each option of `BestCheckpoint` has its effect, with and without each other one."""
-    options = given.pick(api.BestCheckpoint, score="late", mode="max", folder="own")
+    options = given.pick(api.BestCheckpoint, score="late_loss", mode="max", folder="own")
     last_step_with(api, api.BestCheckpoint(**options), logdir)
     best = saved_steps(os.path.join(logdir, options.get("folder", "best")))
     assert best == [7 + 2 * ("score" in given) + ("mode" in given)]
