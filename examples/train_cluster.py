@@ -3,10 +3,11 @@
 Run it once for each task of the cluster, with that task in TF_CONFIG:
 
     TF_CONFIG='{"cluster": {"ps": ["a:2222"], "worker": ["b:2222", "c:2222"]}, "task": {"type": "ps", "index": 0}}' \\
-        python examples/train_cluster.py runs/cluster
+        python examples/train_cluster.py runs/cluster --trusted-network
 
 Without TF_CONFIG it trains the same model in one process, with the same result. The logdir must be the same folder
-for the chief and the parameter servers. TensorFlow's servers are open to anyone who can reach them.
+for the chief and the parameter servers. TensorFlow's servers listen on every interface, with no authentication, so
+none starts until you say that the network is trusted.
 """
 
 from __future__ import annotations
@@ -53,11 +54,12 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("logdir", help="where the chief writes checkpoints")
     parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--trusted-network", action="store_true", help="only those you trust can reach this machine")
     options = parser.parse_args(arguments)
 
     hooks = [tf.train.StopAtStepHook(last_step=options.steps), trainlib.ProgressHook()]
     if "TF_CONFIG" in os.environ:
-        cluster = trainlib.Cluster.from_tf_config()
+        cluster = trainlib.Cluster.from_tf_config(trusted_network=options.trusted_network)
         if cluster.is_parameter_server:
             cluster.serve()
             return

@@ -7,14 +7,18 @@ import socket
 import sys
 import time
 import unittest
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow.compat.v1 as tf
 
+import trainlib
+from trainlib.graph.train_op import update_behind
 from trainspec.harness.processes import Child, in_new_process
 from trainspec.suite.api import isolation
-from trainspec.suite.api.helpers import stored_in
+from trainspec.suite.api.helpers import FinalState, stop_at, stored_in
 
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "train_cluster.py")
 
@@ -22,7 +26,7 @@ EXAMPLE = str(Path(__file__).parents[2] / "examples" / "train_cluster.py")
 def run_example(logdir, tf_config=None):
     if tf_config:
         os.environ["TF_CONFIG"] = json.dumps(tf_config)
-    runpy.run_path(EXAMPLE)["main"]([logdir, "--steps", "40"])
+    runpy.run_path(EXAMPLE)["main"]([logdir, "--steps", "40", "--trusted-network"])
 
 
 def run_cluster(logdir):
@@ -94,3 +98,45 @@ def test_opting_in_gives_loopback_where_a_namespace_is_denied_halfway(monkeypatc
     # A fork, so that the denial goes with it.
     monkeypatch.setattr(isolation, "in_new_process", lambda *args, fork=True: in_new_process(*args, fork=True))
     assert isolation.isolated(connects_to_itself)
+
+
+class Killed(Exception):
+    pass
+
+
+def rejoin_after_half_a_send():
+    """The workers' gradients are 1 and 100. The second dies when only one variable's has arrived."""
+    server, *workers = isolation.free_addresses(3)
+    jobs = {"ps": [server], "worker": workers}
+    tasks = [("worker", 0), ("worker", 1), ("ps", 0)]
+    clusters = [trainlib.Cluster(jobs, *task, trusted_network=True, max_wait_secs=30) for task in tasks]
+
+    def work(cluster, dies=False):
+        with tf.Graph().as_default():
+            optimizer = tf.train.SyncReplicasOptimizer(tf.train.GradientDescentOptimizer(1.0), 2)
+            with tf.device(cluster.device):
+                dense, table = tf.get_variable("dense", initializer=0.0), tf.get_variable("table", initializer=[0.0])
+                loss = -(dense + tf.gather(table, 0)) * 100.0**cluster.worker_index
+                train_op = trainlib.create_train_op(loss, optimizer)
+            replica, final = update_behind(train_op).replica, FinalState()
+
+            class Dying(tf.train.SessionRunHook):
+                def before_run(self, context):
+                    context.session.run(replica._receipts[0].write, {replica._name_feed: replica._name})
+                    raise Killed
+
+            hooks = [optimizer.make_session_run_hook(cluster.is_chief, 0), stop_at(2), Dying() if dies else final]
+            options = {"hooks": hooks, "config": cluster.config, "max_wait_secs": 30}
+            trainlib.train(train_op, "", cluster.master, cluster.is_chief, **options)
+            return final.values
+
+    with ThreadPoolExecutor() as threads:
+        chief = threads.submit(work, clusters[0])
+        with pytest.raises(Killed):
+            work(clusters[1], dies=True)
+        work(clusters[1])
+        return float(chief.result()["dense"]), float(chief.result()["table"][0])
+
+
+def test_a_worker_that_died_while_sending_sends_only_the_rest():
+    assert isolation.isolated(rejoin_after_half_a_send) == (101, 101)

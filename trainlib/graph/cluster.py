@@ -20,12 +20,12 @@ _REPORT_SECS = 10.0
 class Cluster:
     """Starts this process's server, and lets every process exit when training is over.
 
-    TensorFlow's servers have no authentication and listen on every interface. Use a network that you trust.
-
     Args:
         jobs: Addresses by job: "ps", "worker", and optionally "chief". Without "chief", worker 0 is the chief.
         job: This process's job.
         index: Its position in that job.
+        trusted_network: Must be True. TensorFlow's server listens on every interface, whatever its address, and
+            runs any graph that is sent to it. This says that only those whom you trust can reach this machine.
         max_wait_secs: How long any process waits for the others.
 
     Attributes:
@@ -35,7 +35,15 @@ class Cluster:
         worker_index: This one's position among them.
     """
 
-    def __init__(self, jobs: Mapping[str, Sequence[str]], job: str, index: int, *, max_wait_secs: float = 7200) -> None:
+    def __init__(
+        self,
+        jobs: Mapping[str, Sequence[str]],
+        job: str,
+        index: int,
+        *,
+        trusted_network: bool = False,
+        max_wait_secs: float = 7200,
+    ) -> None:
         workers = [(name, task) for name in ("chief", "worker") for task in range(len(jobs.get(name, [])))]
         self._servers = range(len(jobs.get("ps", [])))
         if not workers or not self._servers:
@@ -43,6 +51,12 @@ class Cluster:
         self.is_parameter_server = job == "ps" and index in self._servers
         if not self.is_parameter_server and (job, index) not in workers:
             raise ValueError(f"The task {job}:{index} is no parameter server or worker of the cluster {dict(jobs)}.")
+        if not trusted_network:
+            raise ValueError(
+                f"TensorFlow's server for {jobs[job][index]} would listen on every interface, with no authentication: "
+                "whoever reaches its port can read and write your files. It cannot bind to one address, not even to "
+                "loopback. If a firewall or a network namespace keeps others out, pass trusted_network=True."
+            )
         self.num_workers = len(workers)
         self.worker_index = -1 if self.is_parameter_server else workers.index((job, index))
         self.is_chief = self.worker_index == 0
@@ -58,7 +72,7 @@ class Cluster:
         self.master = self._server.target
 
     @classmethod
-    def from_tf_config(cls, *, max_wait_secs: float = 7200) -> Cluster:
+    def from_tf_config(cls, *, trusted_network: bool = False, max_wait_secs: float = 7200) -> Cluster:
         """The cluster and the task that the `TF_CONFIG` environment variable describes."""
         text = os.environ.get("TF_CONFIG")
         try:
@@ -69,7 +83,7 @@ class Cluster:
                 'TF_CONFIG must be JSON such as {"cluster": {"ps": ["host:port"], "worker": ["host:port"]}, '
                 f'"task": {{"type": "worker", "index": 0}}}}, not {text!r}.'
             ) from error
-        return cls(jobs, job, index, max_wait_secs=max_wait_secs)
+        return cls(jobs, job, index, trusted_network=trusted_network, max_wait_secs=max_wait_secs)
 
     def serve(self) -> None:
         """On a parameter server: return when every worker has finished. Raise if they all fall silent."""

@@ -154,6 +154,8 @@ class Loop(SessionRun):
                 time.sleep(RETRY_SECS)
 
     def _begin(self, states: Mapping[str, Any] | None) -> None:
+        for replica in self._stepper.replicas:
+            replica.check_servers(self.session)
         for hook in self._hooks:
             if hook in self._saver_hooks:  # It saves at once.
                 self._restorer.resume_input(self.session)

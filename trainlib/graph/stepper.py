@@ -72,7 +72,8 @@ class Stepper:
         self._updates_per_step: collections.Counter[Replica] = collections.Counter()
         for trainer in self.trainers:
             self._updates_per_step += trainer.updates_per_step
-        self.closing_ops = [replica.release_workers for replica in [*own_replicas, *self._updates_per_step]]
+        self.replicas = [*own_replicas, *self._updates_per_step]
+        self.closing_ops = [replica.release_workers for replica in self.replicas]
 
         self.global_step = tf.train.get_global_step()
         self._step_after: list[_tf.Tensor] = []
@@ -96,6 +97,8 @@ class Stepper:
         context.last_step = min(map(_tf.last_step_of, filter(_only_stops, self._stoppers)), default=None)
         if context.last_step is not None and context.step >= context.last_step:
             context.request_stop()
+        if self._replica:
+            self._replica.join(runner.session)
         rejoin(runner.session, context.step, self._updates_per_step)
 
     def read_step(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -15,12 +15,33 @@ def is_sync(optimizer: Any) -> bool:
     return isinstance(optimizer, tf.train.SyncReplicasOptimizer)
 
 
+class _Receipt(NamedTuple):
+    """For one variable: the last update for which each worker's gradient has arrived. `write` sends this worker's."""
+
+    write: _tf.Operation
+    read: list[_tf.Tensor]
+
+
+def _receipt(send: _tf.Operation, worker: _tf.Tensor) -> _Receipt:
+    accumulator, update = send.inputs[0], send.inputs[1]
+    name = accumulator.op.get_attr("shared_name") + b"/senders"
+    # On the accumulator's server, where a worker's death does not come between the two. A table needs no initialiser.
+    with tf.colocate_with(accumulator.op, ignore_existing=True):
+        table = tf.raw_ops.MutableHashTableV2(key_dtype=tf.string, value_dtype=tf.int64, shared_name=name)
+        read = tf.raw_ops.LookupTableExportV2(table_handle=table, Tkeys=tf.string, Tvalues=tf.int64)
+        with tf.control_dependencies([send]):
+            return _Receipt(tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=worker, values=update), list(read))
+
+
 class Replica:
     """This worker's side of one synchronous train op.
 
     The optimizer's tokens alone do not keep workers in step. With spare ones, from the default `num_tokens` or
     from a worker that died, a fast worker supplies several gradients to one update. So a worker labels its
     gradient with the current count of updates, and then waits for that count to move.
+
+    The servers note each gradient that they receive, so that a worker that is killed and restarted sends only those
+    that had not arrived.
     """
 
     def __init__(self, optimizer: Any, counter: _tf.Variable) -> None:
@@ -34,6 +55,13 @@ class Replica:
         self._catch_up = optimizer.local_step_init_op
         self._session = None
         self._missed = 0
+        self._token = next(op for op in queue.queue_ref.consumers() if op.type.startswith("QueueDequeue")).outputs[0]
+        self._name, self._name_feed = b"", tf.constant("", name="worker_name")
+        sends = self._token.op.control_inputs if self.in_lockstep and self.workers > 1 else []
+        self._receipts = [_receipt(send, self._name_feed) for send in sends if "Accumulator" in send.type]
+        self._worker_device = optimizer.local_step_init_op.device
+        # The update that this worker had begun to send before it was killed, and what the servers still lack of it.
+        self._unfinished: tuple[int, list[_Receipt]] | None = None
         # Without this, TensorFlow logs an error for a graph that is built but never run.
         getattr(optimizer.ready_for_local_init_op, "mark_used", bool)()
 
@@ -53,8 +81,13 @@ class Replica:
         options = options or tf.RunOptions()
         options.timeout_in_ms = options.timeout_in_ms or max(1, int(min(runner.max_wait_secs * 1000, 2**31 - 1)))
         updates = session.run(self._catch_up) if self.in_lockstep else None
+        due, feeds = self._receipts, {**feeds, self._name_feed: self._name}
+        if self._unfinished:
+            (updates, due), self._unfinished = self._unfinished, None
+            # With its token fed, the train op sends nothing. Only the receipts that are fetched do.
+            feeds[self._token] = updates
         try:
-            values = runner.run(fetches, feeds, options, metadata)
+            *values, _ = runner.run([*fetches, [receipt.write for receipt in due]], feeds, options, metadata)
         except tf.errors.DeadlineExceededError as error:
             raise self._gave_up(options.timeout_in_ms / 1000) from error
         while self.in_lockstep and session.run(self.counter) <= updates:
@@ -64,6 +97,33 @@ class Replica:
                 raise self._gave_up(runner.max_wait_secs)
             time.sleep(0.001)
         return values
+
+    def check_servers(self, session: _tf.Session) -> None:
+        """Before any hook starts the chief's thread, which would apply the gradients that a killed run has left."""
+        if self._name or not self._receipts:
+            return
+        last = max((update for senders in self._senders(session) for update in senders.values()), default=-1)
+        if last > session.run(self.counter):
+            raise tf.errors.FailedPreconditionError(
+                None,
+                None,
+                "The parameter servers hold gradients from after the checkpoint, as they do when the chief has been "
+                "killed. Restart them and the workers: training resumes from the checkpoint.",
+            )
+
+    def join(self, session: _tf.Session) -> int:
+        """Look for what this worker sent before it was killed. Return the count of updates."""
+        updates, self._unfinished = int(session.run(self.counter)), None
+        if self._receipts and not self._name:
+            # A graph need not say which task it is for. The first device is that of the session's own server.
+            self._name = f"{self._worker_device} {session.list_devices()[0].name}".encode()
+            sent = [senders.get(self._name) == updates for senders in self._senders(session)]
+            if any(sent):
+                self._unfinished = updates, [receipt for receipt, is_sent in zip(self._receipts, sent) if not is_sent]
+        return updates
+
+    def _senders(self, session: _tf.Session) -> list[dict[bytes, int]]:
+        return [dict(zip(*table)) for table in session.run([receipt.read for receipt in self._receipts])]
 
     def skip_if_missed(self) -> bool:
         """Whether the next update was applied before this worker rejoined, and so is to be passed over."""
@@ -93,7 +153,7 @@ class Replica:
 def rejoin(session: _tf.Session, step: int, updates_per_step: Mapping[Replica, int]) -> None:
     """Find how far into this iteration the other workers are. They wait there for a worker that restarts."""
     missed = {
-        replica: int(session.run(replica.counter)) - per_step * step
+        replica: replica.join(session) - per_step * step
         for replica, per_step in updates_per_step.items()
         if replica.in_lockstep and replica.workers > 1
     }

@@ -155,7 +155,7 @@ def _helper(api: Any, jobs: dict[str, list[str]], job: str, index: int, max_wait
     described = {"ps": jobs["ps"], "chief": jobs["worker"][:1], "worker": jobs["worker"][1:]}
     task = {"type": "chief" if (job, index) == ("worker", 0) else job, "index": 0}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": described, "task": task})
-    return api.Cluster.from_tf_config(max_wait_secs=max_wait_secs)
+    return api.Cluster.from_tf_config(trusted_network=True, max_wait_secs=max_wait_secs)
 
 
 def _serve_by_helper(target: bytes, jobs: dict[str, list[str]], max_wait_secs: float) -> None:

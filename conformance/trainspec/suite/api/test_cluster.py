@@ -1,7 +1,10 @@
 """Training on TensorFlow's distributed runtime. Each test is a script for the processes, and a verdict."""
 
+import functools
 import itertools
+import json
 import os
+import socket
 import time
 
 import pytest
@@ -236,7 +239,7 @@ def accepted_descriptions(target):
     ]:
         os.environ["TF_CONFIG"] = text
         try:
-            target.api.Cluster.from_tf_config()
+            target.api.Cluster.from_tf_config(trusted_network=True)
             accepted.append(text)
         except ValueError:
             pass
@@ -272,3 +275,78 @@ def test_two_slim_workers_equal_one_large_batch(target, tmp_path):
     assert play(target, tmp_path, one_worker_lags, job) == [{"gradients": job.steps}] * 2
     assert_large_batch_run(stored_in(tmp_path / "worker0"), job)
     assert not (tmp_path / "worker1").exists()
+
+
+def send_alone(task):
+    """Let a held worker send its gradient. Too short a wait could only hide a fault, and never fails a sound run."""
+    task.release()
+    time.sleep(0.5)
+
+
+def worker_is_killed_after_sending(stage, job, at_gradient):
+    stage.server()
+    held = job._replace(hold_at=at_gradient)
+    chief, other = stage.both(held, held)
+    chief.expect("held")
+    other.expect("held")
+    send_alone(other)
+    other.end()
+    other = stage.worker(1, job._replace(hold_at=1))
+    other.expect("held")
+    send_alone(other)
+    chief.release()
+    return [task.finish() for task in (other, chief)]
+
+
+@requirement("CLUSTER-014", SAFETY, sources.OURS, time_limit=120, quick=None)
+@pytest.mark.parametrize("case", REJOINS)
+def test_rejoined_worker_counts_once(target, tmp_path, case):
+    """A synchronous worker that is killed after sending its gradient, and rejoins, counts once in that update."""
+    job, at_gradient = REJOINS[case]
+    for state in play(target, tmp_path, worker_is_killed_after_sending, job, at_gradient):
+        assert_large_batch_run(state, job)
+
+
+def chief_is_killed_after_sending(stage, job):
+    stage.server()
+    held = job._replace(hold_at=3)
+    chief, other = stage.both(held, held)
+    chief.expect("held")
+    other.expect("held")
+    send_alone(chief)
+    chief.end()
+    send_alone(other)
+    return stage.worker(0, job).finish("raised")
+
+
+@requirement("CLUSTER-015", SAFETY, sources.OURS, time_limit=120, quick=None)
+def test_restarted_chief_refuses_later_gradients(target, tmp_path):
+    """A restarted chief raises, and saves nothing, if the servers hold gradients from after its checkpoint."""
+    error = play(target, tmp_path, chief_is_killed_after_sending, Job(5))
+    assert error.startswith("FailedPreconditionError"), error
+    assert stored_in(tmp_path / "worker0")["global_step"] == 0
+
+
+def servers_without_trust(target):
+    """For each way to make a `Cluster`: its error, and whether its port is open after that."""
+    found = []
+    for host in ("127.0.0.1", "localhost", "trainer-0.invalid"):
+        ports = [address.rpartition(":")[2] for address in free_addresses(2)]
+        jobs = {"ps": [f"{host}:{ports[0]}"], "worker": [f"{host}:{ports[1]}"]}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": jobs, "task": {"type": "ps", "index": 0}})
+        for make in (target.api.Cluster.from_tf_config, functools.partial(target.api.Cluster, jobs, "ps", 0)):
+            try:
+                make()
+                return [("no error", True)]
+            except ValueError as error:
+                with socket.socket() as client:
+                    found.append((str(error), client.connect_ex(("127.0.0.1", int(ports[0]))) == 0))
+    return found
+
+
+@requirement("CLUSTER-016", SAFETY, sources.OURS, time_limit=120, quick=None)
+def test_cluster_needs_a_trusted_network(api, target):
+    """A Cluster opens no port, for loopback addresses either, until the caller says that the network is trusted."""
+    assert api.Cluster
+    for error, is_open in isolated(servers_without_trust, target):
+        assert "trusted_network=True" in error and not is_open, error
