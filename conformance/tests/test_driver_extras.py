@@ -8,6 +8,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import trainlib
+from trainlib.core.logdir import notes
+from trainlib.core.outline import as_handlers
 from trainspec.harness.target import Api
 from trainspec.suite.api import test_messages as requirements
 from trainspec.suite.api.applications import Run
@@ -42,13 +44,46 @@ def test_suite_accepts_the_forms_of_earlier_releases(monkeypatch):
     requirements.test_any_sequence_of_changes(api)
 
 
+SCORE_FILE = """
+{"version": 2, "scores": [[1, "2.0"]]}
+[2, "nan"]
+[3, "0.5"]
+"""
+
+
 def test_score_files_have_the_documented_format(tmp_path):
     handlers = [trainlib.EarlyStopping("score", mode="min"), trainlib.BestCheckpoint("score/negated", mode="max")]
     Run(trainlib, tmp_path, scores=[2, np.nan, 0.5], final_iter=3, validation_every_n=1, handlers=handlers)
-    assert {path.name: json.loads(path.read_text()) for path in tmp_path.glob("*.json")} == {
-        "early_stopping.score.json": {"version": 1, "scores": [[1, "2.0"], [2, "nan"], [3, "0.5"]]},
-        "best.score_negated.json": {"version": 1, "scores": [[1, "-2.0"], [3, "-0.5"]]},
-    }
+    assert (tmp_path / "early_stopping.score.json").read_text() == SCORE_FILE.lstrip()
+    lines = (tmp_path / "best.score_negated.json").read_text().splitlines()
+    assert list(map(json.loads, lines)) == [{"version": 2, "scores": [[1, "-2.0"]]}, [3, "-0.5"]]
+
+
+def test_scores_are_kept_where_files_cannot_be_appended_to(tmp_path, monkeypatch):
+    def refuse(path, entry):
+        raise OSError("refused by the test")
+
+    monkeypatch.setattr(notes, "append", refuse)
+    Run(trainlib, tmp_path, final_iter=3, validation_every_n=1, handlers=[trainlib.EarlyStopping()])
+    assert len(notes.read(str(tmp_path / "early_stopping.loss.json"), "scores", list)) == 3
+
+
+def test_a_keras_callback_is_no_handler():
+    callback = tf.keras.callbacks.Callback
+
+    class Mixed(callback, trainlib.Handler):
+        def on_epoch_end(self, epoch, logs=None):
+            super().on_epoch_end(epoch, logs)
+
+    class Bridged(Mixed):
+        def after_epoch(self, message):
+            self.on_epoch_end(0)
+
+    with pytest.raises(TypeError, match="Keras callbacks"):
+        as_handlers([callback()])
+    with pytest.raises(TypeError, match=r"Mixed\.on_epoch_end"):
+        as_handlers([Mixed()])
+    assert as_handlers([Bridged()])
 
 
 def test_layers_train_on_two_towers_as_on_one():

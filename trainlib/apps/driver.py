@@ -13,6 +13,7 @@ from trainlib.apps.iterations import is_due
 from trainlib.core import _tf
 from trainlib.core.arguments import check_count, graph_mode_only
 from trainlib.core.endings import END_OF_INPUT
+from trainlib.core.handlers import ScoreHandler
 from trainlib.core.logdir.stored import step_of
 from trainlib.core.messages import INFER, NETWORK_OUTPUT, TF_SUMMARIES, IterationMessage, new_message
 from trainlib.core.outline import Handler
@@ -126,6 +127,12 @@ class ApplicationDriver(SessionRun):
     @graph_mode_only
     def train(self) -> int:
         """Train up to `final_iter`, or until asked to stop. Return the last iteration that ran."""
+        validates = self._validation_every_n and self._validation_max_iter
+        if not validates and any(isinstance(handler, ScoreHandler) for handler in self.handlers):
+            raise ValueError(
+                "EarlyStopping and BestCheckpoint need scores, and this run never validates. "
+                "Give it validation_every_n, and a ModelTrainer validation_data."
+            )
         self._is_training = True
         self._train()
         return self.iteration

@@ -13,7 +13,7 @@ from trainlib.apps.driver import Application, ApplicationDriver
 from trainlib.apps.iterations import is_due
 from trainlib.apps.towers import Team, Tower, check_towers, order_update_ops
 from trainlib.core import _tf
-from trainlib.core.arguments import check_count, check_non_negative, is_number
+from trainlib.core.arguments import as_dtype, check_count, check_non_negative, is_number
 from trainlib.core.decay import create_learning_rate_decay_fn
 from trainlib.core.endings import StallWatch
 from trainlib.core.messages import CONSOLE, INFER, TF_SUMMARIES, TRAIN, VALID, IterationMessage, new_message
@@ -22,6 +22,7 @@ from trainlib.core.scores import EXAMPLES, MeanScores
 from trainlib.graph.keras_checks import refuse_keras_optimizer
 
 logger = logging.getLogger("trainlib")
+_DEFAULT_FLOOR = 1e-5
 
 
 class _Batches:
@@ -77,6 +78,7 @@ class ModelTrainer:
         epochs: Passes over the training set.
         optimizer: Maps the learning rate to an optimizer.
         learning_rate: Cut to a tenth every `decay_every_epochs` (0 for never), down to `min_learning_rate`.
+        min_learning_rate: By default 1e-5, and no floor for a `learning_rate` that is lower still.
         clip_value: The limit on each entry of a tower's gradient. None turns clipping off.
         seed: For the order of the examples.
         metrics_every_n: How often to report training's mean scores and its examples per second.
@@ -99,7 +101,7 @@ class ModelTrainer:
         optimizer: Callable[[_tf.Tensor], Any] = tf.train.AdamOptimizer,
         learning_rate: float = 1e-3,
         decay_every_epochs: int = 10,
-        min_learning_rate: float = 1e-5,
+        min_learning_rate: float | None = None,
         clip_value: float | None = 5.0,
         seed: int = 0,
         validation_every_n: int | None = None,
@@ -139,6 +141,10 @@ class ModelTrainer:
         per_epoch = batches[TRAIN].per_epoch
         self._graph = towers[0].graph
         with self._graph.as_default():
+            if min_learning_rate is None:
+                # In the graph, because the learning rate may be a tensor.
+                applies = as_dtype(learning_rate, tf.float64) >= _DEFAULT_FLOOR
+                min_learning_rate = tf.cast(applies, tf.float64) * _DEFAULT_FLOOR
             decay: Any = create_learning_rate_decay_fn(
                 "exponential_decay",
                 per_epoch * max(decay_every_epochs, 1),

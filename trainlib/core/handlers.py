@@ -44,15 +44,30 @@ class ScoreHandler(FollowsScore):
 
     def begin(self, driver: Run) -> None:
         self._path = driver.model_dir and os.path.join(driver.model_dir, self._file_name)
-        self._history = []
+        self._history, self._can_append = [], False
         if self._path:
             self._history = notes.read(self._path, "scores", lambda scores: [(int(i), float(s)) for i, s in scores])
 
-    def _remember(self, history: list[tuple[int, float]]) -> None:
-        if self._path and history != self._history:
-            # As text, because JSON has no NaN.
-            notes.write(self._path, "scores", [[at, repr(score)] for at, score in history])
-        self._history = history
+    def _replace_history(self, history: list[tuple[int, float]]) -> None:
+        is_changed, self._history = history != self._history, history
+        if self._path and is_changed:
+            self._write()
+
+    def _remember(self, iteration: int, score: float) -> None:
+        self._history.append((iteration, score))
+        if self._can_append and files.gfile.exists(self._path):
+            try:
+                notes.append(self._path, [iteration, repr(score)])
+            except OSError:  # Not every file system can append. Any other cause shows again.
+                self._write()
+        elif self._path:
+            self._write()
+
+    def _write(self) -> None:
+        # As text, because JSON has no NaN.
+        notes.write(self._path, "scores", [[at, repr(score)] for at, score in self._history])
+        # Never to an earlier run's file, which may have an older format or end in half a line.
+        self._can_append = True
 
 
 class EarlyStopping(ScoreHandler):
@@ -70,22 +85,30 @@ class EarlyStopping(ScoreHandler):
     def begin(self, driver: Run) -> None:
         super().begin(driver)
         # Validations after the checkpoint will be run again.
-        self._remember([(iteration, score) for iteration, score in self._history if iteration <= driver.iteration])
+        self._replace_history([entry for entry in self._history if entry[0] <= driver.iteration])
+        self._counted_at: int | None = None
+        self._standing = self._standing_before = (math.inf, 0)  # The best cost, and the validations since.
+        for iteration, score in self._history:
+            self._count(iteration, score)
         if self._out_of_patience():
             driver.request_stop()
 
     def after_validation(self, message: IterationMessage, scores: Mapping[str, float]) -> None:
-        # A resume may validate again at the step of its checkpoint.
-        earlier = [(iteration, score) for iteration, score in self._history if iteration != message.current_iter]
-        self._remember([*earlier, (message.current_iter, self._pick(scores))])
+        score = self._pick(scores)
+        self._remember(message.current_iter, score)
+        self._count(message.current_iter, score)
         if self._out_of_patience():
             message.should_stop = f"{self._score} has not improved in {self._patience} validations"
 
+    def _count(self, iteration: int, score: float) -> None:
+        # A resume may validate again at the step of its checkpoint. Then the later score replaces the earlier.
+        if iteration != self._counted_at:
+            self._counted_at, self._standing_before = iteration, self._standing
+        best, waited = self._standing_before
+        self._standing = (self._cost(score), 0) if self._cost(score) < best - self._min_delta else (best, waited + 1)
+
     def _out_of_patience(self) -> bool:
-        best, waited = math.inf, 0
-        for _, score in self._history:
-            best, waited = (self._cost(score), 0) if self._cost(score) < best - self._min_delta else (best, waited + 1)
-        return waited >= self._patience
+        return self._standing[1] >= self._patience
 
 
 class BestCheckpoint(ScoreHandler):
@@ -106,7 +129,7 @@ class BestCheckpoint(ScoreHandler):
         self._saving = driver.saving_in(os.path.join(driver.model_dir, self._folder), keep=1)
         self._saving.checkpoints.finish_replacing()
         if self._saving.checkpoints.newest() is None:
-            self._remember([])
+            self._replace_history([])
         elif not self._history:
             warnings.warn(f"{self._folder} was chosen by another score, and will be replaced.", stacklevel=2)
         elif not driver.iteration:
@@ -117,7 +140,8 @@ class BestCheckpoint(ScoreHandler):
     def after_validation(self, message: IterationMessage, scores: Mapping[str, float]) -> None:
         score = self._pick(scores)
         # If the folder has been removed, the best that is left to keep is this one.
-        kept = self._history if files.gfile.exists(self._path) else []
-        best = self._cost(kept[-1][1]) if kept else math.inf
+        if not files.gfile.exists(self._path):
+            self._history = []
+        best = self._cost(self._history[-1][1]) if self._history else math.inf
         if self._cost(score) < best and self._saving.save(message.current_iter, {}):
-            self._remember([*kept, (message.current_iter, score)])
+            self._remember(message.current_iter, score)

@@ -19,6 +19,7 @@ from trainlib.core.logdir.checkpoints import Saving
 from trainlib.core.messages import TRAIN, VALID, IterationMessage, new_message
 from trainlib.core.scores import MeanScores
 from trainlib.core.signals import deferred_signals
+from trainlib.core.spelling import check_method_names, overrides
 
 logger = logging.getLogger("trainlib")
 
@@ -160,6 +161,8 @@ class Run(abc.ABC):
             elif handler.state_to_save() is not None:
                 warnings.warn(f"The checkpoint holds no state for the handler {name}. It starts afresh.", stacklevel=2)
         for handler in self.handlers:
+            if "epoch" not in self._counts() and overrides(handler, Handler, "after_epoch"):
+                warnings.warn(f"{type(handler).__name__}.after_epoch is called by fit alone.", stacklevel=2)
             handler.begin(self)
 
     def _take_steps(self, signals: list[int]) -> None:
@@ -236,5 +239,7 @@ def as_handlers(given: Any) -> list[Handler]:
     handlers = [given] if isinstance(given, Handler) else list(given or ())
     for handler in handlers:
         if isinstance(handler, type) or not hasattr(handler, "after_iteration"):
-            raise TypeError(f"Handlers must be instances of trainlib.Handler, not {handler!r}.")
+            hint = " Keras callbacks work with Keras' own fit alone." if hasattr(handler, "on_epoch_end") else ""
+            raise TypeError(f"Handlers must be instances of trainlib.Handler, not {handler!r}.{hint}")
+        check_method_names(handler, Handler)
     return handlers

@@ -1,4 +1,4 @@
-"""Our own small files in a logdir: JSON, with a format version."""
+"""Our own small files in a logdir: JSON, with a format version. A list may go on below, one entry a line."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, Callable, TypeVar
 
 from trainlib.core.logdir import files
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSIONS = {"states": 1, "scores": 2}
 _MOST_MEGABYTES = 64
 Content = TypeVar("Content")
 
@@ -18,17 +18,26 @@ def read(path: str, field: str, parse: Callable[[Any], Content]) -> Content:
         return parse([])
     try:
         _check_size(files.gfile.stat(path).length)
-        stored = json.loads(files.read(path))
-        if stored["version"] > _FORMAT_VERSION:
+        text = files.read(path).decode().lstrip()
+        stored, end = json.JSONDecoder().raw_decode(text)
+        if stored["version"] > _FORMAT_VERSIONS[field]:
             raise ValueError(f"its format version, {stored['version']}, needs a newer trainlib")
-        return parse(stored[field])
+        # A last line without its line break is an append that was cut short.
+        appended = [json.loads(line) for line in text[end:].split("\n")[:-1] if line.strip()]
+        return parse(stored[field] + appended if appended else stored[field])
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"Cannot read {path}: {error}. Remove it to forget the {field}.") from error
 
 
 def write(path: str, field: str, content: Any) -> None:
     with files.writing(path):
-        files.write_atomically(path, as_text(_FORMAT_VERSION, {field: content}))
+        files.write_atomically(path, as_text(_FORMAT_VERSIONS[field], {field: content}) + "\n")
+
+
+def append(path: str, entry: object) -> None:
+    """Add to the list that `write` has stored, at a cost that does not grow with it."""
+    with files.writing(path), files.gfile.GFile(path, "a") as file:
+        file.write(json.dumps(entry) + "\n")
 
 
 def as_text(version: int, fields: dict[str, Any]) -> str:

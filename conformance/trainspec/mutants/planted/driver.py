@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from trainlib.apps import driver
@@ -31,7 +32,7 @@ def nan_becomes_best() -> None:
         score = self._pick(scores)
         if not self._history or self._sign * score < self._sign * self._history[-1][1]:
             self._saving.save(message.current_iter, {})
-            self._remember([(message.current_iter, score)])
+            self._remember(message.current_iter, score)
 
 
 @mutant("DRIVER-010", "keras-team/keras#20212")
@@ -54,7 +55,8 @@ def early_stopping_forgets_on_resume() -> None:
 
     @wrap(handlers.EarlyStopping, "begin")
     def _(begin: Any, self: Any, running: Any) -> None:
-        self._history = []
+        begin(self, running)
+        self._standing = self._standing_before = (math.inf, 0)
 
 
 @mutant("MESSAGE-011", CLASSIC_SLIP)

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 from trainspec.spec import sources
 from trainspec.spec.outcomes import Unsupported
 from trainspec.spec.requirement import SAFETY, requirement
-from trainspec.suite.api.applications import Watcher, saved_steps, tally_class
+from trainspec.suite.api.applications import Run, Watcher, saved_steps, tally_class
 from trainspec.suite.api.helpers import sgd, stop_at, variable
 
 
@@ -207,3 +207,54 @@ def test_a_name_that_leaves_doubt_needs_a_mode(api, handler):
         with pytest.raises(ValueError, match='mode="max" or mode="min"'):
             getattr(api, handler)(name)
         getattr(api, handler)(name, mode="max")
+
+
+@requirement("HANDLER-017", SAFETY, sources.OURS)
+def test_a_method_that_would_never_be_called_is_refused(api, train_op):
+    """A handler's method with Keras' name, a hook's or a misspelt one is a `TypeError`. A helper of its own is not."""
+
+    def train_with(**methods):
+        api.train(train_op, "", hooks=[stop_at(1)], handlers=[type("Mine", (api.Handler,), methods)()])
+
+    for name, nearest in [
+        ("on_epoch_end", "after_epoch"),
+        ("on_epoch_begin", "after_epoch"),
+        ("on_train_batch_end", "after_iteration"),
+        ("on_train_begin", "begin"),
+        ("on_train_end", "end"),
+        ("on_test_end", "after_validation"),
+        ("after_run", "after_iteration"),
+        ("after_step", "after_iteration"),
+        ("after_itteration", "after_iteration"),
+        ("afterValidation", "after_validation"),
+        ("state_dict", "state_to_save"),
+    ]:
+        with pytest.raises(TypeError, match=f"Mine.{name} .* {nearest}"):
+            train_with(**{name: lambda *_: None})
+    called = []
+    train_with(end=lambda self, _: self.on_batch_end(), on_batch_end=lambda _: called.append(1), send=lambda _: None)
+    assert called == [1]
+
+
+@requirement("HANDLER-018", SAFETY, sources.OURS)
+def test_a_handler_that_the_run_cannot_serve_is_named(api, train_op):
+    """A driver that never validates refuses `EarlyStopping`, and a run without epochs warns of `after_epoch`."""
+    with pytest.raises(ValueError, match="never validates"):
+        Run(api, final_iter=1, handlers=[api.EarlyStopping()])
+    handler = api.Handler()
+    handler.after_epoch = lambda message: None
+    with pytest.warns(UserWarning, match="after_epoch is called by fit alone"):
+        api.train(train_op, "", hooks=[stop_at(1)], handlers=[handler])
+
+
+@requirement("HANDLER-019", SAFETY, sources.OURS)
+def test_a_validation_does_not_rewrite_earlier_scores(api, tmp_path):
+    """A validation adds its score to the file, and leaves the rest. A kill in the midst of that costs no resume."""
+    path, contents = tmp_path / "early_stopping.loss.json", []
+    watcher = Watcher(lambda _: contents.append(path.read_bytes() if path.exists() else b""))
+    run_to(api, tmp_path, 4, [api.EarlyStopping(patience=4), watcher])
+    assert all(later.startswith(earlier) for earlier, later in zip(contents, contents[1:]))
+    path.write_bytes(path.read_bytes() + b'[5, "3')
+    # The loss is lowest at step 2.
+    assert run_to(api, tmp_path, 5, api.EarlyStopping(patience=4)) == 5
+    assert run_to(api, tmp_path, 9, api.EarlyStopping(patience=4)) == 6

@@ -530,3 +530,12 @@ def test_names_under_an_outer_scope(api):
     with tf.variable_scope("outer"):
         api.Tower(model, examples(2), name="first")
     assert made[0] == ("outer/offset", "outer/first/marker")
+
+
+@requirement("TOWER-027", SAFETY, sources.OURS, quick=None)
+@table("epochs expected", [("first_epoch", 1, 1e-6), ("decayed", 2, 1e-7)])
+def test_default_floor_never_raises_the_learning_rate(api, epochs, expected):
+    """A `learning_rate` below the default floor is used as given, and decays."""
+    options = {"learning_rate": 1e-6, "decay_every_epochs": 1, "epochs": epochs}
+    run = TowerRun(api, [regression], examples(3), defaults=True, **options)
+    assert run.results["training"]["learning_rate"] == pytest.approx(expected, rel=1e-6, abs=0)
