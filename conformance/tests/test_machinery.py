@@ -1,12 +1,13 @@
 """Scenarios with `data`: their dialects, and the mistakes that an adapter can make with them."""
 
+import dataclasses
 import importlib.util
 
 import pytest
 from command_line import trainspec
 from numpy_adapters import Correct
 
-from trainspec import Curve, EpochEnded, Logged, Saved, Validated, checks, scenario
+from trainspec import Curve, CutOff, EpochEnded, Logged, Saved, Validated, checks, scenario
 from trainspec.harness.checker import Checker
 from trainspec.harness.loading import load_target
 from trainspec.harness.target import Target
@@ -28,6 +29,8 @@ NEEDED_BY = {
     ("keras", "schedule_counts"): ("ACCUM-011",),
     ("keras", "second_fit"): ("STOP-017",),
     ("keras", "logged_loss"): ("LOG-001", "plain"),
+    ("keras", "validated_weights"): ("VALID-012", "validate_by_epoch"),
+    ("default_mode_is_min", "default_mode"): ("STOP-021", "accuracy"),
     ("transformers", "validation_draws"): ("VALID-004", "validate_by_epoch"),
     ("transformers", "min_delta_from"): ("STOP-008", "min"),
     ("optax", "amsgrad_maximum"): ("STEP-009", "mlp"),
@@ -119,6 +122,83 @@ def test_a_later_difference_says_where_the_resume_was():
         Checker(Faulty("resumed_epoch_counted_twice")).fits_oracle(
             job("save_by_epoch", epochs=3, curve=Curve("piecewise", boundaries=(3,), unit="epoch")), cuts=[6]
         )
+
+
+class Raising(Faulty):
+    """Raises `error` in any leg for which `when(scenario, is_resumed)` holds."""
+
+    def __init__(self, error, when):
+        super().__init__()
+        self._error, self._when = error, when
+
+    def run(self, scenario, until_step, workdir):
+        if self._when(scenario, any(workdir.iterdir())):
+            raise self._error
+        return super().run(scenario, until_step, workdir)
+
+
+@pytest.mark.parametrize("id", ["STOP-020", "STOP-021"])
+def test_only_an_error_about_the_missing_mode_is_a_refusal(id):
+    def has_no_mode(scenario, is_resumed):
+        return scenario.validation.mode is None
+
+    check(id, Checker(Raising(ValueError("Is a higher accuracy better?"), has_no_mode)), "accuracy")
+    with pytest.raises(KeyError):
+        check(id, Checker(Raising(KeyError(None), has_no_mode)), "accuracy")
+    with pytest.raises(KeyError):
+        check(id, Checker(Raising(KeyError("accuracy"), lambda *_: True)), "accuracy")
+
+
+class RefusesEdits(Faulty):
+    def run(self, scenario, until_step, workdir):
+        note, script = workdir / "script", repr((scenario.optimizer, scenario.problem.declared))
+        if note.exists() and note.read_text() != script:
+            raise ValueError("The checkpoint is another script's.")
+        note.write_text(script)
+        return super().run(scenario, until_step, workdir)
+
+
+def test_only_an_error_about_the_edit_is_a_refusal():
+    names = ("query", "value")
+    check("RESUME-031", Checker(RefusesEdits("any_optimizers_state_is_loaded")), "rmsprop", "momentum")
+    check("RESUME-032", Checker(RefusesEdits("weights_load_by_position")), names)
+    for when in [lambda scenario, is_resumed: is_resumed, lambda scenario, is_resumed: scenario.problem.reordered]:
+        with pytest.raises(ValueError, match="broken"):
+            check("RESUME-032", Checker(Raising(ValueError("broken"), when)), names)
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "words"),
+    [
+        (("STOP-023", "validate_by_update"), {"best_files": None}, "must hold the weights"),
+        (("STOP-023", "validate_by_update"), {"best_files": {"best.gz": b"compressed"}}, "must hold the weights"),
+        (("DATA-016", "plain"), {"noise": None}, "one number of `noise` per example"),
+        (("RESUME-034", "epoch_end"), {"noise": None}, "one number of `noise` per example"),
+    ],
+)
+def test_missing_evidence_is_no_pass(case, changes, words):
+    class Silent(Faulty):
+        def run(self, *arguments):
+            try:
+                return self._without_evidence(super().run(*arguments))
+            except CutOff as cut:
+                raise CutOff(self._without_evidence(cut.events)) from None
+
+        def _without_evidence(self, events):
+            events = [getattr(each, "event", each) for each in events]
+            return [dataclasses.replace(each, **changes) if hasattr(each, *changes) else each for each in events]
+
+    with pytest.raises(AdapterError, match=words):
+        check(case[0], Checker(Silent()), case[1])
+
+
+def test_validation_that_is_not_shuffled_is_no_pass():
+    class InOrder(Faulty):
+        def run(self, scenario, *arguments):
+            return super().run(scenario.but(validation=scenario.validation._replace(shuffle=False)), *arguments)
+
+    with pytest.raises(AdapterError, match="must not come in the table's order"):
+        check("RESUME-035", Checker(InOrder()), "epoch_end")
 
 
 MINE = """

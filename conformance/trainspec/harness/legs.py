@@ -110,7 +110,8 @@ def _checked(event: Any, scenario: Scenario, target: Target) -> Any:
     if isinstance(event, Ended):
         parts = {"variables": scenario.problem.initial, "best": scenario.problem.initial, "averages": scenario.trained}
         found = {part: getattr(event, part) for part in parts if getattr(event, part) is not None}
-        return Ended(**{part: _arrays(found[part], parts[part], f"Ended.{part}", scenario, target) for part in found})
+        arrays = {part: _arrays(found[part], parts[part], f"Ended.{part}", scenario, target) for part in found}
+        return Ended(**arrays, best_files=event.best_files)
     return (
         event if isinstance(event, (EpochEnded, Validated, Logged, Saved)) else _checked_step(event, scenario, target)
     )

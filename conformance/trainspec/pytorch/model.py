@@ -18,9 +18,13 @@ IGNORED = -100
 
 
 class Rows(torch.utils.data.Dataset):
-    """`problem.table` or `problem.held_out`, as a dict for each row. In place of a "mask", labels are -100."""
+    """`problem.table` or `problem.held_out`, as a dict for each row. In place of a "mask", labels are -100.
 
-    def __init__(self, table: Arrays) -> None:
+    With `augment`, each row that is read also gets "noise" from PyTorch's global generator, as from a transform.
+    """
+
+    def __init__(self, table: Arrays, augment: bool = False) -> None:
+        self._augment = augment
         self._columns = {key: torch.tensor(column) for key, column in table.items()}
         if "mask" in table:
             self._columns["labels"] = self._columns["labels"].masked_fill(self._columns.pop("mask") == 0, IGNORED)
@@ -29,7 +33,10 @@ class Rows(torch.utils.data.Dataset):
         return len(self._columns["row"])
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        return {key: column[index] for key, column in self._columns.items()}
+        row = {key: column[index] for key, column in self._columns.items()}
+        if self._augment:
+            row["noise"] = torch.rand(())
+        return row
 
 
 class Model(nn.Module):
@@ -58,7 +65,7 @@ class Model(nn.Module):
 
     def _build(self) -> None:
         initial = self.scenario.problem.initial
-        for layer in self.scenario.problem.layers:
+        for layer in self.scenario.problem.declared:
             # A module of its own for each use of a name, so that tying is a matter of shared parameters.
             key = layer.name + "_again" * (layer.name in self.layers)
             if isinstance(layer, Dense):
@@ -108,13 +115,13 @@ class Model(nn.Module):
         return self.recorder.events
 
     def forward(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        weights = next(self.parameters())
+        weights, noise = next(self.parameters()), batch.get("noise")
         batch = {k: v.to(weights) if v.is_floating_point() else v.to(weights.device) for k, v in batch.items()}
         self._kept = None
         # Loss scaling is set up for float16, whose own rounding would hide whether the scale cancels.
         with torch.autocast(weights.device.type, enabled=False) if self.scenario.loss_scale else nullcontext():
             loss = self._rival_loss(batch) if self.scenario.rivals else self._supervised_loss(batch)
-        self.recorder.batch(batch["row"].tolist(), self._was_training(), self._kept)
+        self.recorder.batch(batch["row"].tolist(), self._was_training(), self._kept, noise)
         self._loss = loss.item()
         return loss
 
@@ -123,7 +130,10 @@ class Model(nn.Module):
         return bool(self.scenario.rivals) or next(iter(self.layers.values())).training
 
     def _through(self, x: torch.Tensor, prefix: str = "") -> torch.Tensor:
-        for layer, module in zip(self.scenario.problem.layers, self.layers.values()):
+        modules = list(self.layers.values())
+        if self.scenario.problem.reordered:
+            modules.reverse()
+        for layer, module in zip(self.scenario.problem.layers, modules):
             if layer.name.startswith(prefix):
                 x = torch.tanh(module(x)) if isinstance(layer, Dense) and layer.tanh else module(x)
                 self._kept = (x != 0).cpu().numpy() if isinstance(module, nn.Dropout) else self._kept

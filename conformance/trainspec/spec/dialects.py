@@ -61,6 +61,10 @@ DIALECTS: dict[str, tuple[Any, ...]] = {
     "best_of_equals": ("first", "last"),
     # Whether an update that an overflow has skipped advances the schedule.
     "schedule_counts_skips": (False, True),
+    # Given no direction, whether a metric's name decides it, or lower is always better.
+    "default_mode": ("by_name", "min"),
+    # Whether validation scores the moving average of the weights, if there is one, or the weights that are trained.
+    "validated_weights": ("average", "trained"),
 }
 _MOST_CHANGES = 5
 # Requirements that format version 1 of a deviations file may list for what is a dialect, with that dialect.

@@ -29,11 +29,13 @@ class Batch:
     Attributes:
         training: Whether the model was in training mode.
         kept: If it has dropout, where that layer's output is not zero.
+        noise: With `Data.augment`, the number that the input pipeline drew for each example.
     """
 
     rows: Sequence[int]
     training: bool = True
     kept: Any = None
+    noise: Sequence[float] | None = None
 
 
 @dataclasses.dataclass
@@ -70,11 +72,13 @@ class Ended:
         variables: As the model holds them now.
         best: As the best checkpoint holds them.
         averages: The moving averages of the trained variables.
+        best_files: The contents of the best checkpoint's files, by name. `Recorder.read_files` gives them.
     """
 
     variables: Mapping[str, Any]
     best: Mapping[str, Any] | None = None
     averages: Mapping[str, Any] | None = None
+    best_files: Mapping[str, bytes] | None = None
 
 
 @dataclasses.dataclass

@@ -162,7 +162,7 @@ class Scenario:
         if self.curve is not None:
             check_name("curve", self.curve.kind, CURVES)
             check_name("unit of a curve", self.curve.unit, (UPDATE, EPOCH))
-        if self.validation is not None:
+        if self.validation is not None and self.validation.mode is not None:
             check_name("mode", self.validation.mode, ("min", "max"))
         for every in filter(None, [self.saving, self.validation and self.validation.every]):
             check_name("unit", every.unit, UNITS)
@@ -204,6 +204,7 @@ class Scenario:
     def features(self) -> set[str]:
         """The optional features that this run needs."""
         schedule, curve, data = self.schedule, self.curve, self.data or Data()
+        validation = self.validation or Validation()
         kinds, names = set(map(type, self.problem.layers)), [layer.name for layer in self.problem.layers]
         needs: dict[Any, Any] = {
             **{name: getattr(self, name) for name in SCENARIO_FIELDS},
@@ -222,6 +223,10 @@ class Scenario:
             "drop_last": data.drop_last,
             "accumulate": data.accumulate > 1,
             "batches_per_epoch": data.batches_per_epoch,
+            "augment": data.augment,
+            "reordered": self.problem.reordered,
+            "default_mode": validation.mode is None or validation.metric != Validation().metric,
+            "resume_validation": validation.shuffle,
             "replicas": self.replicas > 1,
             self.saving and f"save_by_{self.saving.unit}": self.saving,
             self.validation and f"validate_by_{self.validation.every.unit}": self.validation,

@@ -18,6 +18,8 @@ class Data(NamedTuple):
         drop_last: Leave out an epoch's last batch if it is not full.
         accumulate: The micro-batches of one update, which are called its window.
         batches_per_epoch: End each epoch early, after so many.
+        augment: The input pipeline draws a random number for each example, as an augmentation would, from the
+            framework's global generator. Report them in `Batch.noise`. They do not change the inputs.
     """
 
     batch_size: int = 4
@@ -27,6 +29,7 @@ class Data(NamedTuple):
     drop_last: bool = False
     accumulate: int = 1
     batches_per_epoch: int | None = None
+    augment: bool = False
 
 
 class Every(NamedTuple):
@@ -41,13 +44,17 @@ class Validation(NamedTuple):
 
     Attributes:
         scores: If given, what early stopping, the best checkpoint and a plateau go by. See `Recorder.score`.
-        mode: "min" if a lower score is better, or "max".
+        mode: "min" if a lower score is better, or "max". With None, give the framework no direction.
+        metric: The name under which the framework gets `scores`.
+        shuffle: The framework's loader shuffles the held-out examples, as it would to validate on a sample.
     """
 
     every: Every = Every()
     batch_size: int = 4
     scores: tuple[float, ...] = ()
-    mode: str = "min"
+    mode: str | None = "min"
+    metric: str = "score"
+    shuffle: bool = False
 
 
 class Stopping(NamedTuple):

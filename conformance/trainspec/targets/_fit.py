@@ -23,12 +23,13 @@ class Fit:
         "rmsprop_initial_accumulator": 0.0,
         "sparse_updates": "all_rows",
     }
-    has_logdir, keras_clips = True, False
+    has_logdir, keras_clips, traces_loss = True, False, False
 
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
         from trainspec.targets._keras import trainlib_fit
 
-        return trainlib_fit.run(scenario, until_step, workdir if self.has_logdir else None, self.keras_clips)
+        logdir = workdir if self.has_logdir else None
+        return trainlib_fit.run(scenario, until_step, logdir, self.keras_clips, self.traces_loss)
 
 
 class WithoutLogdir(Fit):
@@ -42,4 +43,16 @@ class KerasClips(Fit):
     requirements = ["CLIP-*", "REPLICA-004", "ACCUM-012", "PRECISION-003"]
 
 
-VARIANTS = {"fit": Fit(), "fit_without_logdir": WithoutLogdir(), "fit_keras_clips": KerasClips()}
+class TracedLoss(Fit):
+    """The user's loss is under `tf.function`, whose one trace could serve both training and validation."""
+
+    traces_loss = True
+    requirements = ["VALID-00[267]"]
+
+
+VARIANTS = {
+    "fit": Fit(),
+    "fit_without_logdir": WithoutLogdir(),
+    "fit_keras_clips": KerasClips(),
+    "fit_tf_function": TracedLoss(),
+}

@@ -39,7 +39,8 @@ class Loop:
     features = pytorch.FEATURES | {
         *("clip_global_norm", "clip_value", "mixed_bfloat16", "data", "shuffle", "drop_last", "accumulate"),
         *("step_limit", "replicas", "validate_by_epoch", "resume", "save_by_epoch", "save_by_update", "save_by_batch"),
-        *("resume_position", "resume_draws"),
+        *("resume_position", "resume_draws", "augment", "resume_augment", "resume_validation"),
+        *("resume_other_optimizer", "reordered"),
     }
     dialect = {
         **pytorch.DIALECT,
@@ -51,6 +52,7 @@ class Loop:
     one_process_per_replica = True
     accumulation: dict[str, Any] = {}
     loading: dict[str, Any] = {}
+    seeding: dict[str, bool] = {}
 
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
         scenario = scenario.in_epochs(until_step)
@@ -67,14 +69,14 @@ class Loop:
             gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=data.accumulate, **self.accumulation),
             dataloader_config=DataLoaderConfiguration(**self.loading),
         )
-        set_seed(data.seed)
+        set_seed(data.seed, **self.seeding)
         model = pytorch.Model(scenario)
         optimizer = pytorch.optimizer_for(model)
         scheduler = pytorch.scheduler_for(scenario, optimizer)
         size = data.batch_size // (1 if splits else scenario.replicas)
         # Accelerate sees to a shuffle's generator. Any other loader would take its seed from dropout's.
         options = {"drop_last": data.drop_last, "generator": None if data.shuffle else torch.Generator()}
-        loader = DataLoader(pytorch.Rows(scenario.problem.table), size, data.shuffle, **options)
+        loader = DataLoader(pytorch.Rows(scenario.problem.table, data.augment), size, data.shuffle, **options)
         trained, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
         progress = _Progress(model)
         accelerator.register_for_checkpointing(progress)
@@ -115,10 +117,12 @@ class Loop:
 
 def _validate(accelerator: Any, model: pytorch.Model, batch_size: int) -> None:
     rows = pytorch.Rows(model.scenario.problem.held_out)
+    shuffle = bool(model.scenario.validation and model.scenario.validation.shuffle)
+    loader = DataLoader(rows, batch_size, shuffle, generator=None if shuffle else torch.Generator())
     losses = []
     model.eval()
     with torch.no_grad():
-        for batch in accelerator.prepare(DataLoader(rows, batch_size, generator=torch.Generator())):
+        for batch in accelerator.prepare(loader):
             losses.append(accelerator.gather_for_metrics(model(batch).repeat(len(batch["row"]))))
     model.train()
     model.recorder.add(Validated(torch.cat(losses).mean().item()))
@@ -142,5 +146,18 @@ class Seedable(Loop):
     requirements = ["DATA-*", "RESUME-01[01]", "REPLICA-00[79]", "REPLICA-010"]
 
 
+class DeviceSpecificSeed(Loop):
+    """Its way to give each replica random numbers of its own."""
+
+    features = Loop.features | {"replica_draws"}
+    seeding = {"device_specific": True}
+    requirements = ["REPLICA-01[89]"]
+
+
 class AccelerateTrainer(Loop):
-    variants = {"sync_each_batch": SyncEachBatch(), "split_batches": SplitBatches(), "seedable": Seedable()}
+    variants = {
+        "sync_each_batch": SyncEachBatch(),
+        "split_batches": SplitBatches(),
+        "seedable": Seedable(),
+        "device_specific_seed": DeviceSpecificSeed(),
+    }

@@ -13,7 +13,16 @@ if int(keras.__version__.partition(".")[0]) < 3:
 
 from trainspec import Ended, EpochEnded, OnReplica, Recorder, Scenario, Unsupported
 from trainspec.targets._keras.callbacks import BEST, Reporter, callbacks_for
-from trainspec.targets._keras.model import BACKEND, Network, columns_of, device_of, loss_for, placed, values_of
+from trainspec.targets._keras.model import (
+    BACKEND,
+    Network,
+    augmented,
+    columns_of,
+    device_of,
+    loss_for,
+    placed,
+    values_of,
+)
 from trainspec.targets._keras.optimizers import optimizer_for
 
 needs = "Keras 3, and the backend that KERAS_BACKEND names"
@@ -32,8 +41,9 @@ class Fit:
         *("curve_by_epoch", "weight_penalty", "activity_penalty", "non_negative", "average", "rivals", "log_every"),
         *("data", "shuffle", "accumulate", "batches_per_epoch", "resume", "save_by_epoch", "resume_pending"),
         *("validate_by_epoch", "stopping", "keep_best", "restore_best", "request_stop", "second_fit"),
+        *("default_mode", "validate_with_average", "best_files", "reordered"),
         # JAX has float64 only by a switch for the whole process, and MirroredStrategy is TensorFlow's.
-        *{"tensorflow": ("float64", "replicas"), "torch": ("float64",)}.get(BACKEND, ()),
+        *{"tensorflow": ("float64", "replicas", "replica_draws"), "torch": ("float64",)}.get(BACKEND, ()),
     }
     dialect = {
         "adam_correction": "power",
@@ -51,8 +61,10 @@ class Fit:
         "second_fit": "restarts",
         "logged_loss": "epoch_so_far",
         "validation_draws": "loader_seed" if BACKEND == "torch" else "none",
+        "validated_weights": "trained",
     }
     steps_per_execution = 1
+    swaps_averages = False
 
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
         if (scenario.log_every or 1) > 1:
@@ -63,7 +75,12 @@ class Fit:
                 return _train_rivals(scenario)
             with scope:
                 model = Network(scenario)
-                options = {"jit_compile": BACKEND == "jax", "steps_per_execution": self.steps_per_execution}
+                options: dict[str, Any] = {
+                    "jit_compile": BACKEND == "jax",
+                    "steps_per_execution": self.steps_per_execution,
+                }
+                if scenario.validation and scenario.validation.metric == "accuracy":
+                    options["metrics"] = ["accuracy"]  # Its callbacks ask the compiled metric for a direction.
                 model.compile(self.optimizer(scenario, model), loss_for(scenario), **options)
                 model.optimizer.build(model.trainable_variables)
             if scenario.data is None:
@@ -84,7 +101,8 @@ class Fit:
         reporter = Reporter(scenario, sees_each_batch=self.steps_per_execution == 1)
         model.listener = reporter.listen
         options = {"epochs": data.epochs, "steps_per_epoch": data.batches_per_epoch, "verbose": 0}
-        options.update(self.loading(scenario), callbacks=[reporter, *callbacks_for(scenario, workdir)])
+        callbacks = callbacks_for(scenario, workdir, self.swaps_averages)
+        options.update(self.loading(scenario), callbacks=[reporter, *callbacks])
         if scenario.validation:
             options.update(validation_data=columns_of(scenario.problem.held_out))
             options.update(validation_batch_size=scenario.validation.batch_size)
@@ -96,7 +114,7 @@ class Fit:
             reporter.recorder.events += [OnReplica(index, ended) for index in range(scenario.replicas)]
         if scenario.keep_best:
             model.load_weights(workdir / BEST)
-            ended.best = values_of(model.named())
+            ended.best, ended.best_files = values_of(model.named()), Recorder.read_files(workdir / BEST)
         return reporter.recorder.events
 
 
@@ -162,14 +180,23 @@ class SeveralSteps(Fit):
 
 
 class FromDataset(Fit):
-    features = Fit.features | {"drop_last"}
-    requirements = ["DATA-00[14568]", "DATA-011"] if BACKEND == "tensorflow" else []
+    features = Fit.features | {"drop_last", "augment"}
+    requirements = ["DATA-00[14568]", "DATA-01[16]"] if BACKEND == "tensorflow" else []
 
     def loading(self, scenario: Scenario) -> dict[str, Any]:
         data: Any = scenario.data
         rows = tf.data.Dataset.from_tensor_slices(columns_of(scenario.problem.table))
+        rows = augmented(rows) if data.augment else rows
         rows = rows.shuffle(len(rows)) if data.shuffle else rows
         return {"x": rows.batch(data.batch_size, data.drop_last), "shuffle": False}
+
+
+class SwapsAverages(Fit):
+    """Its way to validate the moving average."""
+
+    swaps_averages = True
+    dialect = {**Fit.dialect, "validated_weights": "average"}
+    requirements = ["VALID-012", "STOP-022", "RESUME-036"]
 
 
 class KerasTrainer(Fit):
@@ -180,4 +207,5 @@ class KerasTrainer(Fit):
         "both_scales": BothScales(),
         "steps_per_execution": SeveralSteps(),
         "tf_data": FromDataset(),
+        "swap_ema": SwapsAverages(),
     }

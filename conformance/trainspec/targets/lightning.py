@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from trainspec import EpochEnded, Logged, Saved, Scenario, Unsupported, Validated, pytorch
+from trainspec import EpochEnded, Logged, Saved, Scenario, Unsupported, Validated, Validation, pytorch
 
 needs = "lightning or pytorch-lightning, 2.0 or later"
 packages = ["lightning", "pytorch_lightning", "torch"]
@@ -26,12 +26,13 @@ class Automatic(pl.LightningModule):
         super().__init__()
         self.scenario, self.model = scenario, pytorch.Model(scenario)
         self.recorder, self._stop_after = self.model.recorder, scenario.request_stop
+        self._metric = (scenario.validation or Validation()).metric
 
     def configure_optimizers(self) -> Any:
         optimizer, scenario = pytorch.optimizer_for(self.model), self.scenario
         config = {"scheduler": pytorch.scheduler_for(scenario, optimizer), "interval": "step", "name": "rate"}
         if scenario.curve and (scenario.curve.kind == "plateau" or scenario.curve.unit == "epoch"):
-            config.update(interval="epoch", monitor="score")
+            config.update(interval="epoch", monitor=self._metric)
         return {"optimizer": optimizer, "lr_scheduler": config}
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
@@ -43,7 +44,7 @@ class Automatic(pl.LightningModule):
         self.log("held_out", self.model(batch), batch_size=len(batch["row"]), sync_dist=True)
 
     def on_validation_epoch_end(self) -> None:
-        self.log("score", float(self.recorder.score()))
+        self.log(self._metric, float(self.recorder.score()))
 
     def on_validation_end(self) -> None:
         if not self.trainer.sanity_checking:
@@ -135,13 +136,14 @@ def _clipping(scenario: Scenario) -> dict[str, Any]:
 
 def _callbacks(scenario: Scenario, workdir: Path) -> dict[str, Any]:
     found, own = {}, pl.callbacks
-    mode = scenario.validation.mode if scenario.validation else "min"
+    validation = scenario.validation or Validation()
+    metric, mode = validation.metric, {"mode": validation.mode} if validation.mode else {}
     if scenario.stopping:
         patience, min_delta = scenario.stopping
         # By default it stops at the first NaN.
-        found["stopping"] = own.EarlyStopping("score", min_delta, patience, mode=mode, check_finite=False)
+        found["stopping"] = own.EarlyStopping(metric, min_delta, patience, check_finite=False, **mode)
     if scenario.keep_best:
-        found["best"] = own.ModelCheckpoint(workdir / "best", monitor="score", mode=mode)
+        found["best"] = own.ModelCheckpoint(workdir / "best", monitor=metric, **mode)
     if scenario.saving:
         interval = {"epoch": "every_n_epochs", "update": "every_n_train_steps"}[scenario.saving.unit]
         found["saving"] = own.ModelCheckpoint(workdir, "{step:06}", save_top_k=-1, **{interval: scenario.saving.n})
@@ -180,7 +182,8 @@ class Fit:
         *("data", "shuffle", "drop_last", "accumulate", "batches_per_epoch", "step_limit", "replicas"),
         *("resume", "save_by_epoch", "save_by_update", "save_events", "resume_scores", "curve_by_epoch", "plateau"),
         *("validate_by_epoch", "validate_by_update", "validate_by_batch", "stopping", "keep_best"),
-        *("request_stop", "second_fit", "log_every", "logged_rate"),
+        *("request_stop", "second_fit", "log_every", "logged_rate", "augment", "resume_other_optimizer", "reordered"),
+        *("default_mode", "validate_with_average", "best_files"),
     }
     dialect = {
         **pytorch.DIALECT,
@@ -190,10 +193,12 @@ class Fit:
         "uneven_shards": "padded",
         "schedule_counts_skips": True,
         "logged_loss": "last_batch",
+        "default_mode": "min",
     }
     one_process_per_replica = True
     module: Any = Automatic
     ddp_options: dict[str, Any] = {}
+    compiles = False
 
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
         warnings.filterwarnings("ignore", module=f"{pl.__name__}|lightning_")
@@ -201,6 +206,8 @@ class Fit:
         data: Any = scenario.data
         pl.seed_everything(data.seed)
         module = (Adversarial if scenario.rivals else self.module)(scenario)
+        if self.compiles:
+            module.model.compile(backend="eager")  # Tracing is what can fix a mode, and this needs no C++ compiler.
         callbacks, options = _callbacks(scenario, workdir), _precision(scenario)
         options["plugins"].append(_Files(module))
         if module.automatic_optimization:
@@ -233,25 +240,28 @@ class Fit:
 def _loaders(scenario: Scenario) -> list[Any]:
     """Each has a generator of its own, as PyTorch advises, or it would take its seed from dropout's."""
 
-    def loader(table: Any, size: int, **options: Any) -> Any:
+    def loader(rows: pytorch.Rows, size: int, **options: Any) -> Any:
         generator = torch.Generator().manual_seed(data.seed)
-        return DataLoader(pytorch.Rows(table), size // scenario.replicas, generator=generator, **options)
+        return DataLoader(rows, size // scenario.replicas, generator=generator, **options)
 
     data: Any = scenario.data
-    held_out = [loader(scenario.problem.held_out, scenario.validation.batch_size)] if scenario.validation else []
+    rows, held_out = pytorch.Rows(scenario.problem.table, data.augment), []
+    if scenario.validation:
+        held_out.append(loader(pytorch.Rows(scenario.problem.held_out), scenario.validation.batch_size))
     if scenario.replicas > 1 and not data.shuffle:
         # The sampler that Lightning would put in shuffles, whatever the loader did.
         sampler: Any = torch.utils.data.DistributedSampler(scenario.problem.table["row"], shuffle=False)
-        return [loader(scenario.problem.table, data.batch_size, sampler=sampler, drop_last=data.drop_last), *held_out]
-    return [loader(scenario.problem.table, data.batch_size, shuffle=data.shuffle, drop_last=data.drop_last), *held_out]
+        return [loader(rows, data.batch_size, sampler=sampler, drop_last=data.drop_last), *held_out]
+    return [loader(rows, data.batch_size, shuffle=data.shuffle, drop_last=data.drop_last), *held_out]
 
 
 def _reports(model: pytorch.Model, callbacks: dict[str, Any]) -> dict[str, Any]:
     # The callback ends a fit by putting the averages into the model.
-    reports = {"averages": model.variables()} if "average" in callbacks else {}
+    reports: dict[str, Any] = {"averages": model.variables()} if "average" in callbacks else {}
     if "best" in callbacks:
         state = torch.load(callbacks["best"].best_model_path, weights_only=False)["state_dict"]
         reports["best"] = model.variables({name.partition(".")[2]: value for name, value in state.items()})
+        reports["best_files"] = model.recorder.read_files(callbacks["best"].best_model_path)
     return reports
 
 
@@ -280,6 +290,11 @@ class SkipsTheRest(Fit):
     requirements = ["DATA-012", "SCHEDULE-014"]
 
 
+class Compiled(Fit):
+    compiles = True
+    requirements = ["VALID-00[67]"]
+
+
 class LightningTrainer(Fit):
     # One name for a deviation to go by, whichever package it is.
     versions = {"lightning_trainer": pl.__version__}
@@ -289,4 +304,5 @@ class LightningTrainer(Fit):
         "manual_static_graph": ManualStaticGraph(),
         "no_batch_idx": NoBatchIndex(),
         "skip_rest": SkipsTheRest(),
+        "compiled": Compiled(),
     }

@@ -25,6 +25,7 @@ class Loop:
         *("clip_global_norm", "clip_norm", "clip_value", "loss_scale", "mixed_bfloat16", "average", "curve_by_epoch"),
         *("data", "shuffle", "drop_last", "accumulate", "step_limit", "replicas", "frozen_statistics"),
         *("resume", "save_by_epoch", "resume_shuffle", "resume_draws"),
+        *("augment", "resume_augment", "resume_other_optimizer", "reordered"),
     }
     dialect = {
         **pytorch.DIALECT,
@@ -54,7 +55,7 @@ class Loop:
         first_epoch = _load(parts, workdir)
         trained = nn.parallel.DistributedDataParallel(model) if scenario.replicas > 1 else model
         rank = torch.distributed.get_rank() if scenario.replicas > 1 else 0
-        rows = pytorch.Rows(scenario.problem.table)
+        rows = pytorch.Rows(scenario.problem.table, data.augment)
         sampler: Any = DistributedSampler(rows, scenario.replicas, rank, data.shuffle, data.seed)
         loader = DataLoader(rows, data.batch_size // scenario.replicas, sampler=sampler, drop_last=data.drop_last)
 

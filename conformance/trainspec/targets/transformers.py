@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import EarlyStoppingCallback, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
-from trainspec import Curve, EpochEnded, Logged, Saved, Scenario, Unsupported, Validated, pytorch
+from trainspec import Curve, EpochEnded, Logged, Saved, Scenario, Unsupported, Validated, Validation, pytorch
 from trainspec.pytorch.model import IGNORED
 
 needs = "transformers 4.44 or later, with accelerate and PyTorch"
@@ -33,8 +33,11 @@ _CURVES = {"constant": "constant_with_warmup", "cosine_restarts": "cosine_with_r
 class OwnMean(pytorch.Model):
     """A model that returns its batch's mean loss, as most do."""
 
-    def forward(self, row: Any, inputs: Any, labels: Any) -> Any:  # type: ignore[override]
-        return {"loss": super().forward({"row": row, "inputs": inputs, "labels": labels}), "logits": row}
+    def forward(self, row: Any, inputs: Any, labels: Any, noise: torch.Tensor | None = None) -> Any:  # type: ignore[override]
+        batch = {"row": row, "inputs": inputs, "labels": labels}
+        if noise is not None:
+            batch["noise"] = noise
+        return {"loss": super().forward(batch), "logits": row}
 
 
 class Counting(OwnMean):
@@ -160,7 +163,9 @@ def _intervals(scenario: Scenario) -> dict[str, Any]:
     if validation:
         found.update(per_device_eval_batch_size=validation.batch_size // scenario.replicas)
         if validation.scores:
-            found.update(metric_for_best_model="score", greater_is_better=validation.mode == "max")
+            found.update(metric_for_best_model=validation.metric)
+        if validation.scores and validation.mode:
+            found.update(greater_is_better=validation.mode == "max")
     must_restore = scenario.stopping is not None and Version(transformers.__version__) < Version("4.49")
     if must_restore and scenario.keep_best:
         raise Unsupported("early stopping that leaves the last weights, before 4.49")
@@ -174,7 +179,8 @@ class Fit:
         *("resume", "save_by_epoch", "save_by_update", "save_events", "plateau"),
         *("resume_position", "resume_shuffle", "resume_draws", "resume_scores"),
         *("validate_by_epoch", "validate_by_update", "stopping", "keep_best", "restore_best"),
-        *("request_stop", "second_fit", "log_every", "logged_rate"),
+        *("request_stop", "second_fit", "log_every", "logged_rate", "default_mode", "best_files"),
+        *("augment", "resume_augment", "resume_other_optimizer", "reordered"),
     }
     dialect = {
         **pytorch.DIALECT,
@@ -229,12 +235,13 @@ class Fit:
         arguments = TrainingArguments(str(workdir), **self.arguments(scenario, until_step))
         transformers.set_seed(arguments.seed)
         model = self.model(scenario)
+        metric = (scenario.validation or Validation()).metric
         trainer = _Trainer(
             model,
             arguments,
-            train_dataset=pytorch.Rows(scenario.problem.table),
+            train_dataset=pytorch.Rows(scenario.problem.table, "augment" in scenario.features),
             eval_dataset=pytorch.Rows(scenario.problem.held_out) if scenario.validation else None,
-            compute_metrics=lambda predictions: {"score": model.recorder.score()},
+            compute_metrics=lambda predictions: {metric: model.recorder.score()},
             callbacks=[_Observer(model), *([EarlyStoppingCallback(*scenario.stopping)] if scenario.stopping else [])],
         )
         trainer.makes_the_optimizer = bool(is_its_own)
@@ -243,14 +250,17 @@ class Fit:
         for _ in range(1 + scenario.second_fit):
             trainer.train(saved)
             best = trainer.state.best_model_checkpoint if scenario.keep_best else None
-            model.ended(best=best and model.variables(load_file(Path(best, "model.safetensors"))))
+            model.ended(
+                best=best and model.variables(load_file(Path(best, "model.safetensors"))),
+                best_files=best and model.recorder.read_files(best),
+            )
         return list(model.recorder.events)
 
 
 class CountedTokens(Fit):
     model: Any = Counting
-    # A penalty would be the model's to divide.
-    features = Fit.features - {"weight_penalty"}
+    # A penalty would be the model's to divide, and its forward takes no noise.
+    features = Fit.features - {"weight_penalty", "augment"}
     dialect = {**Fit.dialect, "window_weighting": "by_size", "replica_weighting": "by_size"}
     requirements = ["ACCUM-*", "REPLICA-00[156]", "REPLICA-016", "LOG-002", "VALID-008"]
 

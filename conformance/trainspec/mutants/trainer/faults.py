@@ -31,6 +31,7 @@ FAULTS = {
     "short_epoch_one_too_long": "DATA-012",
     "trains_in_inference_mode": "DATA-013",
     "draws_start_again_each_epoch": "DATA-014",
+    "augmentation_starts_again_each_epoch": "DATA-016",
     # Resume
     "slots_not_saved": "RESUME-006 RESUME-008 RESUME-009 RESUME-025 RESUME-030 REPLICA-013 COMBINE-004 MODEL-011",
     "mid_epoch_resume_trains_nothing": "RESUME-009",
@@ -48,6 +49,12 @@ FAULTS = {
     "log_counts_from_the_resume": "RESUME-027",
     "intervals_count_micro_batches": "RESUME-028 VALID-010 LOG-006",
     "limit_counts_from_the_resume": "RESUME-029",
+    "any_optimizers_state_is_loaded": "RESUME-031",
+    "weights_load_by_position": "RESUME-032",
+    "optimizer_state_loads_by_position": "RESUME-033",
+    "augmentation_not_saved": "RESUME-034",
+    "validation_shuffle_not_saved": "RESUME-035",
+    "saves_with_the_average_swapped_in": "RESUME-036",
     # Validation
     "validation_steps_the_schedule": "VALID-001",
     "validates_in_training_mode": "VALID-002 VALID-006",
@@ -58,6 +65,7 @@ FAULTS = {
     "batch_means_are_averaged": "VALID-008",
     "last_held_out_batch_dropped": "VALID-009",
     "held_out_loss_is_never_reset": "VALID-011",
+    "average_is_not_validated": "VALID-012",
     # Stopping and best
     "one_epoch_too_many": "STOP-001",
     "limit_waits_for_the_epochs_end": "STOP-002",
@@ -75,6 +83,10 @@ FAULTS = {
     "request_outlives_its_fit": "STOP-017",
     "best_outlives_its_fit": "STOP-018",
     "second_fit_starts_afresh": "STOP-019",
+    "default_mode_is_min": "STOP-020 STOP-021",
+    "default_mode_is_max": "STOP-020 STOP-021",
+    "best_is_not_averaged": "STOP-022",
+    "best_holds_the_shuffle_buffer": "STOP-023",
     # Replicas
     "gradients_not_combined": "REPLICA-001 REPLICA-002 COMBINE-005",
     "replicas_get_the_same_rows": "REPLICA-007",
@@ -83,6 +95,8 @@ FAULTS = {
     "chief_validates_its_share": "REPLICA-014",
     "schedule_counts_replicas": "REPLICA-015",
     "only_the_chiefs_rate_is_cut": "REPLICA-017",
+    "replicas_share_a_mask": "REPLICA-018",
+    "replicas_resume_as_the_chief": "REPLICA-019",
     # Optimizers and schedules
     "decay_is_a_penalty": "STEP-005",
     "exclusions_ignored": "STEP-006 STEP-007",
@@ -97,6 +111,7 @@ FAULTS = {
     "short_epoch_not_counted": "SCHEDULE-014",
     "plateau_cuts_again_at_once": "SCHEDULE-017",
     "schedule_starts_again_each_epoch": "SCHEDULE-019",
+    "learning_rate_has_a_floor": "SCHEDULE-020",
     # Precision
     "unscaled_twice": "PRECISION-001",
     "overflow_becomes_zero": "PRECISION-002",

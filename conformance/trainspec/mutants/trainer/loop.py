@@ -12,12 +12,13 @@ import numpy as np
 from trainspec.mutants.trainer.scores import Patience
 from trainspec.mutants.trainer.updates import Part, Replica, is_finite
 from trainspec.oracle.network import Pass
+from trainspec.oracle.optimizers import Slots
 from trainspec.oracle.rates import factor_at, rate_at
 from trainspec.spec.events import Batch, Ended, EpochEnded, Logged, OnReplica, Saved, Step, Validated
 from trainspec.spec.recorder import Recorder
-from trainspec.spec.scenario import Scenario
-from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Curve, Data, Every
-from trainspec_fixtures.problems import Arrays, Dropout
+from trainspec.spec.scenario import Optimizer, Scenario
+from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Curve, Data, Every, Validation
+from trainspec_fixtures.problems import Arrays, Dropout, Problem
 
 
 @dataclasses.dataclass
@@ -25,6 +26,7 @@ class _State:
     """What a checkpoint holds beside the weights and slots."""
 
     draws: np.random.RandomState
+    augmentation: np.random.RandomState
     patience: dict[str, Patience]
     epoch: int = 0
     position: int = 0
@@ -33,10 +35,12 @@ class _State:
     scheduled: int = 0
     scheduled_epochs: int = 0
     cuts: int = 0
+    validations: int = 0
     window: list[list[Part]] = dataclasses.field(default_factory=list)
     losses: list[float] = dataclasses.field(default_factory=list)
     average: Arrays | None = None
     best: Arrays | None = None
+    best_file: bytes = b""
 
 
 _FORGOTTEN = {
@@ -47,7 +51,20 @@ _FORGOTTEN = {
     "scores_not_saved": ["patience"],
     "window_not_saved": ["window"],
     "average_not_saved": ["average"],
+    "augmentation_not_saved": ["augmentation"],
+    "validation_shuffle_not_saved": ["validations"],
 }
+
+
+def _declared_variables(problem: Problem) -> list[str]:
+    return [name for layer in problem.declared for name in problem.initial if name.startswith(f"{layer.name}/")]
+
+
+def _take_as_state_of(optimizer: Optimizer, slots: Mapping[str, Slots]) -> None:
+    """Read the saved sums of squares as whatever this optimizer keeps."""
+    for state in slots.values():
+        if state._settings.name != optimizer.name:
+            state._settings, state._first = optimizer, state._second
 
 
 class Loop:
@@ -60,7 +77,8 @@ class Loop:
         if fault == "seed_0_is_no_seed":
             self._seed = self._seed or np.random.RandomState().randint(2**31)
         self._replicas = [Replica(scenario, dialect, fault) for _ in range(scenario.replicas)]
-        self._state = _State(np.random.RandomState(self._seed), self._new_patience())
+        self._state = _State(np.random.RandomState(self._seed), np.random.RandomState(self._seed), self._new_patience())
+        self._first_replicas_mask: np.ndarray | None = None
         self._held_out_losses: list[float] = []
         self._is_stopped, self._resumed_at, self._resumed_position = False, 0, 0
         if self._path.exists():
@@ -115,6 +133,8 @@ class Loop:
         state, fault, batches = self._state, self._fault, self._batches()
         if fault == "draws_start_again_each_epoch":
             state.draws.seed(self._seed)
+        if fault == "augmentation_starts_again_each_epoch":
+            state.augmentation.seed(self._seed)
         while state.position < len(batches):
             if (self._is_stopped and fault != "request_waits_for_the_epochs_end") or (
                 self._is_at_the_limit() and fault != "limit_waits_for_the_epochs_end"
@@ -154,10 +174,15 @@ class Loop:
             batch["labels"] = scenario.problem.rows(sorted(rows))["labels"]
         training = not (fault == "trains_in_inference_mode" or (fault == "stays_in_inference_mode" and has_validated))
         kept = self._draw(len(rows)) if training else self._draw(len(rows), kept=1)
+        resumed_as_the_chief = fault == "replicas_resume_as_the_chief" and self._resumed_at
+        if index and (fault == "replicas_share_a_mask" or resumed_as_the_chief):
+            kept = self._first_replicas_mask
+        noise = list(state.augmentation.uniform(size=len(rows))) if self._data.augment else None
         if index:
-            self._recorder.add(OnReplica(index, Batch(list(rows), training, kept)))
+            self._recorder.add(OnReplica(index, Batch(list(rows), training, kept, noise)))
         else:
-            self._recorder.batch(list(rows), training, kept)
+            self._first_replicas_mask = kept
+            self._recorder.batch(list(rows), training, kept, noise)
         if scenario.rivals:
             return Part(index, 1, 0, replica.rival_gradients(batch, scenario.rivals.role_after(state.updates)))
         frozen = [] if fault == "validation_thaws" and has_validated else replica.frozen()
@@ -175,6 +200,10 @@ class Loop:
         return self._state.draws.uniform(size=(int(rows), len(problem.initial["hidden/bias"]))) < kept
 
     def _rate(self, replica: int) -> float:
+        rate = self._scheduled_rate(replica)
+        return max(rate, 1e-5) if self._fault == "learning_rate_has_a_floor" else rate
+
+    def _scheduled_rate(self, replica: int) -> float:
         scenario, state, fault = self._scenario, self._state, self._fault
         curve = scenario.curve or Curve("constant")
         rate = rate_at(scenario.optimizer.rate, scenario.schedule, state.scheduled)
@@ -247,28 +276,41 @@ class Loop:
         def is_due(every: Every | None) -> bool:
             return every is not None and every.unit in counts and counts[every.unit] % every.n == 0
 
-        if self._scenario.validation and is_due(self._scenario.validation.every):
-            self._validate(self._scenario.validation.batch_size)
-            self._judge(
-                -1 if self._scenario.validation.mode == "max" and self._fault != "lower_is_always_better" else 1
-            )
+        validation = self._scenario.validation
+        if validation and is_due(validation.every):
+            self._validate(validation)
+            self._judge(-1 if self._is_higher_better(validation) else 1)
         if is_due(self._scenario.saving):
             self._save()
 
-    def _validate(self, size: int) -> None:
+    def _is_higher_better(self, validation: Validation) -> bool:
+        if validation.mode is not None:
+            return validation.mode == "max" and self._fault != "lower_is_always_better"
+        if self._fault in ("default_mode_is_min", "default_mode_is_max"):
+            return self._fault == "default_mode_is_max"
+        return not validation.metric.endswith("loss")
+
+    def _averaged(self) -> Arrays:
+        """The chief's variables, with the moving average in place of those that have one."""
+        return {**self._replicas[0].variables, **(self._state.average or {})}
+
+    def _validate(self, validation: Validation) -> None:
         problem, fault, chief = self._scenario.problem, self._fault, self._replicas[0]
+        size = validation.batch_size
         places = np.arange(len(problem.held_out["row"]))[
             :: len(self._replicas) if fault == "chief_validates_its_share" else 1
         ]
+        if validation.shuffle:
+            np.random.RandomState([self._seed, self._state.validations]).shuffle(places)
+        self._state.validations += 1
         batches = np.split(places, range(size, len(places), size))[
             : -1 if fault == "last_held_out_batch_dropped" else None
         ]
         training, losses = fault == "validates_in_training_mode", []
         for batch in ({key: column[own] for key, column in problem.held_out.items()} for own in batches):
             kept = self._draw(len(batch["row"]) * (training or fault == "validation_takes_a_draw"))
-            one = Pass(
-                problem, chief.variables, self._dialect, [] if training else [each.name for each in problem.layers]
-            )
+            variables = chief.variables if fault == "average_is_not_validated" else self._averaged()
+            one = Pass(problem, variables, self._dialect, [] if training else [each.name for each in problem.layers])
             losses.append(one.run(batch, kept))
             chief.variables.update(one.statistics)
             self._recorder.batch(list(batch["row"]), training)
@@ -286,7 +328,13 @@ class Loop:
         scenario, state = self._scenario, self._state
         improved = {use: each.improves(sign * self._recorder.score()) for use, each in state.patience.items()}
         if improved["best"]:
-            state.best = dict(self._replicas[0].variables)
+            state.best = (
+                dict(self._replicas[0].variables) if self._fault == "best_is_not_averaged" else self._averaged()
+            )
+            stored = list(state.best.values())
+            if self._fault == "best_holds_the_shuffle_buffer":
+                stored += [scenario.problem.table["inputs"][rows] for rows in self._batches()[state.position :]]
+            state.best_file = b"".join(array.tobytes() for array in stored)
         if scenario.curve and state.patience["plateau"].has_run_out(scenario.curve.patience):
             state.cuts += 1
             state.patience["plateau"].waited *= self._fault == "plateau_cuts_again_at_once"
@@ -302,22 +350,35 @@ class Loop:
             variables.update(
                 {k: v for k, v in best.items() if "moving_" not in k or fault != "statistics_not_restored"}
             )
-        self._tell(Ended(variables, best if self._scenario.keep_best else None, self._state.average))
+        ended = Ended(variables, averages=self._state.average)
+        if self._scenario.keep_best:
+            ended.best, ended.best_files = best, {"best": self._state.best_file}
+        self._tell(ended)
 
     def _save(self) -> None:
         self._draw(self._fault == "saving_takes_a_draw")
         lost = self._resumed_position * (self._fault == "position_counts_from_the_resume")
         state = dataclasses.replace(self._state, position=self._state.position - lost)
-        self._path.write_bytes(pickle.dumps((state, [(each.variables, each.slots) for each in self._replicas])))
+        replicas = [(each.variables, each.slots) for each in self._replicas]
+        if self._fault == "saves_with_the_average_swapped_in" and self._held_out_losses:
+            replicas[0] = self._averaged(), self._replicas[0].slots
+        self._path.write_bytes(pickle.dumps((state, replicas, _declared_variables(self._scenario.problem))))
         self._write(Saved())
 
     def _load(self) -> None:
-        saved, replicas = pickle.loads(self._path.read_bytes())
+        saved, replicas, saved_names = pickle.loads(self._path.read_bytes())
         self._state = dataclasses.replace(
             saved, **{n: getattr(self._state, n) for n in _FORGOTTEN.get(self._fault, ())}
         )
         self._state.scheduled_epochs += self._fault == "resumed_epoch_counted_twice"
+        by_position = dict(zip(saved_names, _declared_variables(self._scenario.problem)))
         for replica, (variables, slots) in zip(self._replicas, replicas):
+            if self._fault == "weights_load_by_position":
+                variables = {by_position[name]: value for name, value in variables.items()}
+            if self._fault == "optimizer_state_loads_by_position":
+                slots = {by_position[name]: value for name, value in slots.items()}
+            if self._fault == "any_optimizers_state_is_loaded":
+                _take_as_state_of(self._scenario.optimizer, slots)
             replica.variables, replica.slots = variables, {} if self._fault == "slots_not_saved" else slots
         self._recorder.finished = self._resumed_at = self._state.updates
         self._resumed_position = self._state.position

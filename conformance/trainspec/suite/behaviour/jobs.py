@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unittest
 from typing import Any, Callable, Sequence
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from trainspec.harness.checker import Checker
 from trainspec.spec.comparison import TraceMismatch, first_divergence
 from trainspec.spec.diagnosis import kind_of_update, miscounted, place_of
-from trainspec.spec.events import Step
+from trainspec.spec.errors import AdapterError
+from trainspec.spec.events import Batch, Step
 from trainspec.spec.features import MORE_OPTIMIZERS, OPTIMIZERS
 from trainspec.spec.scenario import Optimizer, Scenario
 from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Curve, Data, Every, Validation
@@ -38,6 +40,7 @@ _OPTIONS: dict[str, Callable[[Scenario], Scenario]] = {
     "plain": lambda s: s,
     "accumulate": lambda s: loading(s, accumulate=2),
     "shuffle": lambda s: loading(s, shuffle=True),
+    "augment": lambda s: loading(s, augment=True),
     "drop_last": lambda s: loading(s, drop_last=True),
     "clip_global": lambda s: s.but(clip_global_norm=CLIP),
     "clip_each": lambda s: s.but(clip_norm=CLIP),
@@ -100,7 +103,7 @@ def assert_same_updates(expected: Trace, actual: Trace, tolerance: Tolerance = R
 
 
 def assert_same_batches(expected: Trace, actual: Trace) -> None:
-    """The same rows in the same order, and the same dropout."""
+    """The same rows in the same order, and the same dropout and augmentation."""
     __tracebackhide__ = True
     for number, (wanted, got) in enumerate(zip(expected.orders, actual.orders), 1):
         assert not miscounted(got, wanted), f"In epoch {number}, {miscounted(got, wanted)}."
@@ -108,6 +111,7 @@ def assert_same_batches(expected: Trace, actual: Trace) -> None:
         place = place_of(actual, lambda event, other=other: event is other)
         assert one.rows == other.rows, f"Micro-batch {number} held rows {other.rows}, not {one.rows}. {place}"
         assert np.array_equal(one.kept, other.kept), f"Micro-batch {number} drew another dropout mask. {place}"
+        assert one.noise == other.noise, f"Micro-batch {number} drew another augmentation. {place}"
     lengths = [list(map(len, trace.epochs)) for trace in (expected, actual)]
     assert lengths[0] == lengths[1], f"The epochs should hold {lengths[0]} micro-batches, and held {lengths[1]}."
 
@@ -134,3 +138,15 @@ def assert_resumes(checker: Checker, scenario: Scenario, *cuts: int, **how: Any)
     resumed = checker.fit(scenario, cuts=cuts, **how)
     assert_same_run(checker.fit(scenario), resumed)
     return resumed
+
+
+def noise_of(batches: Sequence[Batch]) -> list[float]:
+    """What the input pipeline drew for these batches' examples."""
+    if any(batch.noise is None or len(batch.noise) != len(batch.rows) for batch in batches):
+        raise AdapterError("With Data.augment, each Batch of training must have one number of `noise` per example.")
+    return [number for batch in batches for number in batch.noise or ()]
+
+
+def may_be_a_refusal(error: Exception) -> bool:
+    """Whether the trainer raised it. The others are the suite's own: a failed check, a faulty adapter or a skip."""
+    return not isinstance(error, (AssertionError, AdapterError, unittest.SkipTest))

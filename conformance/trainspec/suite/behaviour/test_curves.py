@@ -4,9 +4,13 @@ from math import nan
 
 import pytest
 
+from trainspec.oracle.epochs import expected_windows
 from trainspec.spec import sources
+from trainspec.spec.comparison import assert_close
 from trainspec.spec.requirement import CORE, SAFETY, requirement
+from trainspec.spec.scenario import Optimizer
 from trainspec.spec.settings import Curve
+from trainspec.spec.tolerances import UPDATE
 from trainspec.suite.behaviour.jobs import job, scored
 from trainspec.suite.behaviour.scenarios import STEPS, scenario_of
 
@@ -122,3 +126,25 @@ def test_nan_is_a_plateau(checker):
 def test_schedule_runs_on_across_epochs(checker):
     """A schedule that counts updates runs on across epochs, and counts a partial batch's update too."""
     checker.fits_oracle(job("partial", curve=Curve("cosine", length=9, warmup=3)))
+
+
+@requirement("SCHEDULE-020", SAFETY, sources.OURS)
+@pytest.mark.parametrize("kind", ["constant", "cosine", "plateau"])
+def test_small_learning_rate(checker, kind):
+    """A very small learning rate is used as given, and decays from there. No floor that nobody asked for raises it."""
+    checker.needs_the_oracle()
+    if kind == "constant":
+        scenario = job("plain", epochs=1, optimizer=Optimizer("sgd", 2.0**-30))
+    elif kind == "cosine":
+        scenario = job("plain", epochs=1, optimizer=Optimizer("sgd", 2.0**-20), curve=Curve("cosine"))
+    else:
+        # No smaller, because PyTorch's plateau documents that it ignores a cut of less than 1e-8.
+        scenario = scored([1, 2, 2, 2], optimizer=Optimizer("sgd", 2.0**-20), curve=Curve("plateau"))
+    # In float32, only a variable that starts at 0 shows so small an update.
+    scenario.problem.initial["output/bias"][:] = 0
+    trace = checker.fit(scenario)
+    windows = expected_windows(trace, checker.dialect)
+    assert len(trace.steps) == len(windows), f"There should be {len(windows)} updates, not {len(trace.steps)}."
+    for step, window in zip(trace.steps, windows):
+        what = f"after update {step.number}, at the learning rate {window.rate:.3g}, output/bias"
+        assert_close(step.variables["output/bias"], window.step.variables["output/bias"], what, UPDATE)

@@ -7,7 +7,7 @@ import pytest
 
 from trainspec.spec import sources
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.suite.behaviour.jobs import assert_each_row_once, assert_same_batches, assert_same_run, job
+from trainspec.suite.behaviour.jobs import assert_each_row_once, assert_same_batches, assert_same_run, job, noise_of
 
 
 def sizes_of(trace):
@@ -127,3 +127,13 @@ def test_draws_follow_the_seed(checker):
     first, again, other = (checker.fit(job("dropout", epochs=1, seed=seed)) for seed in (0, 0, 1))
     assert_same_run(first, again)
     assert all_differ([first.batches[0].kept, other.batches[0].kept]), "Seeds 0 and 1 drew the same first mask."
+
+
+@requirement("DATA-016", SAFETY, sources.OURS)
+@pytest.mark.parametrize("case", ["plain", "shuffle"])
+def test_augmentation_differs_by_epoch(checker, case):
+    """A random augmentation in the input pipeline draws new numbers in each epoch, though the run has a seed."""
+    # Sorted, since a shuffle would hand the same numbers to other examples.
+    drawn = [sorted(noise_of(epoch)) for epoch in checker.fit(job(f"{case}-augment", epochs=3)).epochs]
+    assert len(drawn) == 3, f"There should be 3 epochs, and there were {len(drawn)}."
+    assert all_differ(drawn), "Two epochs drew the same random numbers for their augmentation."

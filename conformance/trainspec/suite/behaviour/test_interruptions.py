@@ -4,15 +4,19 @@ import pytest
 
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_close
-from trainspec.spec.events import Logged, Saved, Step
+from trainspec.spec.errors import AdapterError
+from trainspec.spec.events import Batch, Logged, Saved, Step
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Curve, Every, Stopping
+from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Curve, Every, Stopping, Validation
 from trainspec.spec.tolerances import EXACT
 from trainspec.suite.behaviour.jobs import (
+    ROUNDING,
     assert_each_row_once,
     assert_resumes,
     assert_same_run,
+    assert_same_updates,
     job,
+    noise_of,
     scored,
 )
 
@@ -25,6 +29,17 @@ def assert_resumes_at(checker, place, case, **changes):
     saving, cut = PLACES[place]
     checker.needs(*["resume_position"] * (place == "mid_epoch"))
     return assert_resumes(checker, job(f"{case}-{saving}", **{"epochs": 3, **changes}), cut)
+
+
+def held_out_orders(trace):
+    """The held-out examples as they came, by the number of micro-batches that had been trained on."""
+    orders, trained = {}, 0
+    for batch in trace.of(Batch):
+        if trace.trains(batch):
+            trained += 1
+        else:
+            orders.setdefault(trained, []).extend(batch.rows)
+    return orders
 
 
 @requirement("RESUME-006", CORE, sources.CHECKPOINTS)
@@ -218,3 +233,42 @@ def test_step_limit_is_a_total(checker):
     """A limit in steps counts those from before a resume."""
     steps = len(checker.fit(job("save_by_update", epochs=None), until_step=9, cuts=[4]).steps)
     assert steps == 9, f"With a limit of 9, and a resume after 4, there were {steps} steps."
+
+
+@requirement("RESUME-034", SAFETY, sources.OURS)
+@each_place
+def test_augmentation_resumes(checker, place):
+    """A resumed run draws the uninterrupted run's augmentation, in that epoch and in the later ones."""
+    checker.needs("resume_augment")
+    drawn = noise_of(assert_resumes_at(checker, place, "augment").batches)
+    assert len(set(drawn)) > 1, "The augmentation drew the same number for every example."
+
+
+@requirement("RESUME-035", SAFETY, sources.OURS)
+@each_place
+def test_validation_shuffle_resumes(checker, place):
+    """Shuffled validation keeps the uninterrupted run's orders after a resume, so a sample of it scores the same."""
+    checker.needs(*["resume_position"] * (place == "mid_epoch"))
+    saving, cut = PLACES[place]
+    scenario = job(saving, epochs=3, validation=Validation(shuffle=True))
+    whole, resumed = checker.fit(scenario), checker.fit(scenario, cuts=[cut])
+    assert_same_run(whole, resumed)
+    wanted, found = held_out_orders(whole), held_out_orders(resumed)
+    if all(order == sorted(order) for order in wanted.values()):
+        raise AdapterError("With Validation.shuffle, the held-out examples must not come in the table's order.")
+    # A trainer may also validate as it starts, so only the rounds at the later epochs' ends are compared.
+    for end in (12, 18):
+        assert found.get(end) == wanted[end], (
+            f"After the resume, validation of epoch {end // 6} took the examples {found.get(end)}, not {wanted[end]}."
+        )
+
+
+@requirement("RESUME-036", SAFETY, sources.OURS)
+def test_validated_average_resumes(checker):
+    """A checkpoint that follows a validation of the moving average keeps the average and the trained weights apart."""
+    checker.needs("validate_with_average")
+    scenario = job("average-validate_by_epoch-save_by_epoch")
+    whole, resumed = checker.fit(scenario), checker.fit(scenario, cuts=[6])
+    # Not to the bit, since a trainer may swap the two in place by adding and subtracting, as Keras does.
+    assert_same_updates(whole, resumed)
+    assert_close(resumed.end.averages, whole.end.averages, "the averages", ROUNDING)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 from trainspec.oracle.epochs import held_out_loss
@@ -15,6 +16,7 @@ from trainspec.spec.tolerances import EXACT
 from trainspec.suite.behaviour.jobs import (
     ROUNDING,
     assert_each_row_once,
+    assert_same_batches,
     assert_same_run,
     assert_same_updates,
     job,
@@ -173,3 +175,24 @@ def test_every_token_counts_alike(checker, case):
 def test_plateau_reaches_every_replica(checker):
     """A rate that is cut on a plateau is cut on every replica."""
     assert_equals_one(checker, scored([1, 2, 2, 2], curve=Curve("plateau")))
+
+
+@requirement("REPLICA-018", SAFETY, sources.OURS)
+def test_replicas_draw_their_own_masks(checker):
+    """Each replica draws dropout masks of its own, as the examples of one large batch would."""
+    checker.needs("replica_draws")
+    # 24 entries in each mask, so that none comes twice by chance.
+    first, second = checker.fit(job("dropout-replicas", batch_size=8)).replicas
+    assert second.batches, "The second replica reported no batch."
+    pairs = enumerate(zip(first.batches, second.batches), 1)
+    alike = [number for number, (one, other) in pairs if np.array_equal(one.kept, other.kept)]
+    assert not alike, f"In the micro-batches {alike}, both replicas drew the same dropout mask."
+
+
+@requirement("REPLICA-019", SAFETY, sources.OURS)
+def test_replicas_resume_their_own_masks(checker):
+    """After a resume, each replica goes on with its own dropout masks, and not with the first replica's."""
+    checker.needs("replica_draws", "resume_draws")
+    scenario = job("dropout-replicas-save_by_epoch")
+    for resumed, whole in zip(checker.fit(scenario, cuts=[6]).replicas, checker.fit(scenario).replicas):
+        assert_same_batches(whole, resumed)

@@ -5,13 +5,20 @@ from math import nan
 import numpy as np
 import pytest
 
+from trainspec.oracle.epochs import held_out_loss
 from trainspec.spec import sources
-from trainspec.spec.events import Ended
+from trainspec.spec.comparison import assert_close
+from trainspec.spec.diagnosis import spans
+from trainspec.spec.errors import AdapterError
+from trainspec.spec.events import Ended, Validated
 from trainspec.spec.requirement import CORE, SAFETY, requirement
 from trainspec.spec.settings import UPDATE, Stopping
-from trainspec.suite.behaviour.jobs import job, scored
+from trainspec.suite.behaviour.jobs import ROUNDING, job, may_be_a_refusal, scored
 
 each_mode = pytest.mark.parametrize("mode", ["min", "max"])
+# Names that leave no doubt about which way is better.
+DIRECTIONS = {"accuracy": "max", "token_loss": "min"}
+each_metric = pytest.mark.parametrize("metric", DIRECTIONS)
 
 
 def better_by(mode, costs):
@@ -39,6 +46,24 @@ def assert_best_is(checker, epoch, scores, mode="min"):
 
 def updates_of_each_fit(trace):
     return np.diff([0, *trace.counts_at(Ended, UPDATE)]).tolist()
+
+
+def fit_without_a_mode(checker, metric, scores, **changes):
+    """The trace, or None if the trainer refuses to guess the metric's direction."""
+    scenario = scored(scores, **changes)
+    validation = scenario.validation._replace(metric=metric, mode=None)
+    try:
+        return checker.fit(scenario.but(validation=validation))
+    except Exception as error:
+        if not may_be_a_refusal(error) or metric not in str(error):
+            raise
+    # It is a refusal only if a direction is all that was missing.
+    checker.fit(scenario.but(validation=validation._replace(mode=DIRECTIONS[metric])))
+    return None
+
+
+def holds(content, array):
+    return any(np.asarray(array, dtype).tobytes() in content for dtype in ("<f4", "<f8"))
 
 
 @requirement("STOP-001", CORE, sources.LOOPS)
@@ -194,3 +219,71 @@ def test_second_fit_goes_on_from_the_first(checker):
     """A second fit starts from the weights that the first one left."""
     trace = checker.fits_oracle(job("accumulate", request_stop=3, second_fit=True))
     assert len(trace.steps) > 3, "The second fit made no update."
+
+
+@requirement("STOP-020", SAFETY, sources.OURS)
+@each_metric
+def test_early_stopping_without_a_mode(checker, metric):
+    """Given no direction, early stopping follows a rising accuracy or a falling loss, or refuses to guess.
+
+    The dialect may say that lower is always better.
+    """
+    scores = [0.5, 0.625, 0.75, 0.25, 0.125, 0.375]
+    trace = fit_without_a_mode(checker, metric, scores, stopping=Stopping(2))
+
+    def check(dialect):
+        wanted = 5 if dialect == "by_name" and DIRECTIONS[metric] == "max" else 3
+        found = len(trace.epochs)
+        assert found == wanted, f"With the {metric} {scores} it should stop after epoch {wanted}, not {found}."
+
+    if trace is not None:
+        checker.by_dialect("default_mode", check)
+
+
+@requirement("STOP-021", SAFETY, sources.OURS)
+@each_metric
+def test_best_checkpoint_without_a_mode(checker, metric):
+    """Given no direction, the best checkpoint has the highest accuracy or the lowest loss, or the trainer refuses.
+
+    The dialect may say that lower is always better.
+    """
+    trace = fit_without_a_mode(checker, metric, [0.5, 0.75, 0.25, 0.625], keep_best=True)
+
+    def check(dialect):
+        epoch = 2 if dialect == "by_name" and DIRECTIONS[metric] == "max" else 3
+        assert_from_epoch(trace, trace.end.best, epoch, f"the checkpoint with the best {metric}")
+
+    if trace is not None:
+        checker.by_dialect("default_mode", check)
+
+
+@requirement("STOP-022", SAFETY, sources.OURS)
+@pytest.mark.parametrize("use", ["keep_best", "restore_best"])
+def test_best_weights_are_those_that_were_validated(checker, use):
+    """With a moving average, the weights that are kept or restored as the best are those that validation scored."""
+    checker.needs("validate_with_average")
+    checker.needs_the_oracle()
+    scenario = scored([3, 1, 2], case="average", stopping=Stopping(5), **{use: True})
+    trace = checker.fit(scenario.but(validation=scenario.validation._replace(batch_size=7)))
+    best = trace.end.best if use == "keep_best" else trace.end.variables
+    assert best is not None, "Ended does not report the best checkpoint."
+    scores = dict(zip(trace.counts_at(Validated, UPDATE), trace.of(Validated)))
+    what = "the held-out loss of the best weights, against that of epoch 2"
+    assert_close(held_out_loss(scenario, best), scores[4].loss, what, ROUNDING)
+
+
+@requirement("STOP-023", SAFETY, sources.OURS)
+@pytest.mark.parametrize("way", ["validate_by_epoch", "validate_by_update"])
+def test_best_checkpoint_holds_no_examples(checker, way):
+    """The best checkpoint, which is the one that gets shared, holds no training example, even from mid-epoch."""
+    checker.needs("best_files")
+    scenario = job(f"shuffle-{way}", epochs=1, keep_best=True)
+    # The first validation is the best, when a shuffle buffer is at its fullest.
+    end = checker.fit(scenario.but(validation=scenario.validation._replace(scores=(1, 1, 2)))).end
+    files = end.best_files or {}
+    # If the weights cannot be found in the files, finding no example would prove nothing.
+    if not (end.best and any(holds(content, end.best["output/bias"]) for content in files.values())):
+        raise AdapterError("Ended.best_files must hold the weights of Ended.best. Decompress any file that needs it.")
+    for name, content in files.items():
+        found = [row for row, inputs in enumerate(scenario.problem.table["inputs"]) if holds(content, inputs)]
+        assert not found, f"The inputs of {spans(found)} of the training data can be read from {name}."

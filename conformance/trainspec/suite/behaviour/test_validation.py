@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from trainspec.oracle.epochs import held_out_loss
+from trainspec.oracle.epochs import averages, held_out_loss
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.diagnosis import miscounted
@@ -136,3 +136,28 @@ def test_each_round_starts_afresh(checker, way):
     """A round's loss is that of the weights at that moment, with nothing left from training or an earlier round."""
     scenario = job(way, epochs=3)
     assert_losses_are_the_oracles(checker, scenario.but(validation=scenario.validation._replace(batch_size=7)))
+
+
+@requirement("VALID-012", SAFETY, sources.OURS)
+@each_way
+def test_the_average_is_validated(checker, way):
+    """With a moving average, validation scores the average that the run hands on, unless the dialect says otherwise."""
+    checker.needs("validate_with_average")
+    checker.needs_the_oracle()
+    scenario = job(f"average-{way}")
+    scenario = scenario.but(validation=scenario.validation._replace(batch_size=7))
+    trace = checker.fit(scenario)
+    assert trace.end.averages, "Ended reports no averages."
+    found = [each.loss for each in trace.of(Validated)]
+
+    def check(dialect):
+        runs_so_far = [trace.steps[:count] for count in trace.counts_at(Validated, UPDATE)]
+        if dialect == "average":
+            weights = [averages(steps, scenario, checker.dialect["average_start"]) for steps in runs_so_far]
+            assert_close(trace.end.averages, weights[-1], "the averages", ROUNDING)
+        else:
+            weights = [steps[-1].variables for steps in runs_so_far]
+        wanted = [held_out_loss(scenario, each) for each in weights]
+        assert_close(found, wanted, f"the held-out loss of the {dialect} weights in each round", ROUNDING)
+
+    checker.by_dialect("validated_weights", check)

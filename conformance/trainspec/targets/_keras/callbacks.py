@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from trainspec import Batch, EpochEnded, Logged, OnReplica, Recorder, Scenario, Step, Unsupported, Validated
+from trainspec import Batch, EpochEnded, Logged, OnReplica, Recorder, Scenario, Step, Unsupported, Validated, Validation
 from trainspec.harness import devices
 from trainspec.targets._keras.model import BACKEND, copies_of, device_of
 from trainspec.targets._keras.optimizers import curve_for
@@ -25,13 +25,16 @@ class Reporter(keras.callbacks.Callback):
         self._sees_each_batch, self._in_a_batch = sees_each_batch, False
         self._window, self._batches = scenario.data.accumulate if scenario.data else 1, 0
 
-    def listen(self, training: bool, replica: Any, rows: Any, dropped: Any = None) -> None:
+    def listen(
+        self, training: bool, replica: Any, rows: Any, dropped: Any = None, noise: np.ndarray | None = None
+    ) -> None:
         kept = None if dropped is None else np.asarray(dropped) != 0
+        drawn = None if noise is None else noise.tolist()
         # Keras also runs a model on made-up data, to build it.
         if self._in_a_batch and replica:
-            self.recorder.add(OnReplica(int(replica), Batch(np.asarray(rows).tolist(), training, kept)))
+            self.recorder.add(OnReplica(int(replica), Batch(np.asarray(rows).tolist(), training, kept, drawn)))
         elif self._in_a_batch:
-            self.recorder.batch(np.asarray(rows).tolist(), training, kept)
+            self.recorder.batch(np.asarray(rows).tolist(), training, kept, drawn)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.recorder.cut_if_due()
@@ -82,12 +85,18 @@ class Reporter(keras.callbacks.Callback):
             self.recorder.add(OnReplica(index, EpochEnded()))
             if "val_loss" in logs:
                 self.recorder.add(OnReplica(index, Validated(float(logs["val_loss"]))))
-                logs["val_score"] = self.recorder.score()
+                logs[_monitor(self._scenario)] = self.recorder.score()
 
 
-def callbacks_for(scenario: Scenario, workdir: Path) -> list[Any]:
+def _monitor(scenario: Scenario) -> str:
+    return f"val_{(scenario.validation or Validation()).metric}"
+
+
+def callbacks_for(scenario: Scenario, workdir: Path, swaps_averages: bool) -> list[Any]:
     own, found, curve = keras.callbacks, [], scenario.curve
-    score = {"monitor": "val_score", "mode": scenario.validation and scenario.validation.mode}
+    score = {"monitor": _monitor(scenario)}
+    if scenario.validation and scenario.validation.mode:
+        score["mode"] = scenario.validation.mode
     if curve and curve.kind == "plateau":
         found.append(own.ReduceLROnPlateau(factor=curve.factor, patience=curve.patience, min_delta=0, **score))
     elif curve and curve.unit == "epoch":
@@ -98,8 +107,12 @@ def callbacks_for(scenario: Scenario, workdir: Path) -> list[Any]:
     if scenario.stopping:
         options = {**scenario.stopping._asdict(), "restore_best_weights": scenario.restore_best}
         found.append(own.EarlyStopping(**options, **score))
+    if swaps_averages and scenario.average:
+        # Before those that keep the best weights, as its documentation says.
+        found.insert(0, own.SwapEMAWeights(swap_on_epoch=True))
     if scenario.saving:
         if scenario.saving.n > 1:
             raise Unsupported("interval of several epochs")
-        found.append(own.BackupAndRestore(str(workdir / "backup")))
+        # A backup must hold the trained weights, so it comes before any swap.
+        found.insert(0 if swaps_averages else len(found), own.BackupAndRestore(str(workdir / "backup")))
     return found

@@ -13,6 +13,8 @@ from trainspec.harness import devices
 
 BACKEND = keras.backend.backend()
 if BACKEND == "tensorflow":
+    import tensorflow as tf
+
     from trainspec.harness.strategies import mirrored
 
 
@@ -33,10 +35,13 @@ def columns_of(table: dict[str, Any]) -> tuple[Any, ...]:
     return (inputs, table["labels"], table["mask"]) if "mask" in table else (inputs, table["labels"])
 
 
+def augmented(examples: tf.data.Dataset) -> tf.data.Dataset:
+    """With "noise" from a random op that has no seed of its own, as in TensorFlow's guides to augmentation."""
+    return examples.map(lambda inputs, *rest: ({**inputs, "noise": tf.random.uniform([])}, *rest))
+
+
 def _tell(listener: Callable[..., None], *tensors: Any) -> None:
     if BACKEND == "tensorflow":
-        import tensorflow as tf
-
         replica = getattr(tf.distribute.get_replica_context(), "replica_id_in_sync_group", 0)
         tf.numpy_function(listener, [replica, *tensors], [])
     elif BACKEND == "jax":
@@ -51,14 +56,17 @@ class Network(keras.Model):
     """Takes a dict of the table's columns, or the inputs alone.
 
     Attributes:
-        listener: If set, it is called with `training`, the replica, the rows' ids, and dropout's output if any.
+        listener: If set, it is called with `training`, the replica, the rows' ids, and by keyword dropout's output as
+            `dropped` and the input pipeline's `noise`, if there are any.
     """
 
     def __init__(self, scenario: Scenario, prefix: str = "") -> None:
         super().__init__(dtype=scenario.dtype)
         problem = scenario.problem.part(prefix)
         made = {layer.name: _layer(scenario, layer, layer is problem.layers[0]) for layer in problem.layers[::-1]}
-        self.stack = [made[layer.name] for layer in problem.layers]
+        for layer in problem.declared:
+            setattr(self, f"{layer.name}_layer", made[layer.name])
+        self._declared, self._applied = (tuple(each.name for each in own) for own in (problem.declared, problem.layers))
         self.listener: Any = None
         width = None
         for layer, built in zip(problem.layers, self.stack):
@@ -75,23 +83,34 @@ class Network(keras.Model):
             for name, weight in own.items():
                 weight.trainable = name in scenario.trained
 
+    @property
+    def stack(self) -> Iterator[keras.Layer]:
+        """The layers as they are applied. Keras would save a list of them by position, in place of the attributes."""
+        return (getattr(self, f"{name}_layer") for name in self._applied)
+
     def named(self) -> dict[str, Any]:
-        """The weights, by the problem's names."""
-        weights = ((layer.name, weight) for layer in self.stack for weight in layer.weights)
+        """The weights, by the problem's names, in the order of their layers' declaration."""
+        weights = ((name, weight) for name in self._declared for weight in getattr(self, f"{name}_layer").weights)
         named = {f"{layer}/{weight.name.replace('embeddings', 'table')}": weight for layer, weight in weights}
         return {name: weight for name, weight in named.items() if "seed_generator" not in name}
 
     def call(self, columns: Any, training: bool = False) -> Any:
         columns = columns if isinstance(columns, dict) else {"inputs": columns}
-        x, dropped = columns["inputs"], []
+        x, drawn = columns["inputs"], {"noise": columns["noise"]} if "noise" in columns else {}
         for layer in self.stack:
             masks = isinstance(layer, keras.layers.BatchNormalization) and "norm_mask" in columns
             x = layer(x, **({"mask": columns["norm_mask"] > 0} if masks else {}), **_mode(layer, training))
             # A new tensor, or the mask would travel on to the loss.
             x = x * 1 if masks else x
-            dropped += [x] if isinstance(layer, keras.layers.Dropout) else []
+            if isinstance(layer, keras.layers.Dropout):
+                drawn["dropped"] = x
         if self.listener:
-            _tell(lambda *seen: self.listener(training, *seen), columns["row"], *dropped)
+            names = list(drawn)
+
+            def listen(replica: int, rows: np.ndarray, *values: np.ndarray) -> None:
+                self.listener(training, replica, rows, **dict(zip(names, values)))
+
+            _tell(listen, columns["row"], *drawn.values())
         return x
 
 

@@ -12,7 +12,16 @@ import tensorflow as tf
 
 import trainlib
 from trainspec import CutOff, Ended, EpochEnded, Logged, OnReplica, Recorder, Saved, Scenario, Validated
-from trainspec.targets._keras.model import Network, columns_of, copies_of, device_of, loss_for, placed, values_of
+from trainspec.targets._keras.model import (
+    Network,
+    augmented,
+    columns_of,
+    copies_of,
+    device_of,
+    loss_for,
+    placed,
+    values_of,
+)
 from trainspec.targets._keras.optimizers import curve_for, optimizer_for
 
 
@@ -21,9 +30,12 @@ class Reporter(trainlib.Handler):
         self.recorders = [Recorder(scenario) for _ in range(scenario.replicas)]
         self.is_cut_off, self._scenario, self._weights = False, scenario, weights
 
-    def listen(self, training: bool, replica: Any, rows: Any, dropped: Any = None) -> None:
+    def listen(
+        self, training: bool, replica: Any, rows: Any, dropped: Any = None, noise: np.ndarray | None = None
+    ) -> None:
+        kept = None if dropped is None else np.asarray(dropped) != 0
         try:
-            self.recorders[int(replica)].batch(rows, training, None if dropped is None else np.asarray(dropped) != 0)
+            self.recorders[int(replica)].batch(rows, training, kept, noise)
         except CutOff:
             self.is_cut_off = True  # TensorFlow will make an error of its own of it.
             raise
@@ -61,18 +73,24 @@ class Reporter(trainlib.Handler):
         self.recorders[0].add(Saved())
 
 
-def run(scenario: Scenario, until_step: int | None, logdir: Path | None, keras_clips: bool) -> list[Any]:
+def run(
+    scenario: Scenario, until_step: int | None, logdir: Path | None, keras_clips: bool, traces_loss: bool
+) -> list[Any]:
     keras.utils.set_random_seed(scenario.data.seed if scenario.data else 0)
     listens, scenario = scenario.data is not None, scenario.in_epochs(until_step)
     data: Any = scenario.data
     with placed(scenario) as scope:
         with scope:
             networks = [Network(scenario, part) for part in (("generator", "critic") if scenario.rivals else ("",))]
-            step = _gan_step(scenario, *networks) if scenario.rivals else _step(scenario, networks[0], keras_clips)
+            if scenario.rivals:
+                step = _gan_step(scenario, *networks)
+            else:
+                step = _step(scenario, networks[0], keras_clips, traces_loss)
         weights = {name: weight for network in networks for name, weight in network.named().items()}
         reporter = Reporter(scenario, weights)
         networks[0].listener = reporter.listen if listens else None
         rows = _rows_of(scenario.problem.table)
+        rows = augmented(rows) if data.augment else rows
         rows = (rows.shuffle(len(rows)) if data.shuffle else rows).batch(data.batch_size, data.drop_last)
         rows = rows.take(data.batches_per_epoch) if data.batches_per_epoch else rows
         options = _options(scenario, reporter)
@@ -88,7 +106,7 @@ def run(scenario: Scenario, until_step: int | None, logdir: Path | None, keras_c
             reporter.add(ended)
         if scenario.keep_best and logdir:
             trainlib.warm_start(networks, logdir / "best")
-            ended.best = values_of(weights)
+            ended.best, ended.best_files = values_of(weights), Recorder.read_files(logdir / "best")
     return reporter.events
 
 
@@ -108,11 +126,15 @@ def _options(scenario: Scenario, reporter: Reporter) -> dict[str, Any]:
     if scenario.saving:
         options["save_every"] = "{} {}".format(*scenario.saving).replace("update", "step")
     if scenario.validation:
-        options["validation"] = _rows_of(scenario.problem.held_out).batch(scenario.validation.batch_size)
+        held_out, metric = _rows_of(scenario.problem.held_out), scenario.validation.metric
+        held_out = held_out.shuffle(len(held_out)) if scenario.validation.shuffle else held_out
+        options["validation"] = held_out.batch(scenario.validation.batch_size)
         options["validate_every"] = "{} {}".format(*scenario.validation.every).replace("update", "step")
         scripted = lambda: np.float64(reporter.recorders[0].score())  # noqa: E731
-        options["metrics_fn"] = lambda _: {"score": tf.numpy_function(scripted, [], tf.float64)}
-        score: dict[str, Any] = {"score": "score", "mode": scenario.validation.mode}
+        options["metrics_fn"] = lambda _: {metric: tf.numpy_function(scripted, [], tf.float64)}
+        score: dict[str, Any] = {"score": metric}
+        if scenario.validation.mode:
+            score["mode"] = scenario.validation.mode
         if scenario.curve and scenario.curve.kind == "plateau":
             cut: dict[str, Any] = {"factor": scenario.curve.factor, "patience": scenario.curve.patience}
             handlers.append(trainlib.ReduceRateOnPlateau(**cut, **score))
@@ -123,7 +145,7 @@ def _options(scenario: Scenario, reporter: Reporter) -> dict[str, Any]:
     return options
 
 
-def _step(scenario: Scenario, model: Network, keras_clips: bool) -> Any:
+def _step(scenario: Scenario, model: Network, keras_clips: bool, traces_loss: bool) -> Any:
     weights, loss = model.named(), loss_for(scenario)
     data: Any = scenario.data
 
@@ -145,11 +167,11 @@ def _step(scenario: Scenario, model: Network, keras_clips: bool) -> Any:
         )
         if scenario.loss_scale:
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer, scenario.loss_scale)
-        groups[optimizer] = [
-            weights[name] for name in scenario.trained if scenario.group_rates.get(name, 1.0) == factor
-        ]
+        # In the model's own order, as from `trainable_variables`.
+        names = [name for name in weights if name in scenario.trained]
+        groups[optimizer] = [weights[name] for name in names if scenario.group_rates.get(name, 1.0) == factor]
     return trainlib.create_train_step(
-        loss_fn,
+        tf.function(loss_fn) if traces_loss else loss_fn,
         groups,
         model,
         accumulate=data.accumulate,
