@@ -283,7 +283,7 @@ def test_log_loss_at_saturation_is_tensorflows(epsilon):
 
 
 def test_every_dialect_is_checked_against_a_framework():
-    apart = {"clip_epsilon", "log_loss_epsilon", "adam_correction", "restored_settings"}
+    apart = {"clip_epsilon", "log_loss_epsilon", "adam_correction", "restored_settings", "rival_mode"}
     assert set(DIALECTS) == {name for _, name in [*SHOWN_BY, *NEEDED_BY]} | apart
 
 

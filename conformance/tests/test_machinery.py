@@ -60,6 +60,15 @@ def test_an_undeclared_dialect_is_named(source, name):
         check(id, checker, *arguments)
 
 
+def test_trainlibs_gan_needs_its_dialect():
+    if not importlib.util.find_spec("tensorflow") or not load_target("trainlib").variants_for("RIVALS-003"):
+        pytest.skip("needs trainlib's fit")
+    checker = Checker(load_target("trainlib").variant("fit"))
+    checker.dialect["rival_mode"] = "inference"
+    with pytest.raises(AssertionError, match=r"would match with the dialect \{'rival_mode': 'training'\}"):
+        check("RIVALS-003", checker)
+
+
 class Immortal(Faulty):
     def run(self, scenario, until_step, workdir):
         return super().run(scenario.but(cut_after=None), until_step, workdir)

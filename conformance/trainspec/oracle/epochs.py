@@ -115,19 +115,23 @@ def _update(scenario: Scenario, variables: Arrays, window: Window, dialect: Mapp
 
 def _rival_update(scenario: Scenario, variables: Arrays, window: Window, role: str, dialect: Any) -> Update:
     problem, batch = scenario.problem, scenario.problem.rows(window.parts[0][0].rows)
-    other = [layer.name for layer in problem.layers if not layer.name.startswith(role)]
-    inputs, labels = batch["inputs"], np.ones((len(batch["row"]), 1))
+    in_training = dialect["rival_mode"] == "training"
+    frozen = [] if in_training else [layer.name for layer in problem.layers if not layer.name.startswith(role)]
+    ones = np.ones((len(batch["row"]), 1))
+    calls = [(batch["inputs"], ones)]
     if role == "critic":
-        generated = Pass(problem.part("generator"), variables, dialect, other).logits(inputs)
-        problem, inputs, labels = (
-            problem.part(role),
-            np.vstack([batch["real"], generated]),
-            np.vstack([labels, 0 * labels]),
-        )
-    one = Pass(problem, variables, dialect, other)
-    loss = one.run({"inputs": inputs, "labels": labels})
-    gradients = {name: gradient for name, gradient in one.gradients.items() if name.startswith(role)}
-    return Update(gradients, scenario.optimizer, window.rate, loss, one.statistics)
+        generated = Pass(problem.part("generator"), variables, dialect, frozen).logits(batch["inputs"])
+        problem, calls = problem.part(role), [(batch["real"], ones), (generated, 0 * ones)]
+        if not in_training:
+            calls = [(np.vstack([batch["real"], generated]), np.vstack([ones, 0 * ones]))]
+    gradients, loss = {name: 0.0 for name in problem.trainable if name.startswith(role)}, 0.0
+    statistics: Arrays = {}
+    for inputs, labels in calls:
+        one = Pass(problem, {**variables, **statistics}, dialect, frozen)
+        loss += one.run({"inputs": inputs, "labels": labels}) / len(calls)
+        gradients = {name: total + one.gradients[name] / len(calls) for name, total in gradients.items()}
+        statistics.update({name: value for name, value in one.statistics.items() if name.startswith(role)})
+    return Update(gradients, scenario.optimizer, window.rate, loss, statistics)
 
 
 def held_out_loss(scenario: Scenario, variables: Mapping[str, Any]) -> float:

@@ -65,6 +65,9 @@ DIALECTS: dict[str, tuple[Any, ...]] = {
     "default_mode": ("by_name", "min"),
     # Whether validation scores the moving average of the weights, if there is one, or the weights that are trained.
     "validated_weights": ("average", "trained"),
+    # The mode of a GAN's network while the other trains. With "training", the critic also gets the real and the
+    # generated examples apart, in that order. Either way, moving statistics change only in a network's own updates.
+    "rival_mode": ("inference", "training"),
 }
 _MOST_CHANGES = 5
 # Requirements that format version 1 of a deviations file may list for what is a dialect, with that dialect.

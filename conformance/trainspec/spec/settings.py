@@ -96,7 +96,7 @@ class Rivals(NamedTuple):
 
     Each network has an optimizer of its own, and is in inference mode while the other trains. The critic's loss is on
     one batch: the "real" rows labelled 1, then the generator's outputs labelled 0. The generator's loss is on the
-    critic's outputs for its own, labelled 1.
+    critic's outputs for its own, labelled 1. The dialect `rival_mode` has another use of batch norm.
     """
 
     critic_steps: int = 1

@@ -13,8 +13,9 @@ from trainspec.spec.scenario import Scenario
 class Fit:
     # Keras has no AdaBelief, and the other two are ways to build a graph.
     features = set(FEATURES) - {"adabelief", "optimize_loss", "ref_variables"}
-    # These are the formulas of Keras' optimizers and layers.
     dialect = {
+        "rival_mode": "training",
+        # These are the formulas of Keras' optimizers and layers.
         "adam_correction": "power",
         "adamax_epsilon": "outside",
         "nadam_momentum_decay": 1.0,
