@@ -70,7 +70,8 @@ def test_a_failure_says_where_and_its_command_reruns_it(tmp_path):
     again = trainspec(*shlex.split(command)[2:], **where)
     assert (again.returncode, again.stdout.splitlines()[-1]) == (
         1,
-        "FAIL my trainer.py | core: 1 failed | requirements checked: 1 of 1",
+        "FAIL my trainer.py | core: 1 failed | requirements checked: 1 of 1 | "
+        f"numpy_adapters (no version) in {ROOT / 'conformance/tests/numpy_adapters.py'}",
     )
     assert sorted(path.name for path in tmp_path.iterdir() if path.name != "__pycache__") == ["my trainer.py"]
 

@@ -206,7 +206,7 @@ def start_mine(folder, *options):
 def test_a_timed_out_case_leaves_no_process(tmp_path, leftovers, workers, verdict):
     assert start_mine(tmp_path, workers, "--time-limit=12").wait(90) == 1
     assert (tmp_path / "started").exists() and leftovers() == []
-    assert (tmp_path / "log").read_text().endswith(f"FAIL mine.py | {verdict}\n")
+    assert (tmp_path / "log").read_text().splitlines()[-1].startswith(f"FAIL mine.py | {verdict}")
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, -signal.SIGTERM), (signal.SIGINT, 2)])
@@ -227,3 +227,28 @@ def test_a_process_that_the_shell_left_to_the_command_is_spared(tmp_path):
     with open(os.open(tmp_path / "go", os.O_WRONLY | os.O_NONBLOCK), "w") as go:
         print(file=go)
     assert shell.stdout.read() == "spared\n"
+
+
+# Ctrl-C comes as the command imports the module that it is given.
+INTERRUPTED = """
+import os, signal, sys
+from trainspec.cli import main
+
+class Interrupting:
+    def find_spec(name, *_):
+        if name == os.environ["INTERRUPT_AT"]:
+            os.kill(os.getpid(), signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.meta_path.insert(0, Interrupting)
+sys.exit(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "module"), [("list", "numpy"), ("audit model:build", "model"), ("record model:build -o r", "model")]
+)
+def test_ctrl_c_gets_one_line(tmp_path, command, module):
+    done = python("-c", INTERRUPTED, *command.split(), cwd=tmp_path, INTERRUPT_AT=module)
+    assert done.stderr == "trainspec: Interrupted, so there is no verdict.\n"
+    assert done.returncode in (130, -signal.SIGINT)

@@ -4,12 +4,16 @@ import json
 import os
 import sys
 
+import numpy as np
 import pytest
-from command_line import adapter, python, trainspec
+from command_line import TESTS, adapter, python, trainspec
 
 from trainspec.cli import main
+from trainspec.harness import outputs
 from trainspec.harness.deviations import load_deviations
 from trainspec.harness.results import CaseResult, Results
+from trainspec.report.matrix import write_report
+from trainspec.spec.errors import UsageError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's devices and resource limits")
 
@@ -111,7 +115,7 @@ sys.exit(main())
 def test_a_full_disk_leaves_the_earlier_files_and_the_verdict(tmp_path, command):
     out = tmp_path / "out"
     PASSING.write(out / "r.json")
-    (out / "r.html").write_text("<html>earlier")
+    write_report([PASSING], out / "r.html")
     before = {path.name: path.read_bytes() for path in out.iterdir()}
     run = ["--target", adapter("Correct"), "--json", "out/r.json", "--", "-n0", "--case", "STEP-001[sgd-mlp]"]
     arguments = [command, "--html", "out/r.html", *(run if command == "run" else ["out/r.json"])]
@@ -143,3 +147,48 @@ def test_a_name_that_is_too_long_gets_one_line(tmp_path):
 def test_junit_xml_that_cannot_be_written_is_refused_at_once(tmp_path):
     done = trainspec("run", "--target", adapter("Correct"), "--", f"--junitxml={__file__}/r.xml", cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "Cannot write" in done.stderr
+
+
+OTHERS = {
+    "page": (outputs.PAGE, "<!DOCTYPE html><html><body>My own page</body></html>"),
+    "page_about_us": (outputs.PAGE, '<!doctype html>\n<html lang="en"><title>Training conformance</title>trainspec'),
+    "results": (outputs.RESULTS, '{"artifact": "trainspec-results"}'),
+    "findings": (outputs.FINDINGS, 'name: "trainspec-findings"'),
+    "junit": (outputs.JUNIT, '<?xml version="1.0"?><project></project>'),
+}
+
+
+@pytest.mark.parametrize("other", OTHERS)
+def test_a_file_that_only_looks_like_ours_is_not_replaced(tmp_path, other):
+    kind, text = OTHERS[other]
+    (tmp_path / "mine").write_text(text)
+    with pytest.raises(UsageError, match="Will not overwrite"):
+        outputs.check_writable(tmp_path / "mine", kind)
+
+
+def test_arrays_with_a_header_are_no_recording(tmp_path):
+    np.savez(tmp_path / "data.npz", header=["age", "height"])
+    with pytest.raises(UsageError, match="Will not overwrite"):
+        outputs.check_writable(tmp_path / "data.npz", outputs.RECORDING)
+
+
+def test_our_own_files_are_replaced_also_those_of_a_release(tmp_path):
+    write_report([PASSING], tmp_path / "r.html")
+    outputs.check_writable(tmp_path / "r.html", outputs.PAGE)
+    outputs.check_writable(TESTS / "released/report-0.2.0.html", outputs.PAGE)
+    outputs.check_writable(TESTS / "released/results.json", outputs.RESULTS)
+    outputs.check_writable(TESTS / "released/recording.npz", outputs.RECORDING)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["run --html", "report r.json --html", "audit t.py --html", "resume t.py --html", "compare t.py r --html"],
+)
+def test_no_command_replaces_the_users_page(tmp_path, capsys, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    PASSING.write(tmp_path / "r.json")
+    (tmp_path / "t.py").touch()
+    (tmp_path / "index.html").write_text(OTHERS["page"][1])
+    assert main([*command.split(), "index.html"]) == 2 and "Will not overwrite index.html" in capsys.readouterr().err
+    assert (tmp_path / "index.html").read_text() == OTHERS["page"][1]

@@ -1,6 +1,7 @@
 """What release 0.1.0 (commit 575f849) wrote still opens, and what was written for it still runs.
 
-Its own code made the files in released/, from model.py. Never regenerate them.
+Its own code made the files in released/, from model.py. Release 0.2.0 (commit 9e5917c) made those with that number.
+Never regenerate them.
 """
 
 import json
@@ -11,6 +12,7 @@ import pytest
 from command_line import TESTS, trainspec
 from released import model
 
+from trainlib.core.logdir import notes
 from trainspec.harness.deviations import load_deviations
 from trainspec.harness.results import SCHEMA, Results
 from trainspec.watch.compare import compare
@@ -49,9 +51,23 @@ def test_a_logdir_resumes_with_its_patience_and_best_score(tmp_path):
     shutil.copytree(RELEASED / "logdir", tmp_path / "run")
     assert model.drive(tmp_path / "run", 20) == 5
     assert [path.name for path in (tmp_path / "run" / "best").glob("*.index")] == ["model.ckpt-2.index"]
+    assert model.drive(tmp_path / "run", 20) == 5
+    assert [step for step, _ in notes.read(str(tmp_path / "run/early_stopping.loss.json"), "scores", list)] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
 
 
 def test_an_adapter_still_passes(tmp_path):
     cases = ["--case=STEP-001[rmsprop-mlp]", "--case=SCHEDULE-001", "--case=RESUME-005[sgd-mlp]"]
     done = trainspec("run", "--target", RELEASED / "adapter.py", "--", "-n0", *cases, cwd=tmp_path)
     assert done.returncode == 0 and "core: 7 passed | safety: 1 passed" in done.stdout
+
+
+def test_what_release_0_2_0_wrote_opens_whole(tmp_path):
+    stored = json.loads((RELEASED / "results-0.2.0.json").read_text("utf-8"))
+    Results.read(RELEASED / "results-0.2.0.json").write(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text("utf-8")) == stored

@@ -77,8 +77,8 @@ def test_results_that_windows_saved_again(tmp_path, encoding):
         (lambda text: "[1, 2]", "is not a results file"),
         (lambda text: '{"version": 1, "name": "package"}', "is not a results file"),
         (
-            lambda text: text.replace('"version": 1', '"version": 2'),
-            "format version 2, and this trainspec reads up to 1",
+            lambda text: text.replace('"version": 1', '"version": 3'),
+            "format version 3, and this trainspec reads up to 2",
         ),
         (lambda text: text.replace('"version": 1', '"version": "1"'), "damaged: version is '1'"),
         (lambda text: text.replace('"cases"', '"tests"'), "damaged: cases is missing"),

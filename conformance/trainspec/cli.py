@@ -7,18 +7,19 @@ import contextlib
 import importlib
 import io
 import pkgutil
+import signal
 import sys
 import traceback
+from types import TracebackType
 from typing import Sequence
 
-from trainspec import commands
+# Whatever is slow to import waits until `main` has been called, and is ready for Ctrl-C.
 from trainspec.harness import frameworks, streams, supervisor
-from trainspec.harness.discovery import own_version
-from trainspec.harness.loading import command_line, describe_error
 from trainspec.spec.errors import BAD_INPUT, CRASH, UsageError
-from trainspec.watch.script.launch import is_spare_rank
 
 __all__ = ["main"]
+
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Statements hold signs such as ×, which not every terminal's encoding has.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if argv is None:
+        sys.excepthook = _report_interruption
     with streams.unfailing_stderr():
         try:
             with streams.unfailing_stdout():
@@ -35,6 +38,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                     # What a model starts is its user's to end.
                     supervisor.supervise(end_strays="model" not in arguments)
                 status = _run(arguments)
+        except KeyboardInterrupt:
+            # It goes on up, so that Python runs its exit handlers and then ends by the signal, as a shell expects.
+            if argv is None:
+                supervisor.conclude(_INTERRUPTED)
+            raise
         except UsageError as error:
             print(f"trainspec: {error}", file=sys.stderr)
             status = BAD_INPUT
@@ -47,7 +55,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _report_interruption(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+    if not issubclass(kind, KeyboardInterrupt):
+        sys.__excepthook__(kind, error, frames)
+        return
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Or a second Ctrl-C would break into the exit handlers.
+    print("trainspec: Interrupted, so there is no verdict.", file=sys.stderr)
+    if sys.version_info < (3, 8):  # It would exit with 1, which means a finding.
+        sys.exit(_INTERRUPTED)
+
+
 def _run(arguments: argparse.Namespace) -> int:
+    from trainspec.harness.loading import command_line, describe_error
+    from trainspec.watch.script.launch import is_spare_rank
+
     if "model" in arguments and is_spare_rank():
         return 0
     try:
@@ -58,6 +79,9 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
+    from trainspec import commands
+    from trainspec.harness.discovery import own_version
+
     # argparse would take a value such as --resume for an option of its own.
     for at in reversed(
         [at for at, word in enumerate(words[:-1]) if word == "--resume-args" and "--" not in words[:at]]

@@ -22,7 +22,7 @@ from trainspec.harness.options import (
     device_of,
     long_form,
 )
-from trainspec.harness.outputs import check_writable
+from trainspec.harness.outputs import JUNIT, check_writable
 from trainspec.harness.quiet import quieten_tensorflow
 from trainspec.harness.worker import Worker
 from trainspec.report.matrix import write_report
@@ -84,7 +84,7 @@ def pytest_configure(config: Any) -> None:
             check_options(config.option)
             check_selection(config.option)
             if getattr(config.option, "xmlpath", None):
-                check_writable(Path(config.option.xmlpath).expanduser(), None)
+                check_writable(Path(config.option.xmlpath).expanduser(), JUNIT)
         except UsageError as error:
             pytest.exit(f"trainspec: {error}", returncode=BAD_INPUT)
         exchange = Path(tempfile.mkdtemp(prefix="trainspec-"))

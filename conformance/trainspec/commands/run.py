@@ -20,6 +20,7 @@ from trainspec.harness.options import (
     long_form,
     pytest_arguments,
 )
+from trainspec.harness.origins import search_current_folder
 from trainspec.spec.errors import BAD_INPUT, CRASH
 
 # Each worker holds a CUDA context of several hundred megabytes on the one card.
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    search_current_folder()
     check_options(arguments)
     defaults = ["-q", "--tb=short"]
     if importlib.util.find_spec("xdist"):

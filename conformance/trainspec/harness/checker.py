@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import tempfile
 from pathlib import Path
 from typing import Any, Callable, Sequence
@@ -76,7 +75,7 @@ class Checker:
         # A resumed leg is built with other initial values, which it must ignore.
         starts = [scenario, *[scenario.but(problem=scenario.problem.with_other_start())] * len(cuts)]
         legs = [(start.but(cut_after=cut), until_step) for start, cut in zip(starts, [*cuts, None])]
-        trace = self._trace(legs, new_process, "float64" if scenario.dtype == "float64" else "float32")
+        trace = self._trace(legs, new_process)
         check_events(trace, self._target.features)
         return trace
 
@@ -99,7 +98,7 @@ class Checker:
             for value in (value for value in dialects.DIALECTS[name] if value != self.dialect[name]):
                 try:
                     check(value)
-                except AssertionError:
+                except (AssertionError, NotRun, Unsupported):  # A skip here would hide the failure.
                     continue
                 raise AssertionError(f"{str(error).splitlines()[0]} {_hint({name: value})}") from None
             raise
@@ -115,19 +114,11 @@ class Checker:
         if any(scenario.data for scenario, _ in legs):
             raise ValueError("A scenario with `data` goes to `fit` or `fits_oracle`.")
         self.needs(*["resume"] * (len(legs) > 1), *(name for scenario, _ in legs for name in scenario.features))
-        dtype = "float64" if legs[0][0].dtype == "float64" else "float32"
-        try:
-            return self._trace(legs, new_process, dtype)
-        except Exception as error:
-            is_skip = isinstance(error, (NotRun, Unsupported))
-            if self._target.may_be_for_the_first_release and dtype != "float64" and not is_skip:
-                # Release 0.1.0 gave every batch in float64, and an adapter that was written for it may count on that.
-                with contextlib.suppress(Exception):
-                    return self._trace(legs, new_process, "float64")
-            raise
+        return self._trace(legs, new_process)
 
-    def _trace(self, legs: Sequence[tuple[Scenario, int | None]], new_process: bool, batch_dtype: str) -> Trace:
+    def _trace(self, legs: Sequence[tuple[Scenario, int | None]], new_process: bool) -> Trace:
         __tracebackhide__ = True
+        batch_dtype = "float64" if legs[0][0].dtype == "float64" else "float32"
         traces = [Trace(legs[0][0]) for _ in range(legs[0][0].replicas)]
         with tempfile.TemporaryDirectory(prefix="trainspec-") as workdir:
             for index, (scenario, until_step) in enumerate(legs):

@@ -195,7 +195,7 @@ class Controller:
         if self._config.option.collectonly or (self._other_tests and not self._cases):
             return
         results = self.results
-        results.versions = self._collected()["versions"]
+        results.versions, results.paths = self._collected()["versions"], self._collected()["paths"]
         absent = [CaseResult(id, "", UNSUPPORTED, message=FOR_GRAPHS) for id in self._collected()["unsupported"]]
         absent += [
             CaseResult(id, "", NOT_RUN, message="what a quick run leaves out") for id in self._collected()["slow"]

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any, Iterable
 
-from trainspec.harness import frameworks
+from trainspec.harness import frameworks, origins
 
 if sys.version_info >= (3, 8):
     from importlib import metadata
@@ -69,13 +69,8 @@ def known_packages() -> list[str]:
 def versions(declared: Iterable[str], asked_for: Iterable[str]) -> dict[str, str]:
     """Of Python, of the packages that a target declares, and of those known or asked for that it has imported."""
     imported = [name for name in [*known_packages(), *asked_for] if sys.modules.get(name)]
-    found = {"python": platform.python_version()}
-    for name in [*imported, *declared]:
-        # The last word, because NiftyNet gives a whole sentence.
-        own = str(getattr(sys.modules.get(name), "__version__", "")).rpartition(" ")[2]
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name.replace("-", "_")] = own or metadata.version(name)
-    return found
+    found = {name.replace("-", "_"): origins.version_of(name) for name in [*imported, *declared]}
+    return {"python": platform.python_version(), **{name: version for name, version in found.items() if version}}
 
 
 def own_version() -> str:

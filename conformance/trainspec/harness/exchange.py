@@ -7,8 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-# Written once a worker has collected: "cases" by node id, "versions", the "declared" dialects, the "misspelt" --case
-# options and the "unsupported" requirements.
+# Written once a worker has collected: "cases" by node id, "versions", "paths", the "declared" dialects, the
+# "misspelt" --case options and the "unsupported" requirements.
 COLLECTION = "collection.json"
 # Why the target would not load.
 LOAD_ERROR = "load-error.json"

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any, Iterator, Sequence
 
 from trainspec.harness.discovery import declared_in, named_targets, source_of
+from trainspec.harness.origins import search_before_installed, search_current_folder
 from trainspec.harness.target import Target, has_api_names, is_adapter
 from trainspec.spec.errors import UsageError, suggestion
 
@@ -77,8 +78,7 @@ def describe_error(error: BaseException) -> str:
 
 
 def _import_file(path: Path) -> ModuleType:
-    # As for a script, the file's neighbours can be imported. They come last, so that a "torch.py" hides nothing.
-    sys.path.append(str(path.resolve().parent))
+    search_before_installed(path.resolve().parent)  # As for a script, the file's neighbours can be imported.
     spec = importlib.util.spec_from_file_location(f"_trainspec_user_{path.stem}", path)
     if spec is None or spec.loader is None:
         raise ImportError("it is not a Python file")
@@ -98,6 +98,7 @@ def _import_hint(source: str, error: BaseException) -> str:
 
 def load_object(spec: str) -> Any:
     """The module that a name or a path gives, or its attribute."""
+    search_current_folder()
     check_exists(spec)
     source, attribute = split_attribute(spec)
     module, registered = split_attribute(named_targets().get(source, source).replace(" ", ""))

@@ -4,42 +4,56 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 import zipfile
+import zlib
 from pathlib import Path
 from typing import IO, Callable, Iterator
 
 from trainspec.spec.errors import OutputError, UsageError
 
 RESULTS = "results"
-PAGE = "an HTML page"
+PAGE = "an HTML page of trainspec's"
+JUNIT = "JUnit XML"
 RECORDING = "a recording"
 FINDINGS = "the outcome of an audit, a comparison or a resume"
 
 
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(200).lower()
+# How every page of ours begins, in every release.
+_PAGE_START = (
+    rb'<!doctype html>\s*<html lang="en"><head><meta charset="utf-8">\s*<meta name="viewport"[^>]*>\s*'
+    rb"<title>[^<]*</title>\s*<style>\s*:root \{ color-scheme: light dark; --rule: #8884; --faint: #8881; \}"
+)
+
+
+def _starts_with(pattern: bytes) -> Callable[[Path], bool]:
+    def matches(path: Path) -> bool:
+        with path.open("rb") as file:
+            return bool(re.match(pattern, file.read(2**16)))
+
+    return matches
 
 
 def _is_recording(path: Path) -> bool:
     try:
-        with zipfile.ZipFile(path) as archive:
-            return "header.npy" in archive.namelist()
-    except zipfile.BadZipFile:
+        with zipfile.ZipFile(path) as archive, archive.open("header.npy") as header:
+            return bool(re.search(rb'"format": "trainspec-[\w-]*recording"', header.read(1000)))
+    except (zipfile.BadZipFile, zlib.error, KeyError, RuntimeError, EOFError):
         return False
 
 
 _HOLDS: dict[str, Callable[[Path], bool]] = {
-    RESULTS: lambda path: b'"trainspec-results"' in _start_of(path),
-    FINDINGS: lambda path: b'"trainspec-findings"' in _start_of(path),
-    PAGE: lambda path: _start_of(path).lstrip().startswith((b"<!doctype html", b"<html")),
+    RESULTS: _starts_with(rb'\s*\{\s*"format":\s*"trainspec-results"'),
+    FINDINGS: _starts_with(rb'\s*\{\s*"format":\s*"trainspec-findings"'),
+    PAGE: _starts_with(_PAGE_START),
+    JUNIT: _starts_with(rb"\s*(<\?xml[^>]*>\s*)?<testsuites?\b"),
     RECORDING: _is_recording,
 }
 
 
-def check_writable(path: Path, kind: str | None) -> None:
+def check_writable(path: Path, kind: str) -> None:
     """An output replaces only a file of its own kind, so that a slip on the command line cannot destroy an input."""
     with _naming(path):
         if path.is_dir():
@@ -51,7 +65,7 @@ def check_writable(path: Path, kind: str | None) -> None:
             raise UsageError(f"Cannot write {path}: {folder} is not a folder.")
         if not os.access(folder, os.W_OK) or (path.exists() and not os.access(path, os.R_OK | os.W_OK)):
             raise UsageError(f"Cannot write {path}: permission denied.")
-        if kind and path.exists() and path.stat().st_size and not _HOLDS[kind](path):
+        if path.exists() and path.stat().st_size and not _HOLDS[kind](path):
             raise UsageError(f"Will not overwrite {path}, which does not hold {kind}. Remove it, or give another name.")
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import faulthandler
+import json
 import multiprocessing
+import os
 import signal
 import sys
 import traceback
@@ -12,7 +14,7 @@ from typing import Any, Callable, Sequence
 
 import pytest
 
-from trainspec.harness import frameworks
+from trainspec.harness import frameworks, origins
 from trainspec.harness.orphans import end_with_parent
 
 LIFETIME_SECS = 100
@@ -36,11 +38,13 @@ class Child:
     ) -> None:
         method = "spawn" if sys.platform != "linux" and (fork or sys.platform == "win32") else "forkserver"
         context: Any = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else method)
+        preload = [*(name for ours, _ in frameworks.loaded() for name in ours.PRELOAD), *preload]
         if context.get_start_method() == "forkserver":
-            preloaded = [name for ours, _ in frameworks.loaded() for name in ours.PRELOAD]
-            context.set_forkserver_preload([__name__, "hypothesis", *preloaded, *preload])
+            context.set_forkserver_preload([f"{__package__}.child_path", __name__, "hypothesis", *preload])
+            _start_fork_server()
+        paths = origins.imported_paths([name.partition(".")[0] for name in preload])
         self.connection, theirs = context.Pipe()
-        self.process = context.Process(target=_main, args=(theirs, function, args, fork))
+        self.process = context.Process(target=_main, args=(theirs, function, args, fork, paths))
         self.process.start()
         theirs.close()
 
@@ -87,7 +91,19 @@ def to_parent() -> Any:
     return _connections[-1]
 
 
-def _main(connection: Any, function: Callable[..., Any], args: tuple[Any, ...], forked: bool) -> None:
+def _start_fork_server() -> None:
+    from multiprocessing import forkserver
+
+    os.environ["TRAINSPEC_SYS_PATH"] = json.dumps([os.path.abspath(entry) for entry in sys.path])
+    try:
+        forkserver.ensure_running()
+    finally:
+        del os.environ["TRAINSPEC_SYS_PATH"]
+
+
+def _main(
+    connection: Any, function: Callable[..., Any], args: tuple[Any, ...], forked: bool, paths: dict[str, str]
+) -> None:
     _connections.append(connection)
     # A child whose parent was killed still ends.
     if forked:
@@ -96,6 +112,9 @@ def _main(connection: Any, function: Callable[..., Any], args: tuple[Any, ...], 
         faulthandler.dump_traceback_later(LIFETIME_SECS, exit=True, file=sys.__stderr__ or 2)
         signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
+        for name, path in origins.imported_paths(list(paths)).items():
+            if os.path.realpath(path) != os.path.realpath(paths[name]):
+                raise RuntimeError(f"A new process has {name} from {path}, and its parent from {paths[name]}.")
         connection.send(("returned", function(*args)))
     except (pytest.skip.Exception, unittest.SkipTest) as skipped:
         connection.send(("skipped", str(skipped)))

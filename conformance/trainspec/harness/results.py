@@ -16,7 +16,7 @@ from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, OUTCOMES, PASSED
 from trainspec.spec.requirement import LEVELS
 
 FORMAT = "trainspec-results"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LIMITS = Limits(megabytes=32, seconds=20, memory_megabytes=300)
 SCHEMA = Path(__file__).with_suffix(".schema.json")
 # The message of a requirement that cannot apply to an adapter. Stored results hold these words.
@@ -60,6 +60,7 @@ class Results:
         requirements: The "level" and "statement" of each id, so that a file can be read by any later release.
         problems: What fails the run apart from its cases, such as a deviation that matches nothing.
         quick: Whether it was a run with --quick. A file has this field only if it was.
+        paths: Where each package under test was imported from. A file without this field is of version 1.
     """
 
     target: str
@@ -69,6 +70,7 @@ class Results:
     cases: list[CaseResult] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)
     quick: bool = False
+    paths: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def counts(self, level: str) -> dict[str, int]:
         """The number of cases with each outcome that occurs, among those that can apply."""
@@ -93,18 +95,25 @@ class Results:
         failed = any(case.outcome in (FAILED, ERRORED) for case in self.cases)
         return bool(self.checked) and not self.problems and not failed
 
+    @property
+    def origins(self) -> list[str]:
+        """As "name version in path"."""
+        return [f"{name} {self.versions.get(name, '(no version)')} in {path}" for name, path in self.paths.items()]
+
     def verdict(self) -> str:
         parts = ["quick run"] * self.quick + [
             f"{level}: {self.counts_text(level)}" for level in LEVELS if self.counts(level)
         ]
-        return " | ".join(
-            [f"{'PASS' if self.ok else 'FAIL'} {self.target}", *parts, f"requirements checked: {self.coverage}"]
-        )
+        parts += [f"requirements checked: {self.coverage}", *self.origins]
+        return " | ".join([f"{'PASS' if self.ok else 'FAIL'} {self.target}", *parts])
 
     def write(self, path: Path) -> None:
         document = {"format": FORMAT, "version": FORMAT_VERSION, **_json_safe(dataclasses.asdict(self))}
         if not self.quick:
             del document["quick"]
+        if not self.paths:
+            del document["paths"]
+            document["version"] = 1
         write_output(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
 
     @staticmethod
@@ -144,9 +153,8 @@ def _from_document(document: dict[str, Any]) -> Results:
     def built(kind: Any, values: dict[str, Any]) -> Any:
         return kind(*(values[field.name] for field in dataclasses.fields(kind)))
 
-    return built(
-        Results, {"quick": False, **document, "cases": [built(CaseResult, case) for case in document["cases"]]}
-    )
+    cases = [built(CaseResult, case) for case in document["cases"]]
+    return built(Results, {"quick": False, "paths": {}, **document, "cases": cases})
 
 
 def _json_safe(value: Any) -> Any:

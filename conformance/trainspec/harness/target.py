@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from fnmatch import fnmatchcase
 from typing import Any, Callable, Collection, Mapping
 
 import pytest
 
+from trainspec.harness import origins
 from trainspec.spec.dialects import complete
 from trainspec.spec.errors import UsageError, suggestion
 from trainspec.spec.features import FEATURES, FIRST_FEATURES
@@ -79,21 +81,34 @@ class Target:
             self.adapter = implementation() if isinstance(implementation, type) else implementation
             self._check_signature()
             self._check_spelling()
-        self.features = self._checked_features(getattr(self.adapter, "features", ()))
-        self.dialect = self._checked_dialect(getattr(self.adapter, "dialect", {}))
+        self.features = self._checked_features(_declared(self.adapter, "features", ()))
+        self.dialect = self._checked_dialect(_declared(self.adapter, "dialect", {}))
         owners = [implementation, self.adapter, inspect.getmodule(implementation)]
-        declared = (getattr(owner, "packages", None) for owner in owners)
+        declared = (_declared(owner, "packages", None) for owner in owners)
         packages = next((each for each in declared if isinstance(each, (str, list, tuple, set))), ())
         self.packages = [packages] if isinstance(packages, str) else list(map(str, packages))
-        own = getattr(self.adapter, "versions", None)
+        own = _declared(self.adapter, "versions", None)
         self.versions = {str(key): str(value) for key, value in own.items()} if isinstance(own, dict) else {}
-        self.has_own_model = bool(getattr(self.adapter, "own_model", False))
+        self.has_own_model = bool(_declared(self.adapter, "own_model", False))
         # What a process can import ahead of the target, to start sooner.
         self.modules = [*self.packages, type(self.adapter).__module__]
-        self.may_be_for_the_first_release = not self.is_api and self.features <= set(FIRST_FEATURES)
         self._variants = self._checked_variants(
-            getattr(implementation if self.is_api else self.adapter, "variants", {})
+            _declared(implementation if self.is_api else self.adapter, "variants", {})
         )
+
+    def paths(self) -> dict[str, str]:
+        """Where the code under test is: the packages that the target declares, or else those that it uses."""
+        own = self._implementation
+        if self.is_api:
+            used = [getattr(own, name, None) for name in sorted({*API_NAMES, *_LESSER_API_NAMES})]
+        else:
+            used = [type(self.adapter)]
+            if not self.packages:
+                used += getattr(inspect.getmodule(type(self.adapter)), "__dict__", {}).values()
+        # Any but the first may be an alternative that is not in use, as pytorch_lightning is beside lightning.
+        declared = [name for name in self.packages if name in sys.modules or name == self.packages[0]]
+        paths = {name: origins.path_of(name) for name in [*origins.packages_behind(used), *declared]}
+        return {name: path for name, path in paths.items() if path}
 
     def variants_for(self, requirement: str) -> list[str]:
         """Those whose `requirements`, which are patterns, match this id. Without any, a variant takes them all."""
@@ -110,7 +125,7 @@ class Target:
                     )
 
     def _patterns(self, variant: str) -> list[str]:
-        patterns = getattr(self._variants[variant], "requirements", "*")
+        patterns = _declared(self._variants[variant], "requirements", "*")
         return [patterns] if isinstance(patterns, str) else list(map(str, patterns))
 
     def variant(self, name: str) -> Target:
@@ -150,7 +165,10 @@ class Target:
     def _checked_variants(self, variants: Any) -> Mapping[str, Any]:
         if isinstance(variants, Mapping) and all(map(is_adapter, variants.values())):
             return variants
-        if self.is_api or self.may_be_for_the_first_release:  # The name was free for its own use.
+        values = variants.values() if isinstance(variants, Mapping) else variants
+        holds_an_adapter = isinstance(values, Collection) and any(map(is_adapter, values))
+        # The first release left the name free for a target's own use.
+        if not holds_an_adapter and (self.is_api or self.features <= set(FIRST_FEATURES)):
             return {}
         raise UsageError(f"The variants of {self.name} must be a dict of adapters by name, not {variants!r}.")
 
@@ -162,6 +180,13 @@ class Target:
         except ValueError as error:
             raise UsageError(f"{self.name}: {error}") from error
         return dict(dialect)
+
+
+def _declared(owner: object, name: str, default: object) -> Any:
+    """As `getattr`, but an `AttributeError` inside a property does not pass for the lack of one."""
+    if inspect.getattr_static(owner, name, None) is None or isinstance(owner, type):
+        return getattr(owner, name, default)
+    return getattr(owner, name)
 
 
 def has_api_names(namespace: Any, but: str = "") -> bool:

@@ -9,6 +9,7 @@ import functools
 import gc
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any, Callable, Collection, Generator, Iterator
 
@@ -68,6 +69,13 @@ def _without_exit(run_case: Callable[[], None]) -> None:
         raise RuntimeError(f"The target called pytest.exit: {error}") from error
 
 
+def _undo_prepending() -> None:
+    """To import the suite, pytest puts the folder that holds trainspec first. From a wheel that is site-packages."""
+    holder = SUITE.parents[1]
+    if Path(sys.path[0]).resolve() == holder and any(Path(entry).resolve() == holder for entry in sys.path[1:]):
+        del sys.path[0]
+
+
 class Worker:
     def __init__(self, config: Any, folder: Path, default_time_limit: float) -> None:
         self._options = config.option
@@ -94,6 +102,7 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
+        _undo_prepending()
         stand_in_if_missing()
         marker = exchange.loading_marker(self._folder, self._name)
         marker.touch()
@@ -112,6 +121,26 @@ class Worker:
             exchange.post(self._folder, exchange.LOAD_ERROR, str(error))
         marker.unlink()
         gc.freeze()  # Or each full collection would walk all that the framework has imported.
+
+    @contextlib.contextmanager
+    def _keeping_the_import_order(self, path: Path) -> Iterator[None]:
+        """Importing the suite must not change which copy of a package is found. Other tests keep pytest's way."""
+        mode = self._options.importmode
+        if mode == "prepend" and SUITE in (path, *path.parents):
+            self._options.importmode = "append"
+        yield
+        self._options.importmode = mode
+        _undo_prepending()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Iterator[None]:
+        with self._keeping_the_import_order(collector.path.resolve()):
+            yield
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Iterator[None]:
+        with self._keeping_the_import_order(item.path.resolve()):  # It imports the packages' __init__.py.
+            yield
 
     @pytest.hookimpl(trylast=True)
     def pytest_generate_tests(self, metafunc: Any) -> None:
@@ -159,9 +188,11 @@ class Worker:
             kept = selected & _quick_nodes(items, self._options.trainspec_with_slow)
         asked_for = sorted({name for deviation in deviations_of(self._options) for name in deviation.versions})
         dialect = complete(self._target.dialect)
+        paths = self._target.paths()
         collection = {
             "cases": cases,
-            "versions": {**versions(self._target.packages, asked_for), **self._target.versions},
+            "versions": {**versions([*self._target.packages, *paths], asked_for), **self._target.versions},
+            "paths": paths,
             "declared": [name for name, default in complete({}).items() if dialect[name] != default],
             "misspelt": list(self._misspelt_cases(cases.values())),
             "unsupported": [e.id for e in catalogue().values() if self._selected(e) and not self._supported(e)],

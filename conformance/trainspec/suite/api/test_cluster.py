@@ -327,6 +327,9 @@ def test_restarted_chief_refuses_later_gradients(target, tmp_path):
     assert stored_in(tmp_path / "worker0")["global_step"] == 0
 
 
+_started = []  # A server that is freed aborts its process.
+
+
 def servers_without_trust(target):
     """For each way to make a `Cluster`: its error, and whether its port is open after that."""
     found = []
@@ -336,7 +339,7 @@ def servers_without_trust(target):
         os.environ["TF_CONFIG"] = json.dumps({"cluster": jobs, "task": {"type": "ps", "index": 0}})
         for make in (target.api.Cluster.from_tf_config, functools.partial(target.api.Cluster, jobs, "ps", 0)):
             try:
-                make()
+                _started.append(make())
                 return [("no error", True)]
             except ValueError as error:
                 with socket.socket() as client:
