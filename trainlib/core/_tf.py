@@ -1,6 +1,6 @@
 """Every version difference and every private TensorFlow name that trainlib uses.
 
-Those of Keras' layers are in `eager/model.py`.
+Those of Keras' layers and optimizers are in `eager/`.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import copy
 import functools
 import sys
 import unittest.mock
-from typing import Any, Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
 import tensorflow
 import tensorflow.compat.v1 as tf
@@ -18,6 +18,10 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import timeline
 from tensorflow.python.training import checkpoint_state_pb2, checkpoint_utils, evaluation
 from tensorflow.python.training.saving import saveable_object_util
+
+if TYPE_CHECKING:
+    from tensorflow.data import Dataset
+    from tensorflow.types.experimental import ConcreteFunction
 
 Tensor = Any
 Operation = Any
@@ -38,6 +42,8 @@ GRAPH_ELEMENTS = (tf.Tensor, tf.Operation, VARIABLE_TYPE, str)
 RUNS_WAIT_FOR_DEAD_SERVERS = tf.__version__.startswith("1.")
 # There, an error inside a function is blamed on the graph's own op of that name.
 _CONFUSES_NAMESAKES = tf.__version__.startswith("1.15")
+# A protocol buffer holds less than 2**31. The rest is room for the graph's ops.
+_MOST_GRAPH_BYTES = 2 * 10**9
 
 
 def chrome_trace(run_metadata: Any) -> str:
@@ -81,6 +87,56 @@ def keras_losses_undivided() -> Iterator[None]:
     module = sys.modules[tensorflow.keras.losses.Loss.__module__]
     with unittest.mock.patch.object(module, "scale_loss_for_distribution", lambda loss: loss, create=True):
         yield
+
+
+@contextlib.contextmanager
+def functions_traced_afresh() -> Iterator[None]:
+    """A `tf.function` that is called in here shares no trace with calls outside, so it sees its layers as they are."""
+    from tensorflow.python.eager.polymorphic_function import function_context
+
+    make, this_block = function_context.make_function_context, object()
+
+    def marked(*args: object) -> object:
+        key = make(*args)
+        return key._replace(context=(key.context, this_block))
+
+    with unittest.mock.patch.object(function_context, "make_function_context", marked):
+        yield
+
+
+@contextlib.contextmanager
+def seeds_differing_by_replica() -> Iterator[None]:
+    """Add an offset of the replica's to each seed as it is used. The RNG state stays the same on all replicas."""
+    from tensorflow.python.framework import random_seed
+
+    keras_rng, tf_rng = tensorflow.keras.random.SeedGenerator, tensorflow.random.Generator
+    next_seed, key_for, op_seeds = keras_rng.next, tf_rng._preprocess_key, random_seed.get_seed
+
+    def offset() -> int:
+        context = tensorflow.distribute.get_replica_context()
+        return _spread(int(tf.get_static_value(context.replica_id_in_sync_group))) if context else 0
+
+    def own_seed(rng: object, *args: object, **kwargs: object) -> Tensor:
+        seed = next_seed(rng, *args, **kwargs)
+        return tf.cast(tf.cast(seed, tf.int64) + [offset(), 0], seed.dtype)  # noqa: RUF005
+
+    def own_key(rng: tensorflow.random.Generator, key: Tensor) -> Tensor:
+        # One that was made in the strategy's scope has a stream for each replica already.
+        return key_for(rng, key) if rng._distribution_strategy else key + offset()
+
+    def own_op_seeds(op_seed: int | None) -> tuple[int | None, int | None]:
+        first, second = op_seeds(op_seed)
+        return first, None if second is None else second + offset()
+
+    patch = unittest.mock.patch.object
+    with patch(keras_rng, "next", own_seed), patch(tf_rng, "_preprocess_key", own_key):
+        with patch(random_seed, "get_seed", own_op_seeds):
+            yield
+
+
+def _spread(number: int) -> int:
+    """An offset for seeds: 0 for 0, and otherwise far from the small steps between the seeds that users pick."""
+    return number * 0x2545F491 % 2**30
 
 
 def written_by(ops: Iterable[Operation], variables: Iterable[Variable]) -> list[Variable]:
@@ -141,7 +197,9 @@ def _nodes_in(graph: Any) -> list[Any]:
 
 def stateful_draws_in(graph: Any) -> list[str]:
     """The kinds of op whose random state lies in the kernel."""
-    definitions = (op_def(graph, kind) for kind in {node.op for node in _nodes_in(graph)} if hasattr(tf.raw_ops, kind))
+    # cuDNN's recurrent ops have a seed for their own dropout, which Keras leaves off.
+    kinds = {node.op for node in _nodes_in(graph) if not node.op.startswith("CudnnRNN") or node.attr["dropout"].f}
+    definitions = (op_def(graph, kind) for kind in kinds if hasattr(tf.raw_ops, kind))
     return sorted(each.name for each in definitions if each.is_stateful and "seed2" in [a.name for a in each.attr])
 
 
@@ -179,16 +237,133 @@ def seeded_parts(dataset: Any) -> list[Any]:
     return [part for part in parts_of(dataset) if hasattr(part, "_seed2")]
 
 
-def cached_parts(dataset: Any) -> list[Any]:
+def _caches_in(dataset: Dataset) -> list[Dataset]:
+    return [part for part in parts_of(dataset) if type(part).__name__ == "CacheDataset"]
+
+
+def cached_parts(dataset: Dataset) -> list[Dataset]:
     """Those that a cache stands in for, once it is full."""
-    return [inner for part in parts_of(dataset) if type(part).__name__ == "CacheDataset" for inner in parts_of(part)]
+    return [inner for cache in _caches_in(dataset) for inner in parts_of(cache)]
 
 
-def unsaveable_ops_in(dataset: Any) -> list[str]:
+def file_caches_in(dataset: Dataset) -> dict[str, Dataset]:
+    """The caches that write to disk, by their path prefix."""
+    return {cache._filename.numpy().decode(): cache for cache in _caches_in(dataset) if cache._filename.numpy()}
+
+
+def _functions_of(parts: Iterable[Dataset]) -> list[ConcreteFunction]:
+    return [wrapper.function for part in parts for wrapper in part._functions()]
+
+
+def unsaveable_ops_in(dataset: Dataset) -> list[str]:
     """The kinds of op in a dataset's functions that call Python or draw random numbers."""
-    graphs = [function.function.graph for part in parts_of(dataset) for function in part._functions()]
+    graphs = [function.graph for function in _functions_of(parts_of(dataset))]
     calls = {node.op for graph in graphs for node in _nodes_in(graph) if node.op.endswith("PyFunc")}
     return sorted(calls.union(*map(stateful_draws_in, graphs)))
+
+
+def variables_written_by(part: Dataset) -> list[Variable]:
+    """Those that this one stage changes, such as the RNG state of a Keras layer in `map`."""
+    graphs = [function.graph for function in _functions_of([part])]
+    return [variable for graph in graphs for variable in written_by(graph.get_operations(), graph.variables)]
+
+
+class ReseededDataset:
+    """Copies of a dataset that differ in the seeds of the random ops inside its functions.
+
+    Such an op starts again from its seed with each iterator (TensorFlow #35682), and the seed is fixed in the
+    function. So a copy is made from the dataset's graph. It shares the original's shuffles, caches and variables.
+
+    Attributes:
+        has_seeds: Whether there is any such op, other than before a cache, which must be filled the same each time.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._dataset, self._offset = dataset, 0
+        self._graph: tf.GraphDef = None
+        parts = parts_of(dataset)
+        self._cached = set(_bodies_in(_functions_of(cached_parts(dataset))))
+        self._held = [tensor for part in parts for tensor in getattr(part, "_tensors", ())]
+        self._held += [tensor for function in _functions_of(parts) for tensor in function.captured_inputs]
+        self.has_seeds = self._add(_bodies_in(_functions_of(parts)), 0)
+        # The functions of a dataset that is held as a tensor, as one that `interleave` reads, show only in the graph.
+        if not self.has_seeds and any(tensor.dtype == tf.variant for tensor in self._held):
+            with contextlib.suppress(ValueError, tf.errors.OpError):
+                self.has_seeds = self._add(_bodies_of(self._serialized()), 0)
+
+    def _add(self, bodies: dict[str, Sequence[tf.NodeDef]], offset: int) -> bool:
+        return sum(_add_to_seeds(nodes, offset) for name, nodes in bodies.items() if name not in self._cached) > 0
+
+    def _serialized(self) -> tf.GraphDef:
+        if sum(map(_bytes_in, self._held)) > _MOST_GRAPH_BYTES:
+            raise ValueError("it holds over 2 GB in memory")
+        text = tf.raw_ops.DatasetToGraphV2(input_dataset=self._dataset._variant_tensor, external_state_policy=1)
+        graph = tf.GraphDef.FromString(text.numpy())
+        nodes = {node.name: node for node in graph.node}
+        # The graph makes a copy of each variable. Give it the variable's own handle instead.
+        for part in parts_of(self._dataset):
+            functions = _functions_of([part])
+            names = {function.name.decode() for function in functions}
+            variables = {id(c.handle) for f in functions for variable in f.graph.variables for c in copies_of(variable)}
+            handles = [each for function in functions for each in function.captured_inputs if id(each) in variables]
+            for stage in (node for node in nodes.values() if names & {attr.func.name for attr in node.attr.values()}):
+                reads = [nodes[name] for name in stage.input if name in nodes and nodes[name].op == "Identity"]
+                for read, handle in zip([one for one in reads if nodes[one.input[0]].op == "VarHandleOp"], handles):
+                    read.CopyFrom(tf.NodeDef(name=read.name, op="Const"))
+                    read.attr["dtype"].type = tf.resource.as_datatype_enum
+                    read.attr["value"].tensor.ParseFromString(tf.io.serialize_tensor(handle).numpy())
+        return graph
+
+    def copy(self, number: int) -> Dataset:
+        """The same number gives the same draws, and 0 gives the original's. Raises if there can be no graph."""
+        if self._graph is None:
+            self._graph = self._serialized()
+        self._add(_bodies_of(self._graph), _spread(number) - self._offset)
+        self._offset = _spread(number)
+        with tf.device("CPU"):
+            variant = tf.raw_ops.DatasetFromGraph(graph_def=self._graph.SerializeToString())
+            return tensorflow.data.experimental.from_variant(variant, self._dataset.element_spec)
+
+
+def _bodies_of(graph: tf.GraphDef) -> dict[str, Sequence[tf.NodeDef]]:
+    return {function.signature.name: function.node_def for function in graph.library.function}
+
+
+def _bodies_in(functions: Iterable[ConcreteFunction]) -> dict[str, Sequence[tf.NodeDef]]:
+    """The ops of these functions and of those that they call, by the function's name."""
+    bodies = {}
+    for function in functions:
+        graph = function.graph.as_graph_def()
+        bodies.update({function.name.decode(): graph.node, **_bodies_of(graph)})
+    return bodies
+
+
+def _add_to_seeds(nodes: Sequence[tf.NodeDef], offset: int) -> bool:
+    """Return whether any of these ops has a seed. One with two zeros has none, and is new each time as it is."""
+    by_name, found = {node.name: node for node in nodes}, False
+    for node in nodes:
+        if "seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i):
+            node.attr["seed"].i += offset
+            found = True
+        elif node.op == "ShuffleDatasetV3" and _reshuffles(node):
+            seed, seed2 = (by_name.get(name.partition(":")[0]) for name in node.input[2:4])
+            if seed2 and seed2.op == "SelectV2":  # As `shuffle` builds it, round the constant that was given.
+                seed2 = by_name.get(seed2.input[2].partition(":")[0])
+            values = [each.attr["value"].tensor.int64_val for each in (seed, seed2) if each and each.op == "Const"]
+            if len(values) == 2 and any(map(any, values)):
+                values[0][:] = [sum(values[0]) + offset]
+                found = True
+    return found
+
+
+def _reshuffles(node: tf.NodeDef) -> bool:
+    return "reshuffle_each_iteration" not in node.attr or node.attr["reshuffle_each_iteration"].b
+
+
+def _bytes_in(tensor: Tensor) -> int:
+    if tensor.dtype == tf.string:
+        return int(tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64) + 4))
+    return int(tensor.shape.num_elements() * tensor.dtype.size) if tensor.dtype.is_numpy_compatible else 0
 
 
 def iterator_state(iterator: Any) -> Tensor:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from trainlib.core import _tf
 from trainlib.core._tf import Tensor, Variable
 from trainlib.eager.replicas import rows_in, times
+from trainlib.eager.source import Source
 from trainlib.eager.step import Outcome, TrainStep
 
 
@@ -59,20 +60,14 @@ class Training:
         return tf.nest.map_structure(lambda tensor: tensor.numpy(), done)
 
     def warn_of_unsaved_draws(self) -> None:
-        drawing = _tf.stateful_draws_in(self._call.graph)
-        if drawing:
-            warnings.warn(
-                f"The step draws from TensorFlow's global random state ({', '.join(drawing)}), which no checkpoint "
-                "can hold. For an exact resume, use a keras.random.SeedGenerator or a tf.random.Generator.",
-                stacklevel=2,
-            )
+        self._call.warn_of_unsaved_draws("The step")
 
 
 class Validation:
     """Gives the mean of each loss and metric over a dataset, in inference mode, and changes nothing."""
 
     def __init__(self, step: TrainStep, dataset: Any, metrics_fn: Callable[[Any], Mapping[str, Any]] | None) -> None:
-        self._dataset, self.names = dataset, [objective.name for objective in step._objectives]
+        self.source, self.names = Source(dataset), [objective.name for objective in step._objectives]
         self.metrics: dict[str, Any] = {}
         measure, losses = metrics_fn and _tf.with_autograph(metrics_fn), list(self.names)
         ops_of_metrics: list[Any] = []
@@ -116,12 +111,15 @@ class Validation:
         if any(each.aggregation == tf.VariableAggregation.SUM and id(each) not in kept for each in updated):
             raise ValueError("metrics_fn updates a Keras metric. Return the metric itself, not its running result.")
 
+    def warn_of_unsaved_draws(self) -> None:
+        self._call.warn_of_unsaved_draws("Validation")
+
     def __call__(self) -> dict[str, float]:
         # What is not Keras' may know no inference mode.
         before = [variable.read_value() for variable in self._call.written]
         for metric in self.metrics.values():
             metric.reset_state()
-        sums = self._call(iter(self._dataset)).numpy()
+        sums = self._call(iter(self.source.dataset)).numpy()
         results = {name: metric.result() for name, metric in self.metrics.items()}
         for variable, value in zip(self._call.written, before):
             variable.assign(value)
@@ -134,12 +132,27 @@ class _Compiled:
     """Traced at once, so that a mistake in the user's functions shows before anything is written."""
 
     def __init__(self, step: TrainStep, function: Callable[..., Any], *specs: Any) -> None:
-        self._function = tf.function(function, autograph=False).get_concrete_function(*specs)
-        self.graph = self._function.graph
+        self._step, self._python_function, self._specs = step, function, specs
+        self._trace()
+
+    def _trace(self) -> None:
+        self._function = tf.function(self._python_function, autograph=False).get_concrete_function(*self._specs)
+        self.graph, self._loads = self._function.graph, self._step._model.loads
         self.written: list[Variable] = _tf.written_by(self.graph.get_operations(), self.graph.variables)
-        self._is_inline = step._is_small and _tf.calls_only_loops(self.graph)
+        self._is_inline = self._step._is_small and _tf.calls_only_loops(self.graph)
+
+    def warn_of_unsaved_draws(self, what: str) -> None:
+        drawing = _tf.stateful_draws_in(self.graph)
+        if drawing:
+            warnings.warn(
+                f"{what} draws from TensorFlow's global random state ({', '.join(drawing)}), which no checkpoint "
+                "can hold. For an exact resume, use a keras.random.SeedGenerator or a tf.random.Generator.",
+                stacklevel=2,
+            )
 
     def __call__(self, *args: Any) -> Any:
+        if self._loads != self._step._model.loads:
+            self._trace()
         try:
             with _tf.on_this_thread() if self._is_inline else contextlib.nullcontext():
                 return self._function(*args)

@@ -1,15 +1,20 @@
-"""A place in a `tf.data.Dataset` that a checkpoint can hold: the epoch, the batch, and the state of its shuffles."""
+"""A place in a `tf.data.Dataset` that a checkpoint can hold: the epoch, the batch, and its RNG state."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
+import math
 import warnings
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
 
 from trainlib.core import _tf
 from trainlib.core._tf import Tensor
+from trainlib.eager.source import Source, idle
+from trainlib.eager.step import TrainStep
 
 _NOT_SAVEABLE = (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError)
 
@@ -18,7 +23,7 @@ def length_of(name: str, dataset: Any) -> int:
     """Its batches, or one of TensorFlow's negative constants."""
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(
-            f"{name} must be a tf.data.Dataset of whole batches, such as Dataset.from_tensor_slices(arrays).batch(32), "
+            f"{name} must be a tf.data.Dataset of whole batches, such as tf.data.Dataset.from_tensor_slices(arrays).batch(32), "
             f"not a {type(dataset).__name__}."
         )
     length = int(dataset.cardinality())
@@ -28,31 +33,38 @@ def length_of(name: str, dataset: Any) -> int:
 
 
 class Feed:
-    """TensorFlow saves a shuffle's generator only through an iterator that still reads that shuffle, and a pipeline
-    lets go of its input before its last batch is out. So each shuffle gets an iterator of its own, which is never read.
+    """Makes each epoch's iterator, and saves and restores its place.
 
     Attributes:
         epoch: Those that are finished.
         position: The batches taken in this epoch.
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: tf.data.Dataset, step: TrainStep) -> None:
         self.length = length_of("dataset", dataset)
         self.epoch = self.position = 0
-        idle = tf.data.Options()
-        idle.experimental_warm_start = False  # It would run ahead while its state is being restored.
-        self._dataset = dataset.with_options(idle)
-        seeded, cached = _tf.seeded_parts(dataset), set(map(id, _tf.cached_parts(dataset)))
-        self._keepers = [iter(part.with_options(idle)) for part in seeded]
-        self._are_cached = [id(part) in cached for part in seeded]
-        self._shape = f"{self.length} {len(self._keepers)} {tf.nest.flatten(dataset.element_spec)}"
+        self.source, self._step = Source(dataset), step
         self._is_saveable = True
-        self._seeds_at_start = self._seeds()
-        self._start_epoch()
+        self.iterator: tf.data.Iterator = None
+        self._reseeded = _tf.ReseededDataset(self.source.dataset)
+        self._in_turns = RotatedTurns(len(step._turns), step._accumulate, self.length)
+
+    @contextlib.contextmanager
+    def opened(self, may_repeat: bool) -> Iterator[None]:
+        """`may_repeat` says that there may be a second epoch, so that what would stop it is refused now."""
+        self._may_repeat = may_repeat
+        with self.source.opened():
+            if may_repeat:
+                self._dataset_from(1)
+            self._start_epoch()
+            try:
+                yield
+            finally:
+                self.iterator = None  # As in `Source.opened`.
 
     def check_saveable(self) -> None:
         """Warn now if it is not. A stage that is set up late shows itself only at a later save."""
-        stateful = _tf.unsaveable_ops_in(self._dataset)
+        stateful = _tf.unsaveable_ops_in(self.source.dataset)
         if stateful:
             self._give_up(f"it calls Python or draws random numbers ({', '.join(stateful)})")
         self._snapshot()
@@ -64,68 +76,74 @@ class Feed:
 
     def first_batch(self) -> Any:
         """Without moving any shuffle on."""
-        seeds = self._seeds()
-        batch = next(iter(self._dataset), None)
-        self._set_seeds(seeds)
+        seeds = self.source.rng_state()
+        batch = next(iter(self.source.dataset), None)
+        self.source.set_rng_state(seeds)
         return batch
 
-    def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """What JSON can hold, and tensors by name."""
-        tensors = {f"epoch_seeds/{place}": seeds for place, seeds in enumerate(self._seeds_at_start)}
-        while self.position:
-            seeds, snapshot = self._seeds_to_resume_with(), self._snapshot()
+    def place(self) -> dict[str, int | str]:
+        return {"epoch": self.epoch, "position": self.position, "shape": self.source.shape, "start": self._start}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """These may hold examples, in the buffers of shuffles and caches."""
+        tensors = in_folder("epoch_seeds", self._seeds_at_start)
+        while self.position and self._is_saveable:
+            seeds, snapshot = self.source.rng_state(), self._snapshot()
             # A pipeline that repeats may have read ahead into its next pass in the meantime.
-            if _as_bytes(seeds) == _as_bytes(self._seeds_to_resume_with()):
-                tensors.update({f"seeds/{place}": each for place, each in enumerate(seeds)}, **snapshot)
+            if _as_bytes(seeds) == _as_bytes(self.source.rng_state()):
+                tensors.update(in_folder("seeds", seeds), **snapshot)
                 break
-        return {"epoch": self.epoch, "position": self.position, "shape": self._shape}, tensors
+        return tensors
 
     def restore(self, place: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self.epoch, self.position = place["epoch"], place["position"]
-        if place["shape"] != self._shape:
+        if place["shape"] != self.source.shape:
             if self.position:
                 warnings.warn("The dataset is not the checkpoint's, so its epoch starts again.", stacklevel=2)
             self.position = 0
             return
-        places = range(len(self._keepers))
-        self._seeds_at_start = [tensors[f"epoch_seeds/{place}"] for place in places]
-        self._set_seeds(self._seeds_at_start)
-        self._start_epoch()
+        seeds, start = from_folder("epoch_seeds", tensors), place.get("start", 0)
+        self.iterator = None
+        self.source.restore(seeds)
+        self._start_epoch(start)
         if "iterator" in tensors:
             try:
                 _tf.set_iterator_state(self.iterator, tensors["iterator"])
-                self._set_seeds([tensors[f"seeds/{place}"] for place in places])
+                self.source.set_rng_state(from_folder("seeds", tensors))
                 return
             except tf.errors.OpError:
                 warnings.warn(
                     "The dataset's stages are not the checkpoint's. It is read up to its place.", stacklevel=2
                 )
-                self._set_seeds(self._seeds_at_start)
-                self._start_epoch()
+                self.source.set_rng_state(seeds)
+                self._start_epoch(start)
         for _ in itertools.islice(self.iterator, self.position):
             pass
 
-    def _start_epoch(self) -> None:
-        self._seeds_at_start = self._seeds_to_resume_with()
-        self.iterator = iter(self._dataset)
+    def _start_epoch(self, start: int | None = None) -> None:
+        """What varies between epochs follows from `start`, the step's count of updates when the epoch began."""
+        self._start = int(self._step._updates) if start is None else start
+        self._seeds_at_start = self.source.rng_state()
+        self.iterator = iter(self._in_turns(self._dataset_from(self._start), self._start))
 
-    def _seeds_to_resume_with(self) -> list[Tensor]:
-        """A resume may fill a cache again, and must do that in the first epoch's order."""
-        choices = zip(self._are_cached, self._seeds_at_start, self._seeds())
-        return [first if is_cached else now for is_cached, first, now in choices]
-
-    def _seeds(self) -> list[Tensor]:
-        return list(map(_tf.iterator_state, self._keepers))
-
-    def _set_seeds(self, seeds: list[Tensor]) -> None:
-        for keeper, state in zip(self._keepers, seeds):
-            _tf.set_iterator_state(keeper, state)
+    def _dataset_from(self, start: int) -> tf.data.Dataset:
+        is_unread = self.epoch and not self._may_repeat
+        if not (start and self._reseeded.has_seeds) or is_unread or self.length == tf.data.INFINITE_CARDINALITY:
+            return self.source.dataset
+        try:
+            return self._reseeded.copy(start)
+        except (ValueError, tf.errors.OpError) as error:
+            raise ValueError(
+                "The dataset's random ops would draw the same numbers in every epoch, and fit cannot reseed them: "
+                f"{_cause_of(error)}. Draw from a tf.random.Generator or with Keras' random layers, "
+                "or end the dataset with repeat() and count in steps."
+            ) from error
 
     def _snapshot(self) -> dict[str, Tensor]:
         try:
             return {"iterator": _tf.iterator_state(self.iterator)} if self._is_saveable else {}
         except _NOT_SAVEABLE as error:
-            self._give_up(error.message.rpartition("}} ")[2].partition(" [Op:")[0].rstrip("."))
+            self._give_up(_cause_of(error))
             return {}
 
     def _give_up(self, cause: str) -> None:
@@ -138,5 +156,51 @@ class Feed:
         self._is_saveable = False
 
 
-def _as_bytes(states: list[Tensor]) -> list[bytes]:
-    return [tf.io.serialize_tensor(state).numpy() for state in states]
+class RotatedTurns:
+    """Reorders a dataset's batches within each cycle of a GAN's turns, so that every batch falls to each network.
+
+    In a fixed order, a cycle whose length shares a factor with the dataset's would keep some from the discriminator.
+    """
+
+    def __init__(self, turns: int, accumulate: int, length: int) -> None:
+        self._turns, self._accumulate = turns, accumulate
+        self._updates_per_epoch = math.ceil(length / accumulate) if length > 0 else None
+        self._rotated = functools.lru_cache(turns)(self._rotate)  # Tracing takes longer than a small epoch.
+
+    def __call__(self, dataset: tf.data.Dataset, start: int) -> tf.data.Dataset:
+        if math.gcd(self._turns, self._updates_per_epoch or 0) == 1:
+            return dataset
+        if self._updates_per_epoch is None:
+            return self._rotated(dataset, start)
+        # In each epoch a batch moves on by one turn. The second term is for those of a last cycle that is short.
+        epoch = start // self._updates_per_epoch
+        shift = (epoch + epoch // self._turns - start) % self._turns
+        return self._rotated(dataset, shift) if shift else dataset
+
+    def _rotate(self, dataset: tf.data.Dataset, shift: int) -> tf.data.Dataset:
+        def rotate(number: Tensor, columns: object) -> tf.data.Dataset:
+            turns = shift
+            if self._updates_per_epoch is None:  # It may repeat with any period, so no fixed pattern is safe.
+                seed = [tf.constant(shift, tf.int64), number]
+                turns = tf.random.stateless_uniform([], seed, 0, self._turns, tf.int64)
+            cycle, batches = tf.data.Dataset.zip(columns), (-turns % self._turns) * self._accumulate
+            return cycle.skip(batches).concatenate(cycle.take(batches))
+
+        cycles = dataset.window(self._turns * self._accumulate).enumerate()
+        return idle(cycles.flat_map(tf.autograph.experimental.do_not_convert(rotate)))
+
+
+def _cause_of(error: Exception) -> str:
+    return str(getattr(error, "message", error)).rpartition("}} ")[2].partition(" [Op:")[0].rstrip(".")
+
+
+def in_folder(folder: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{folder}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def from_folder(folder: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.partition("/")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{folder}/")}
+
+
+def _as_bytes(states: Mapping[str, Tensor]) -> list[bytes]:
+    return [tf.io.serialize_tensor(state).numpy() for state in states.values()]

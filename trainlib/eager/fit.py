@@ -62,7 +62,7 @@ def fit(
     if not isinstance(step, TrainStep):
         raise TypeError(f"step must come from create_train_step or create_gan_step, not {step!r:.200}.")
     step._model.check_unchanged()
-    feed, handlers = Feed(dataset), as_handlers(handlers)
+    feed, handlers = Feed(dataset, step), as_handlers(handlers)
     is_endless = feed.length == tf.data.INFINITE_CARDINALITY
     for name, count in [("steps", steps or 0), ("epochs", epochs or 0), ("keep_checkpoints", keep_checkpoints)]:
         check_count(name, count)
@@ -88,8 +88,8 @@ def fit(
         run = FitRun(step, feed, as_path(logdir), plan, scorer, handlers)
         # After the last save, so that the logdir keeps the weights that training goes on from.
         if run.run():
-            for optimizers in step._optimizers:
-                optimizers.put_averages_in()
+            for weight, average in step._averages():
+                weight.assign(average.read_value())
             if restore_best and best:
                 _restore_best(step, os.path.join(as_path(logdir), best._folder))
     return run.history
@@ -97,7 +97,7 @@ def fit(
 
 def _restore_best(step: TrainStep, folder: str) -> None:
     try:
-        warm_start(list(step._model.variables.values()), folder)
+        warm_start(step._model.given, folder)
     except FileNotFoundError:
         warnings.warn("No validation gave a finite score, so the model keeps its last weights.", stacklevel=4)
 

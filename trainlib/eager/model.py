@@ -6,17 +6,19 @@ import collections
 import contextlib
 import inspect
 import threading
-from typing import Any, Callable, ContextManager, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 import tensorflow as tf
 
-from trainlib.core._tf import Tensor, Variable, as_variable
+from trainlib.core._tf import Tensor, Variable, as_variable, functions_traced_afresh
 from trainlib.eager.replicas import rows_in
+
+_LOADS = "_trainlib_loads"
 
 
 class Model:
     """Attributes:
-    variables: TensorFlow's, by their key in a checkpoint. That has their place, since Keras numbers its names.
+    variables: TensorFlow's, by their key in a checkpoint.
     trainable: As the model has them, which is how an optimizer wants them.
     """
 
@@ -27,7 +29,9 @@ class Model:
             if not layer.built:
                 raise ValueError(f"The model {layer.name} is not built. Give it a keras.Input, or call it on a batch.")
         self.variables = keyed("model", (each for part in parts for each in getattr(part, "variables", [part])))
-        self._parts = parts
+        self.given, self._parts = model, parts
+        # These compute with copies of their variables, as Normalization does.
+        self._copying = [layer for layer in self._all_layers() if hasattr(layer, "finalize_state") and layer.variables]
         self.trainable = self._trainable_now()
 
     def _trainable_now(self) -> list[Variable]:
@@ -40,19 +44,37 @@ class Model:
                 "Layers have been frozen or thawed since the step was made. Make a new step and optimizer."
             )
 
+    def finalize_state(self) -> None:
+        """After a load, as Keras' own loading does."""
+        for layer in self._copying:
+            layer.finalize_state()
+            vars(layer)[_LOADS] = vars(layer).get(_LOADS, 0) + 1
+
+    @property
+    def loads(self) -> int:
+        """Changes when a trace of the model has gone stale, since it has a layer's old copies as constants."""
+        return sum(vars(layer).get(_LOADS, 0) for layer in self._copying)
+
     def penalties(self) -> list[Tensor]:
         """The regularizers' and those of `add_loss`. A layer that two models share counts once."""
         layers = self._all_layers()
         weights = [*(weight for layer in layers for weight in layer.trainable_weights), *self.trainable]
         added = [loss for layer in layers for loss in layer._get_own_losses()]
+        if any(_has_leaked(loss) for loss in added):
+            raise ValueError(
+                "A layer adds a loss, by add_loss or an activity regularizer, inside a tf.function, which that loss "
+                "cannot leave. Remove the tf.function: the step compiles loss_fn itself."
+            )
         return added + [
             weight.regularizer(weight) for weight in distinct(weights) if getattr(weight, "regularizer", None)
         ]
 
-    def in_inference(self) -> ContextManager[None]:
+    @contextlib.contextmanager
+    def in_inference(self) -> Iterator[None]:
         """Keras' layers take `training=False`, whatever they are called with."""
         layers = [layer for layer in self._all_layers() if "training" in inspect.signature(layer.call).parameters]
-        return _wrapped(layers, "call", _not_training)
+        with _wrapped(layers, "call", _not_training), functions_traced_afresh():
+            yield
 
     @contextlib.contextmanager
     def keeping_its_penalties(self) -> Iterator[None]:
@@ -60,7 +82,7 @@ class Model:
         layers = self._all_layers()
         summing = [layer for layer in layers if layer.activity_regularizer is not None and _sums_activity_penalties()]
         with _wrapped(layers, "_get_regularization_losses", _refusing), _wrapped(layers, "_losses", _anew):
-            with _wrapped(summing, "activity_regularizer", _for_each_row):
+            with _wrapped(summing, "activity_regularizer", _for_each_row), functions_traced_afresh():
                 yield
 
     @property
@@ -93,6 +115,14 @@ def _wrapped(layers: list[Any], method: str, wrap: Callable[..., Any]) -> Iterat
 def _put_back(attributes: dict[str, Any], name: str, value: Any) -> None:
     del attributes[name]
     attributes.update({} if value is None else {name: value})
+
+
+def _has_leaked(loss: Tensor) -> bool:
+    """Whether it was made in a function that has since returned."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and getattr(loss, "graph", graph) is not graph:
+        graph = getattr(graph, "outer_graph", None)
+    return graph is None
 
 
 def _sums_activity_penalties() -> bool:

@@ -46,6 +46,7 @@ class Optimizers:
             if not optimizer.built:
                 optimizer.build(self._groups[-1])
         self.trained = [as_variable(variable) for group in self._groups for variable in group]
+        self.given = list(groups)
         self.state = [variable for optimizer in groups for variable in optimizer.variables]
         self._scaler: Any = next((optimizer for optimizer in groups if hasattr(optimizer, "inner_optimizer")), None)
         self.skips_overflows = self._scaler is not None
@@ -90,10 +91,15 @@ class Optimizers:
             factor.assign(tf.where(overflowed, factor / 2, tf.where(grows, doubled, factor)))
             calm.assign(tf.where(overflowed | grows, tf.zeros_like(calm), calm + 1))
 
-    def put_averages_in(self) -> None:
-        for optimizer, group in zip(self.plain, self._groups):
-            if optimizer.use_ema and optimizer.iterations > 0:
-                optimizer.finalize_variable_values(group)
+    def averages(self) -> list[tuple[Variable, Variable]]:
+        """Each weight that has an EMA, with that average. Before the first update there are none."""
+        return [
+            (as_variable(weight), as_variable(average))
+            for optimizer in self.plain
+            if optimizer.use_ema and optimizer.iterations > 0
+            for weight, average in zip(optimizer._trainable_variables, optimizer._model_variables_moving_average)
+            if average is not None
+        ]
 
 
 class GivenRates:

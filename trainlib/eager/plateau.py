@@ -1,4 +1,4 @@
-"""Cuts the rate when validation stops improving."""
+"""Cuts the learning rate when validation stops improving."""
 
 from __future__ import annotations
 
@@ -11,11 +11,17 @@ from trainlib.core.messages import IterationMessage
 
 
 class ReduceRateOnPlateau(FollowsScore):
-    """For `fit`. Multiplies the rate by `factor` whenever `patience` validations in a row have not beaten the best
-    `score` by more than `min_delta`."""
+    """For `fit`. Multiplies the learning rate by `factor` whenever `patience` validations in a row have not beaten
+    the best `score` by more than `min_delta`. Without `mode`, the metric's name says whether higher is better."""
 
     def __init__(
-        self, score: str = "loss", *, factor: float = 0.5, patience: int = 3, min_delta: float = 0.0, mode: str = "min"
+        self,
+        score: str = "loss",
+        *,
+        factor: float = 0.5,
+        patience: int = 3,
+        min_delta: float = 0.0,
+        mode: str | None = None,
     ) -> None:
         super().__init__(score, mode)
         check_count("patience", patience, minimum=1)
@@ -38,8 +44,9 @@ class ReduceRateOnPlateau(FollowsScore):
         cost = self._cost(self._pick(scores))
         improves = cost < self._best - self._min_delta
         self._best, self._waited = (cost, 0) if improves else (self._best, (self._waited + 1) % self._patience)
-        for rate in () if improves or self._waited else self._rates:
-            rate.assign(rate * self._factor)
+        if not (improves or self._waited):
+            for rate in self._rates:
+                rate.assign(rate * self._factor)
 
     def state_to_save(self) -> Any:
         return [repr(self._best), self._waited]  # As text, because JSON has no infinity.

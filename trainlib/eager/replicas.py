@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, ContextManager, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -24,20 +25,22 @@ class Replicas:
         self.span_workers = replicas > 1 and replicas > len(self.strategy.extended.worker_devices)
         self._gather = tf.function(lambda row: self.strategy.gather(self.strategy.run(tf.identity, [row]), 0))
 
+    def on_first_device(self) -> ContextManager[object]:
+        """Where `mean` leaves its results."""
+        return tf.device(self.strategy.extended.worker_devices[0]) if self.are_distributed else contextlib.nullcontext()
+
     def mean(self, function: Callable[[Any], tuple[Any, Tensor]], batch: Any) -> tuple[Any, Tensor]:
         """`function(share)` gives a list of means and their weight. Return those of the whole batch."""
         if not self.are_distributed:
             return function(batch)
 
-        def weighted(share: Any, counts: Tensor) -> list[Any]:
+        def summed(share: Any, counts: Tensor) -> list[Any]:
             means, weight = function(share)
-            return [weight * counts, *(times(mean, weight * counts) for mean in means)]
+            return _summed_over_replicas([weight * counts, *(times(mean, weight * counts) for mean in means)])
 
-        with _tf.keras_losses_undivided():
-            parts = self.strategy.run(weighted, self._shares_of(batch))
-        present = [part for part in parts if part is not None]
-        sums = iter([self.strategy.reduce("SUM", part, None) for part in present])
-        weight, *totals = (None if part is None else next(sums) for part in parts)
+        with _tf.keras_losses_undivided(), _tf.seeds_differing_by_replica():
+            sums = self.strategy.run(summed, self._shares_of(batch))
+        weight, *totals = self.strategy.experimental_local_results(sums)[0]
         return [over(total, weight) for total in totals], weight
 
     def _shares_of(self, batch: Any) -> tuple[Any, Tensor]:
@@ -68,6 +71,18 @@ class Replicas:
     def text_of_the_chief(self, text: str) -> str:
         size = self.exchange([len(text.encode())])[0, 0] + 1
         return bytes(self.exchange(list(text.encode().ljust(size)[:size]))[0, :-1].tolist()).decode()
+
+
+def _summed_over_replicas(parts: list[Tensor | None]) -> list[Tensor | None]:
+    """By the strategy's all-reduce, on its devices. That packs tensors together, so each type goes on its own."""
+    sums = list(parts)
+    for dtype in (tf.float32, tf.float64):
+        places = [place for place, part in enumerate(parts) if part is not None and part.dtype == dtype]
+        if places:
+            totals = tf.distribute.get_replica_context().all_reduce("SUM", [parts[place] for place in places])
+            for place, total in zip(places, totals):
+                sums[place] = total
+    return sums
 
 
 def relative_to_all_replicas(weight: Tensor) -> Tensor:

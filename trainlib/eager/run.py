@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import time
@@ -14,9 +15,10 @@ import tensorflow as tf
 from trainlib.core.messages import CONSOLE, IterationMessage
 from trainlib.core.outline import Handler, Run
 from trainlib.core.progress import ProgressHandler
-from trainlib.eager.calls import Training
-from trainlib.eager.feed import Feed
+from trainlib.eager.calls import Training, Validation
+from trainlib.eager.feed import Feed, from_folder, in_folder
 from trainlib.eager.history import History
+from trainlib.eager.labels import listed_labels, model_labels
 from trainlib.eager.model import keyed
 from trainlib.eager.saving import Checkpoint, VariableSaving
 from trainlib.eager.step import TrainStep
@@ -69,8 +71,16 @@ class FitRun(Run):
         quiet = (Handler.after_iteration, ProgressHandler.after_iteration)
         if any(getattr(handler.after_iteration, "__func__", None) not in quiet for handler in handlers):
             self._intervals.append(Interval(1))
-        self._training = Training(step, feed.iterator.element_spec, feed.length == tf.data.UNKNOWN_CARDINALITY)
-        self._variables = {**step._variables, **keyed("other", self._training.others)}
+        self._training = Training(step, feed.source.dataset.element_spec, feed.length == tf.data.UNKNOWN_CARDINALITY)
+        self._validation = scorer if isinstance(scorer, Validation) else None
+        others = keyed("other", self._training.others)
+        self._variables = {**step._variables, **others}
+        self._labels = {**step._labels(), **model_labels({"other": list(others.values())}, others)}
+        self._description = {
+            "labels": self._labels,
+            "listed": listed_labels(step._model.variables),
+            "optimizer": ", ".join(sorted(type(one).__name__ for each in step._optimizers for one in each.plain)),
+        }
         self._batches, self._stride = 0, 1
         self._states: Mapping[str, Any] | None = None
         self._before: Mapping[str, int] = {}
@@ -92,24 +102,46 @@ class FitRun(Run):
         return self._feed.epoch
 
     def saving_in(self, folder: str, keep: int | None) -> VariableSaving:
-        return VariableSaving(folder, keep or self._keep, self._variables, self._extras)
+        # The input's state may hold examples. Only a resume needs it, and other checkpoints get handed on.
+        extras = functools.partial(self._extras, with_input=folder == self.model_dir)
+        return VariableSaving(folder, keep or self._keep, self._variables, extras)
 
-    def _extras(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        place, tensors = self._feed.state()
-        note = {"step": self.iteration, "batches": self._batches, "data": place, "rates": self.step._given_rates.values}
-        return note, {f"data/{name}": tensor for name, tensor in tensors.items()}
+    def _extras(self, with_input: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        keys = {id(variable): key for key, variable in self._variables.items()}
+        note = {
+            "step": self.iteration,
+            "batches": self._batches,
+            "data": self._feed.place(),
+            "rates": self.step._given_rates.values,
+            **self._description,
+            "averages": {keys[id(weight)]: keys[id(average)] for weight, average in self.step._averages()},
+        }
+        tensors = self._feed.tensors() if with_input else {}
+        if with_input and self._validation:
+            note["validation"] = self._validation.source.shape
+            tensors.update(in_folder("validation", self._validation.source.rng_state()))
+        return note, in_folder("data", tensors)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._feed.opened(may_repeat=self._limits.get("epoch", _ENDLESS) > 1))
+            if self._validation:
+                stack.enter_context(self._validation.source.opened())
+            self._check_input()
+            stack.enter_context(self._log.writing_to(self.model_dir))
+            yield
+
+    def _check_input(self) -> None:
         if self._logdir:
             self._feed.check_saveable()
             self._training.warn_of_unsaved_draws()
+            if self._validation:
+                self._validation.warn_of_unsaved_draws()
         if self.step._replicas.span_workers:
             prints = self.step._replicas.exchange(_fingerprint(self._feed.first_batch()))
             if (prints != prints[0]).any():
                 raise ValueError("The workers' datasets differ. Each must read the same batches: seed the shuffle.")
-        with self._log.writing_to(self.model_dir):
-            yield
 
     @contextlib.contextmanager
     def _resumed(self, checkpoint: str | None) -> Iterator[None]:
@@ -128,10 +160,21 @@ class FitRun(Run):
     def _restore(self, checkpoint: Checkpoint) -> None:
         note = checkpoint.note()
         remedy = "Train in another logdir, and start from its weights with warm_start."
-        checkpoint.assign(list(self._variables.items()), _STEP_FOLDERS, remedy)
-        self.step._given_rates.prevail_over(note["rates"])
-        tensors = checkpoint.read(checkpoint.keys_in("data"))
-        self._feed.restore(note["data"], {key.partition("/")[2]: tensor for key, tensor in tensors.items()})
+        optimizer = self._description["optimizer"]
+        if note.get("optimizer", optimizer) != optimizer:
+            remedy = f"It holds the optimizer state of {note['optimizer']}, and the step has {optimizer}. {remedy}"
+        keys = checkpoint.keys_for(self._labels, _STEP_FOLDERS)
+        pairs = [(keys[key], variable) for key, variable in self._variables.items()]
+        checkpoint.assign(pairs, set(checkpoint.keys_in(*_STEP_FOLDERS)) - set(keys.values()), remedy)
+        self.step._model.finalize_state()
+        # The saved learning rates are in the order of the checkpoint's optimizers.
+        places = {id(variable): int(key.partition("/")[2]) for key, variable in pairs}
+        saved = dict(zip(sorted(places[id(rate)] for rate in self.step._rates), note["rates"]))
+        self.step._given_rates.prevail_over([saved[places[id(rate)]] for rate in self.step._rates])
+        tensors = from_folder("data", checkpoint.read(checkpoint.keys_in("data")))
+        self._feed.restore(note["data"], tensors)
+        if self._validation and note.get("validation") == self._validation.source.shape:
+            self._validation.source.restore(from_folder("validation", tensors))
         self.iteration, self._batches, self._states = note["step"], note["batches"], note["states"]
 
     def _begin(self, states: Mapping[str, Any] | None) -> None:
@@ -157,7 +200,11 @@ class FitRun(Run):
 
     def _take(self, message: IterationMessage) -> bool:
         if message.is_validation:
-            scores = self._scorer()
+            self.step._swap_averages()  # They are the weights that `fit` returns.
+            try:
+                scores = self._scorer()
+            finally:
+                self.step._swap_averages()
             if not isinstance(scores, Mapping):
                 raise TypeError(f"The validation function must return a dict of scores, not {scores!r}.")
             message.current_iter_output = {CONSOLE: dict(scores)}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Collection, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -12,10 +13,11 @@ from trainlib.core.arguments import as_path, eager_mode_only
 from trainlib.core.logdir import files, notes
 from trainlib.core.logdir.checkpoints import BASENAME, Checkpoints, Saving, is_sound
 from trainlib.core.logdir.stored import readable_prefix
+from trainlib.eager.labels import Label, listed_labels, match, model_labels
 from trainlib.eager.model import Model, name_of
 
 _NOTE = "trainlib"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 # What the run adds to its variables: a note for JSON, and tensors by name.
 Extras = Callable[[], "tuple[dict[str, Any], dict[str, Tensor]]"]
 
@@ -87,13 +89,28 @@ class Checkpoint:
         with readable_prefix(self._prefix) as readable, tf.device("CPU"):
             return dict(zip(keys, tf.raw_ops.RestoreV2(prefix=readable, **options))) if keys else {}
 
-    def assign(self, pairs: list[tuple[str, Variable]], all_of: tuple[str, ...], remedy: str) -> None:
-        """Set each variable from its key, or none of them. The folders `all_of` must hold no other key."""
-        faults = [f"the model has no place for {key}" for key in sorted(set(self.keys_in(*all_of)) - set(dict(pairs)))]
+    def keys_for(self, labels: Mapping[str, Label], folders: Sequence[str], field: str = "labels") -> dict[str, str]:
+        """For each of our own keys, the one in these folders that holds its variable, or else a label to name it by."""
+        stored = self.note().get(field)
+        if stored is None:  # Version 1 has only the order of the variables.
+            return {key: key for key in labels}
+        found = match(labels, {key: stored[key] for key in self.keys_in(*folders)})
+        lacking = {key: key if label.by_name == key else repr(label.by_name) for key, label in labels.items()}
+        return {**lacking, **found}
+
+    def assign(self, pairs: list[tuple[str, Variable]], spare: Collection[str], remedy: str) -> None:
+        """Set each variable from its key, or none of them. It is a fault to have `spare` keys."""
+        labels = self.note().get("labels", {}) if spare else {}
+        faults = []
         for key, variable in pairs:
             there = f"{self._dtypes[key].name}{self._shapes[key]}" if key in self._shapes else "missing"
             here = f"{variable.dtype.name}{variable.shape.as_list()}"
-            faults += [f"{name_of(variable)} is {here} here, and {key} is {there} there"] * (there != here)
+            if there != here:
+                faults.append(f"{name_of(variable)} is {here} here, and {key} is {there} there")
+        unplaced = [f"{key} ({labels[key][0]!r})" if key in labels else key for key in sorted(spare)]
+        # In turns, so that the message shows both sides of a change.
+        both = itertools.zip_longest([f"the model has no place for {key}" for key in unplaced], faults)
+        faults = [fault for pair in both for fault in pair if fault]
         if faults:
             more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
             raise ValueError(f"The checkpoint {self._prefix} does not fit: {'; '.join(faults[:8])}{more}. {remedy}")
@@ -109,9 +126,9 @@ def warm_start(model: Any, checkpoint: Any, names: Mapping[str, Any] | None = No
         model: As for `create_train_step`.
         checkpoint: A checkpoint's path prefix, or a folder, which stands for its newest.
         names: From names in the checkpoint to the model's variables, or their paths. A graph-mode checkpoint needs
-            this. Without it, the whole model is loaded from a checkpoint of `fit`.
+            this. Without it, the whole model is loaded from a checkpoint of `fit`, with the EMA's weights if any.
     """
-    prefix, own = as_path(checkpoint), Model(model).variables
+    prefix, own = as_path(checkpoint), Model(model)
     if not prefix or files.gfile.isdir(prefix) or not files.gfile.exists(f"{prefix}.index"):
         newest = Checkpoints(prefix, {BASENAME: 0}).newest() if prefix and files.gfile.isdir(prefix) else None
         if newest is None:
@@ -121,11 +138,19 @@ def warm_start(model: Any, checkpoint: Any, names: Mapping[str, Any] | None = No
         prefix = newest
     stored = Checkpoint(prefix)
     if names is None:
-        stored.note()
-        stored.assign(list(own.items()), ("model",), "Give `names` to load a part.")
+        note, labels, listed = stored.note(), model_labels(model, own.variables), listed_labels(own.variables)
+        was_listed = all(note["labels"][key] == label for key, label in note.get("listed", {}).items())
+        if was_listed or labels == listed:  # One side has no layers to go by.
+            keys = stored.keys_for(listed, ["model"], "listed")
+        else:
+            keys = stored.keys_for(labels, ["model"])
+        averages = note.get("averages", {})
+        pairs = [(averages.get(keys[key], keys[key]), variable) for key, variable in own.variables.items()]
+        stored.assign(pairs, set(stored.keys_in("model")) - set(keys.values()), "Give `names` to load a part.")
     else:
-        pairs = [(name, _variable_for(meant, list(own.values()))) for name, meant in names.items()]
+        pairs = [(name, _variable_for(meant, list(own.variables.values()))) for name, meant in names.items()]
         stored.assign(pairs, (), "tf.train.list_variables shows what it holds.")
+    own.finalize_state()
 
 
 def _variable_for(meant: Any, variables: list[Variable]) -> Variable:

@@ -9,9 +9,10 @@ from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Sequence, Tup
 import tensorflow as tf
 
 from trainlib.core import _tf, gradients
-from trainlib.core._tf import Tensor
+from trainlib.core._tf import Tensor, Variable
 from trainlib.core.arguments import as_dtype, check_clip_limit, check_count, check_non_negative, eager_mode_only
 from trainlib.core.gradients import Pairs, Transform
+from trainlib.eager.labels import Label, model_labels, optimizer_labels
 from trainlib.eager.model import Model, distinct, keyed, name_of
 from trainlib.eager.objective import Objective, Window
 from trainlib.eager.optimizers import GivenRates
@@ -135,7 +136,7 @@ class TrainStep:
         self._is_small = is_on_one_cpu and sum(each.shape.num_elements() for each in self._trained) < _SMALL
 
         # Every worker keeps these for itself, and comes to the same values.
-        with _tf.outside_any_strategy():
+        with _tf.outside_any_strategy(), self._replicas.on_first_device():
             firsts = [self._replicas.common_seed() if self._noise else 0, *[0] * (3 + len(set(self._turns)))]
             counters = [tf.Variable(first, dtype=tf.int64, trainable=False) for first in firsts]
             self._seed, self._updates, self._epoch, self._waiting, *skipped = counters
@@ -148,7 +149,8 @@ class TrainStep:
             **keyed("counter", counters),
         }
         traced = functools.partial(tf.function, autograph=False, reduce_retracing=True, jit_compile=jit_compile or None)
-        self._traced = traced(self._in_turn_on)
+        by_loads = traced(lambda batch, loads: self._in_turn_on(batch))
+        self._traced = lambda batch: by_loads(batch, self._model.loads)
         self._advance = self._traced if jit_compile else self._in_turn_on
         self._traced_flush = traced(lambda: self._in_turn(self._close, self._outcome()))
 
@@ -162,6 +164,28 @@ class TrainStep:
     def flush(self) -> None:
         """Make an update of the batches that wait for their window to fill, if there are any."""
         self._raise_for(self._flushed().fault)
+
+    def _labels(self) -> dict[str, Label]:
+        """For each of `_variables`."""
+        labels = model_labels(self._model.given, self._model.variables)
+        found = {id(self._variables[key]): label for key, label in labels.items()}
+        for optimizer in (optimizer for optimizers in self._optimizers for optimizer in optimizers.given):
+            found.update(optimizer_labels(optimizer, found))
+        for objective, window in self._windows.items():
+            sums = zip(window.variables[2:], objective.optimizers.trained)
+            found.update({id(total): found[id(weight)].then(f"{objective.name} sum") for total, weight in sums})
+        # The counters have only their keys, as do the loss and the weight of a window.
+        return {key: found.get(id(variable), Label(key, key)) for key, variable in self._variables.items()}
+
+    def _averages(self) -> list[tuple[Variable, Variable]]:
+        return [pair for optimizers in self._optimizers for pair in optimizers.averages()]
+
+    def _swap_averages(self) -> None:
+        """Exchange each weight with its EMA, one at a time to spare memory. A second call undoes it."""
+        for weight, average in self._averages():
+            value = weight.read_value()
+            weight.assign(average.read_value())
+            average.assign(value)
 
     def _flushed(self) -> Outcome:
         return self._traced_flush() if self._windows and self._waiting > 0 else self._outcome()

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from trainlib.core._tf import Tensor
+from trainlib.core._tf import Tensor, Variable, as_variable, functions_traced_afresh
 from trainlib.core.arguments import check_count, check_non_negative, eager_mode_only
 from trainlib.eager.objective import Objective, check_takes_one
 from trainlib.eager.replicas import Replicas, rows_in
@@ -31,8 +31,8 @@ def create_gan_step(
 ) -> TrainStep:
     """Return a step for two Keras models. Each update takes a batch of its own, and the discriminator's come first.
 
-    A network is in inference mode for the other's loss. For its own, the discriminator gets the real and the generated
-    rows as one batch.
+    Both networks are in training mode for both losses, and the discriminator gets the real and the generated batch
+    apart. A network's moving statistics change only in its own updates.
 
     Args:
         generator_loss_fn: Takes a `GANModel`, as those of `trainlib.gan.losses` do. So does the next.
@@ -59,15 +59,16 @@ def create_gan_step(
         if noise_dims is not None and not tf.is_tensor(batch):
             raise ValueError("With noise_dims, a batch must be one tensor of real data, with no labels.")
         inputs, real = (rng.normal([rows_in(batch), noise_dims]), batch) if noise_dims else batch
-        generated = generator(inputs, training=trains is generator)
+        generated = generator(inputs, training=True) if trains is generator else _untouched(generator, inputs)
         real = tf.cast(real, generated.dtype)
 
-        def judge(data: Tensor, _: Any = None) -> Tensor:
-            return discriminator(data, training=False)
+        def judge(data: Tensor, _: object = None) -> Tensor:
+            return _untouched(discriminator, data)
 
-        both = tf.concat([real, generated], 0)
-        outputs = discriminator(both, training=True) if trains is discriminator else None
-        on_real, on_generated = (judge(real), judge(generated)) if outputs is None else tf.split(outputs, 2)
+        # Apart, so that batch norm treats the generated batch as it does in the generator's loss.
+        on_real, on_generated = (
+            discriminator(data, training=True) if trains is discriminator else judge(data) for data in (real, generated)
+        )
         own = [network.trainable_variables for network in (generator, discriminator)]
         return GANModel(inputs, generated, own[0], None, generator, real, on_real, on_generated, own[1], None, judge)
 
@@ -86,3 +87,18 @@ def create_gan_step(
     both = min(train_steps) if joint else 0
     turns = [[critic, maker]] * both + [[critic]] * (train_steps[1] - both) + [[maker]] * (train_steps[0] - both)
     return TrainStep([generator, discriminator], turns, **options)
+
+
+def _untouched(network: tf.keras.Model, inputs: Tensor) -> Tensor:
+    """Call it in training mode. Its RNG state moves on, and its weights and moving statistics stay as they are."""
+
+    class KeepingFloats(tf.keras.StatelessScope):
+        def add_update(self, update: tuple[Variable, Tensor]) -> None:
+            variable = as_variable(update[0])
+            if variable.dtype.is_floating:
+                super().add_update(update)
+            else:
+                variable.assign(update[1])
+
+    with KeepingFloats(), functions_traced_afresh():
+        return network(inputs, training=True)

@@ -12,18 +12,24 @@ X, Y = _random.randn(23, 4).astype(np.float32), _random.randn(23, 1).astype(np.f
 
 
 def rows() -> Any:
-    return _untuned(tf.data.Dataset.from_tensor_slices((X, Y)))
+    return untuned(tf.data.Dataset.from_tensor_slices((X, Y)))
 
 
 def ones(batches: int) -> Any:
-    return _untuned(tf.data.Dataset.from_tensor_slices(np.ones((batches, 1), np.float32)))
+    return untuned(tf.data.Dataset.from_tensor_slices(np.ones((batches, 1), np.float32)))
 
 
-def _untuned(dataset: Any) -> Any:
+def untuned(dataset: Any) -> Any:
     """TensorFlow's tuning thread can miss its iterator's end, and whoever frees that then waits for up to a minute."""
     options = tf.data.Options()
     options.autotune.enabled = False
     return dataset.with_options(options)
+
+
+def mirrored(replicas: int) -> tf.distribute.Strategy:
+    from trainspec.harness import strategies  # TensorFlow 1 cannot import it.
+
+    return strategies.mirrored(replicas)
 
 
 def sgd(rate: Any = 0.5, **options: Any) -> Any:

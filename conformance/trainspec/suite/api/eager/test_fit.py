@@ -20,6 +20,7 @@ from trainspec.suite.api.eager.models import (
     descent,
     each,
     flat,
+    mirrored,
     network,
     ones,
     rows,
@@ -29,12 +30,6 @@ from trainspec.suite.api.eager.models import (
     stored,
 )
 from trainspec.suite.api.helpers import Terminal, summaries_in
-
-
-def mirrored(replicas):
-    from trainspec.harness import strategies  # TensorFlow 1 cannot import it.
-
-    return strategies.mirrored(replicas)
 
 
 @requirement("FIT-001", SAFETY, sources.OURS, quick=None)
@@ -256,11 +251,15 @@ def test_a_keras_metric_counts_each_row_once_under_a_strategy(api, is_in_scope):
     assert history["val_label"] == pytest.approx([Y.mean()] * 2, abs=1e-6)
 
 
-@requirement("FIT-014", SAFETY, sources.OURS)
-def test_minimising_accuracy_warns(api):
-    """A handler that would minimise an accuracy draws a warning."""
-    with pytest.warns(UserWarning, match='mode="max"'):
-        api.BestCheckpoint("accuracy")
+@requirement("FIT-014", SAFETY, sources.OURS, quick=None)
+def test_a_plateau_follows_the_highest_accuracy(api):
+    """Given no mode, a plateau follows the highest accuracy, and refuses a metric whose name does not tell."""
+    scores = iter([1, 2, 3, 3, 3])
+    options = {"validation": lambda: {"accuracy": next(scores)}, "log_every": 1}
+    plateau = api.ReduceRateOnPlateau("accuracy", patience=1)
+    assert api.fit(descent(api)[0], ones(1), None, 5, handlers=[plateau], **options)["learning_rate"] == [1] * 4 + [0.5]
+    with pytest.raises(ValueError, match='mode="max"'):
+        api.ReduceRateOnPlateau("other")
 
 
 @requirement("FIT-015", SAFETY, sources.OURS, quick=None)
@@ -507,12 +506,12 @@ def test_warm_start_from_fit(api, tmp_path):
     for source, expected in [(tmp_path / "model.ckpt-0", 0), (tmp_path, -2)]:
         api.warm_start([weight], source)
         assert weight.numpy() == expected
-    with pytest.raises(ValueError, match=r"model/8 is missing there; and 2 more\."):
+    with pytest.raises(ValueError, match=r"'Variable'\.7\" is missing there; and 2 more\."):
         api.warm_start([weight, *(tf.Variable(0.0) for _ in range(10))], tmp_path)
-    assert json.loads(stored(tmp_path)["trainlib"])["version"] == 1
-    newer = {"tensor_names": ["trainlib"], "shape_and_slices": [""], "tensors": [tf.constant('{"version": 2}')]}
+    assert json.loads(stored(tmp_path)["trainlib"])["version"] == 2
+    newer = {"tensor_names": ["trainlib"], "shape_and_slices": [""], "tensors": [tf.constant('{"version": 3}')]}
     tf.raw_ops.SaveV2(prefix=str(tmp_path / "newer"), **newer)
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 3"):
         api.warm_start([weight], tmp_path / "newer")
 
 

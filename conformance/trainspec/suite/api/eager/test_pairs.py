@@ -141,9 +141,9 @@ def test_create_gan_step(api, given):
 @in_pairs("score factor patience min_delta mode")
 def test_plateau(api, given):
     """Each option of `ReduceRateOnPlateau` has its effect, with and without each other one."""
-    options = given.pick(api.ReduceRateOnPlateau, score="other", factor=0.25, patience=2, min_delta=1.0, mode="max")
+    options = given.pick(api.ReduceRateOnPlateau, score="error", factor=0.25, patience=2, min_delta=1.0, mode="max")
     wave = [5, 4.75, 4.5, 4.25, 4, 5, 5.25, 5.5, 5.75, 6, 6, 6, 6, 2, 2, 2, 2]
-    scores = {"loss": wave, "other": [4, 4, *wave[:-2]]}
+    scores = {"loss": wave, "error": [4, 4, *wave[:-2]]}
     rounds = (dict(zip(scores, values)) for values in zip(*scores.values()))
     handlers = [api.ReduceRateOnPlateau(**options)]
     history = api.fit(descent(api)[0], ones(1), None, len(wave), None, lambda: next(rounds), handlers, log_every=1)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from trainspec.oracle.clipping import adaptive_norms
 from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
-from trainspec.suite.api.eager.models import X, Y, descent, flat, network, ones, rows, sgd, step_for
+from trainspec.suite.api.eager.models import X, Y, descent, flat, mirrored, network, ones, rows, sgd, step_for
 from trainspec.suite.api.helpers import caught_warnings
 
 
@@ -288,7 +288,7 @@ def test_float16_without_a_loss_scale_warns(api):
 
 @requirement("TRAINSTEP-018", SAFETY, sources.OURS, quick=None)
 def test_a_gans_network_trains_only_for_its_own_loss(api):
-    """A GAN's network is in training mode for its own loss alone. There the discriminator gets one joint batch."""
+    """A GAN's network changes its state in its own updates alone. There the discriminator gets two batches apart."""
 
     class Counter(tf.keras.layers.Layer):
         def build(self, shape):
@@ -302,7 +302,7 @@ def test_a_gans_network_trains_only_for_its_own_loss(api):
     counters = [Counter(), Counter()]
     networks = [tf.keras.Sequential([tf.keras.Input((1,)), one, tf.keras.layers.Dense(1)]) for one in counters]
     step = api.create_gan_step(*networks, sgd(), sgd(), gradient_penalty_weight=1.0, noise_dims=1)
-    for calls_and_rows in ([0, 0, 1, 6], [1, 3, 1, 6]):
+    for calls_and_rows in ([0, 0, 2, 6], [1, 3, 2, 6]):
         step(Y[:3])
         assert flat(*counters).tolist() == calls_and_rows
 
@@ -342,3 +342,26 @@ def test_adaptive_clipping_is_that_of_graph_mode(api):
         step(tf.constant([norm]))
         moves.append(-weight.numpy())
     np.testing.assert_allclose(moves, [clipped for clipped, _ in adaptive_norms(norms)], rtol=1e-5)
+
+
+@requirement("TRAINSTEP-022", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_both_losses_of_a_gan_see_the_same_networks(api, replicas):
+    """Both of a GAN's losses get batch norm on each batch's own statistics, and dropout with a new mask each time."""
+    keras, seen = tf.keras, []
+
+    def loss_fn(gan):
+        outputs = [gan.generated_data, gan.discriminator_real_outputs, gan.discriminator_gen_outputs]
+        tf.numpy_function(lambda *arrays: seen.extend(arrays) or [], outputs, [])
+        return tf.reduce_mean(gan.discriminator_gen_outputs)
+
+    def build():
+        layers = [keras.layers.Dense(16), keras.layers.Dropout(0.5), keras.layers.BatchNormalization()]
+        return keras.Sequential([keras.Input((16,)), *layers])
+
+    with (mirrored(2) if replicas > 1 else tf.distribute.get_strategy()).scope():
+        step = api.create_gan_step(build(), build(), sgd(0.0), sgd(0.0), loss_fn, loss_fn)
+    for _ in range(2):
+        step((tf.ones([16, 16]), tf.fill([16, 16], 5.0)))
+    np.testing.assert_allclose(np.mean(seen, 1), 0, atol=1e-4)
+    assert len({each.tobytes() for each in seen}) == len(seen) == 6 * replicas

@@ -1,0 +1,182 @@
+"""What `fit` reads in each epoch: random ops, caches on disk, a shuffled validation, and a GAN's share."""
+
+import shutil
+import warnings
+
+import pytest
+import tensorflow as tf
+
+from trainspec.spec import sources
+from trainspec.spec.requirement import SAFETY, requirement
+from trainspec.suite.api.eager.models import descent, each, mirrored, ones, sgd, untuned
+
+
+def numbers(count):
+    return untuned(tf.data.Dataset.range(count, output_type=tf.float32))
+
+
+def batches_seen(api, dataset, logdir, steps=None, **options):
+    """The dataset's elements are scalars, and each comes back as a step's loss."""
+    weight = tf.Variable(0.0)
+    step = api.create_train_step(lambda batch: batch + 0 * weight, sgd(), [weight])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The dataset's state cannot be saved")
+        return api.fit(step, dataset, logdir, steps, log_every=1, **options)["loss"]
+
+
+def noisy(x):
+    return x + tf.random.uniform([])
+
+
+def from_outside():
+    inner = numbers(6).map(noisy)
+    return numbers(1).flat_map(lambda _: inner)
+
+
+def with_a_layer():
+    layer = tf.keras.layers.GaussianNoise(1.0)
+    layer.build(())
+    return numbers(6).map(lambda x: layer(x, training=True)).map(lambda x: x + 0 * noisy(x))
+
+
+def shuffled_part(_):
+    return numbers(1000).shuffle(1000).take(3)
+
+
+RANDOM = {
+    "map": lambda: numbers(6).shuffle(6).map(noisy),
+    "function": lambda: numbers(6).map(lambda x: tf.function(noisy)(x)),
+    "filter": lambda: numbers(1000).filter(lambda _: tf.random.uniform([]) < 0.1).take(6),
+    "inner_shuffle": lambda: numbers(2).interleave(shuffled_part, 2),
+    "outer_dataset": from_outside,
+    "layer": with_a_layer,
+    "cached": lambda: numbers(6).map(noisy).cache().map(noisy),
+}
+
+
+@requirement("FIT-054", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("pipeline", RANDOM)
+def test_random_ops_draw_anew_in_each_epoch(api, pipeline, tmp_path):
+    """Seeded random ops anywhere in a dataset draw anew in each epoch, and a resume draws as the uninterrupted run."""
+
+    def run(logdir, steps):
+        tf.keras.utils.set_random_seed(0)
+        return batches_seen(api, RANDOM[pipeline](), logdir, steps)
+
+    whole = run(None, 18)
+    assert len({tuple(sorted(whole[start : start + 6])) for start in (0, 6, 12)}) == 3
+    assert run(tmp_path, 8) + run(tmp_path, 18) == whole
+
+
+@requirement("FIT-055", SAFETY, sources.OURS, quick=None)
+def test_random_ops_that_cannot_be_reseeded_are_refused(api, tmp_path):
+    """A dataset whose random ops cannot be reseeded is refused before anything is written, unless it is read once."""
+    with tf.device(mirrored(2).extended.worker_devices[1]):
+        far = tf.Variable(0.0)  # A dataset's graph cannot hold a variable of another device.
+    dataset = numbers(2).map(lambda x: tf.random.uniform([], seed=1) + far)
+    with pytest.raises(ValueError, match="same numbers in every epoch"):
+        batches_seen(api, dataset, tmp_path, epochs=2)
+    assert not list(tmp_path.iterdir()) and len(batches_seen(api, dataset, None)) == 2
+
+
+@requirement("FIT-056", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("cache", ["unfinished", "finished", "gone"])
+def test_a_resume_through_a_cache_on_disk(api, cache, tmp_path):
+    """A run resumes exactly whether its cache on disk is unfinished, has been finished since, or has gone."""
+    live, killed = tmp_path / "live", tmp_path / "killed"
+    (live / "data").mkdir(parents=True)
+    (live / "data" / "cache_99.index").write_text("Another cache's.")
+
+    def run(folder, **options):
+        dataset = numbers(8).shuffle(8, seed=1).cache(str(folder / "data" / "cache")).shuffle(2, seed=2)
+        return batches_seen(api, dataset, folder / "run", 20, **options)
+
+    # What a kill would leave at that step, and the step of the last checkpoint before it.
+    at, saved = {"unfinished": (5, 3), "finished": (9, 5), "gone": (11, 10)}[cache]
+    whole = run(live, save_every=saved, handlers=[each(api, lambda step: step == at and shutil.copytree(live, killed))])
+    if cache == "gone":
+        for path in (killed / "data").glob("cache.[id]*"):
+            path.unlink()
+    assert run(killed) == whole[saved:]
+    left = [path.name for path in (killed / "data").iterdir() if not path.name.startswith("cache.data")]
+    assert sorted(left) == ["cache.index", "cache_99.index"]
+
+
+@requirement("FIT-057", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("writer", ["fit", "loop"])
+def test_a_cache_that_another_is_filling_is_left_alone(api, writer, tmp_path):
+    """`fit` does not take over a cache that another run, or a plain loop, is still filling."""
+
+    def cached():
+        return numbers(4).cache(str(tmp_path / "cache"))
+
+    refusals = []
+
+    def intrude(step=2):
+        if step == 2:
+            with pytest.raises(tf.errors.AlreadyExistsError) as refusal:
+                batches_seen(api, cached(), None)
+            refusals.append(refusal)  # TensorFlow deletes the first shard's files when that iterator is freed.
+
+    if writer == "fit":
+        batches_seen(api, cached(), tmp_path / "run", save_every=1, handlers=[each(api, intrude)])
+    else:
+        for number in cached():
+            intrude(int(number))
+    assert refusals and list(cached().as_numpy_iterator()) == [0, 1, 2, 3]
+
+
+@requirement("FIT-058", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("pipeline", ["sample", "shared", "layer"])
+def test_random_validation_resumes(api, pipeline, tmp_path):
+    """After a resume, a validation that is shuffled or augmented gives the metrics of the uninterrupted run."""
+
+    def run(logdir, steps):
+        tf.keras.utils.set_random_seed(0)
+        sample = with_a_layer() if pipeline == "layer" else numbers(100).shuffle(100).take(3)
+        options = {"validation": sample, "metrics_fn": lambda batch: {"mean": batch}, "validate_every": 2}
+        history = api.fit(descent(api)[0], sample if pipeline == "shared" else ones(3), logdir, steps, **options)
+        return history["val_mean"]
+
+    whole = run(None, 8)
+    assert len(set(whole)) == 4 and run(tmp_path, 4) + run(tmp_path, 8) == whole
+
+
+def gan_counting(api, batches, **options):
+    """A step, and how often each batch has fallen to the generator and to the discriminator."""
+    counts = tf.Variable(tf.zeros([2, batches]), trainable=False)
+
+    def counting(row):
+        def loss_fn(gan):
+            counts.scatter_nd_add([[row, tf.cast(gan.real_data[0, 0], tf.int32)]], [1.0])
+            return tf.reduce_mean(gan.discriminator_gen_outputs)
+
+        return loss_fn
+
+    networks = [tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)]) for _ in range(2)]
+    return api.create_gan_step(*networks, sgd(0.0), sgd(0.0), counting(0), counting(1), **options), counts
+
+
+@requirement("FIT-059", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize(
+    ("options", "passes", "change"),
+    [
+        ({}, 2, None),
+        ({"train_steps": (3, 1)}, 4, None),
+        ({"train_steps": (1, 5)}, 12, None),
+        ({"accumulate": 2}, 2, None),
+        ({}, 12, "repeat"),
+        ({}, 12, "filter"),
+    ],
+    ids=["1to1", "3to1", "short_cycle", "accumulate", "endless", "unknown_length"],
+)
+def test_each_batch_falls_to_both_networks_of_a_gan(api, options, passes, change, tmp_path):
+    """Within a few epochs of an unshuffled dataset, both networks of a GAN get every batch, across a resume too."""
+    dataset = numbers(8).map(lambda number: (tf.fill([1, 1], number),) * 2)
+    dataset = {None: dataset, "repeat": dataset.repeat(), "filter": dataset.filter(lambda *_: True)}[change]
+    (step, counts), steps = gan_counting(api, 8, **options), 8 * passes // options.get("accumulate", 1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The dataset")
+        for limit in (steps - 3, steps):
+            api.fit(step, dataset, tmp_path, limit)
+    assert counts.numpy().min() > 0 and counts.numpy().sum(0).tolist() == [passes] * 8

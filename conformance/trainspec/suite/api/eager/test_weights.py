@@ -1,0 +1,208 @@
+"""Which weights are validated, what a checkpoint holds, and which variable gets what from it."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from trainspec.spec import sources
+from trainspec.spec.requirement import SAFETY, requirement
+from trainspec.suite.api.eager.models import X, Y, descent, flat, ones, rows, sgd, step_for
+
+
+@requirement("FIT-045", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("by_function", [False, True])
+def test_the_average_is_validated_and_handed_on(api, by_function, tmp_path):
+    """With an EMA, validation, `restore_best` and `warm_start` all use the average, and training its own weights."""
+    step, weight = descent(api, sgd(1.0, use_ema=True, ema_momentum=0.5))
+    validation = (lambda: {"loss": float(weight + 2) ** 2}) if by_function else ones(1)
+    history = api.fit(step, ones(1), tmp_path, 4, None, validation, [api.BestCheckpoint()], restore_best=True)
+    averages = np.array([-1, -1.5, -2.25, -3.125])
+    assert history["val_loss"] == pytest.approx((averages + 2) ** 2) and history["loss"] == [-1.5]
+    assert weight.numpy() == averages[2]
+    for folder, expected in [(tmp_path, averages[3]), (tmp_path / "best", averages[2])]:
+        api.warm_start([weight], folder)
+        assert weight.numpy() == expected
+
+
+@requirement("FIT-046", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("where", ["loss_fn", "nested", "call"])
+def test_a_tf_function_has_both_modes(api, where):
+    """Under `tf.function`, a model trains in training mode, is validated in inference mode, and is left as it was."""
+
+    class Mode(tf.keras.layers.Layer):
+        def build(self, shape):
+            self.weight = self.add_weight(shape=(), initializer="zeros")
+
+        def call(self, inputs, training=False):
+            return tf.reduce_mean(inputs) * self.weight * 0 + (1.0 if training else 2.0)
+
+    class Traced(tf.keras.Model):
+        @tf.function
+        def call(self, inputs):
+            return layer(inputs, training=True)
+
+    layer = Mode()
+    layer.build(None)
+    layer.built, inner = True, tf.function(lambda batch: layer(batch, training=True))
+    loss_fn = {"loss_fn": inner, "nested": tf.function(lambda batch: inner(batch)), "call": Traced()}[where]
+    if where == "nested":
+        loss_fn(tf.ones([1]))
+    step = api.create_train_step(loss_fn if where != "call" else lambda batch: loss_fn(batch), sgd(), layer)
+    history = api.fit(step, ones(1), None, validation=ones(1), metrics_fn=lambda batch: {"mode": loss_fn(batch)})
+    assert [history[name] for name in ("loss", "val_loss", "val_mode")] == [[1], [2], [2]]
+    assert loss_fn(tf.ones([1])).numpy() == 1
+
+
+@requirement("FIT-047", SAFETY, sources.OURS, quick=None)
+def test_a_loss_that_is_added_inside_a_tf_function_is_refused(api):
+    """A loss that a layer adds inside a `tf.function` is refused by that name, also if it was traced before."""
+    model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(1, activity_regularizer="l2")])
+    loss_fn = tf.function(lambda batch: tf.reduce_mean(model(batch)))
+    loss_fn(X)
+    with pytest.raises(ValueError, match=r"inside a tf\.function"):
+        api.create_train_step(loss_fn, sgd(), model)(X)
+
+
+def pair(kind, order):
+    """A model of two parts with one shape, which are made in that order."""
+    keras = tf.keras
+    if kind == "functional":
+        inputs = keras.Input((4,))
+        terms = [keras.layers.Dense(1, name=name)(inputs) * (1 if name == "a" else -2) for name in order]
+        return keras.Model(inputs, keras.layers.Add()(terms))
+
+    class Pair(keras.Model):
+        def __init__(self):
+            super().__init__()
+            if kind == "dict":
+                self.parts = {name: keras.layers.Dense(1) for name in order}
+            for name in order:
+                if kind == "weights":
+                    setattr(self, name, self.add_weight(shape=(4, 1)))
+                elif kind == "lists":
+                    setattr(self, name, [keras.layers.Dense(1)])
+
+        def part(self, name, x):
+            if kind == "weights":
+                return x @ getattr(self, name)
+            return self.parts[name](x) if kind == "dict" else getattr(self, name)[0](x)
+
+        def call(self, x):
+            return self.part("a", x) - 2 * self.part("b", x)
+
+    model = Pair()
+    model(X)
+    return model
+
+
+@requirement("FIT-048", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("kind", ["lists", "dict", "weights", "functional"])
+def test_the_order_of_a_models_lines_does_not_matter(api, kind, tmp_path):
+    """A model whose parts are made in another order gets the same weights, and resumes with their optimizer state."""
+
+    def run(order, steps, **options):
+        model = pair(kind, order)
+        step = step_for(api, model, sgd(0.05, momentum=0.9), accumulate=2)
+        api.fit(step, rows().batch(4), tmp_path, steps, **options)
+        return model(X)
+
+    unbroken, served = run("ab", 3, save_every="3 batches"), pair(kind, "ba")
+    api.warm_start(served, tmp_path)
+    np.testing.assert_allclose(served(X), unbroken, atol=1e-6)
+    # Back to a checkpoint with half an accumulation cycle in it.
+    (tmp_path / "checkpoint").write_text(
+        'model_checkpoint_path: "model.ckpt-1"\nall_model_checkpoint_paths: "model.ckpt-1"'
+    )
+    for path in tmp_path.glob("model.ckpt-3.*"):
+        path.unlink()
+    np.testing.assert_allclose(run("ba", 3), unbroken, atol=1e-6)
+
+
+@requirement("FIT-049", SAFETY, sources.OURS, quick=None)
+def test_what_warm_start_tells_apart(api, tmp_path):
+    """`warm_start` takes a model's bare weights and other layer names, and refuses parts that it cannot tell apart."""
+
+    def stack(*names):
+        return tf.keras.Sequential([tf.keras.Input((4,)), *(tf.keras.layers.Dense(4, name=name) for name in names)])
+
+    trained = stack("a", "b")
+    api.fit(step_for(api, trained, sgd()), rows().batch(4), tmp_path, 0)
+    renamed, bare = stack("c", None), stack("a", "b")
+    api.warm_start(renamed, tmp_path)
+    api.warm_start(bare.weights, tmp_path)
+    assert flat(renamed).tolist() == flat(bare).tolist() == flat(trained).tolist()
+    with pytest.raises(ValueError, match="does not fit"):
+        api.warm_start(stack("b", "c"), tmp_path)
+
+
+@requirement("FIT-050", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        (("Adam", {}), ("AdamW", {}), "state of Adam, and the step has AdamW"),
+        (("SGD", {"momentum": 0.9}), ("Lion", {}), "state of SGD, and the step has Lion"),
+        (("RMSprop", {"momentum": 0.9}), ("RMSprop", {"centered": True}), "RMSprop/average_gradients"),
+    ],
+    ids=["adamw", "lion", "option"],
+)
+def test_another_optimizers_state_is_refused(api, first, second, cause, tmp_path):
+    """A resume refuses optimizer state that has the right shapes and another meaning, and changes no weight."""
+    (before, _), (after, weight) = (
+        descent(api, getattr(tf.keras.optimizers, name)(0.5, **options)) for name, options in (first, second)
+    )
+    api.fit(before, ones(2), tmp_path, 1)
+    with pytest.raises(ValueError, match=cause):
+        api.fit(after, ones(2), tmp_path, 2)
+    assert weight.numpy() == 0
+
+
+@requirement("FIT-051", SAFETY, sources.OURS, quick=None)
+def test_optimizers_in_another_order_keep_their_state(api, tmp_path):
+    """Several optimizers that are listed in another order resume with their own state and learning rates."""
+
+    def run(logdir, steps, order):
+        a, b = tf.Variable(0.0, name="a"), tf.Variable(0.0, name="b")
+        groups = [(sgd(1.0, momentum=0.5), [a]), (sgd(0.25, momentum=0.5), [b])][::order]
+        step = api.create_train_step(lambda _: a + 3 * b, dict(groups), [a, b][::order])
+        api.fit(step, ones(1), tmp_path / logdir, steps, None, lambda: {"loss": 1}, [api.ReduceRateOnPlateau()])
+        return a.numpy(), b.numpy()
+
+    run("resumed", 4, 1)
+    assert run("resumed", 6, -1) == run("unbroken", 6, 1)
+
+
+@requirement("FIT-052", SAFETY, sources.OURS, quick=None)
+def test_the_best_checkpoint_holds_no_example(api, tmp_path):
+    """The best checkpoint holds no example, from a shuffle or a cache, in training or in validation."""
+    texts = tf.data.Dataset.from_tensor_slices([f"secret {number}" for number in range(4)]).cache().shuffle(4)
+    weight = tf.Variable(0.0)
+    step = api.create_train_step(lambda _: weight + 0, sgd(), [weight])
+    api.fit(step, texts, tmp_path, 6, None, texts, [api.BestCheckpoint(folder="kept")], validate_every=6)
+    found = [
+        any(b"secret" in path.read_bytes() for path in at.glob("*.*") if path.is_file())
+        for at in (tmp_path, tmp_path / "kept")
+    ]
+    assert found == [True, False]
+
+
+@requirement("FIT-053", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("way", ["warm_start", "names", "resume"])
+def test_a_normalization_layer_uses_what_is_loaded(api, way, tmp_path):
+    """A layer with copies of its variables, as Normalization, uses those that are loaded, also in a traced step."""
+
+    def build():
+        layers = [tf.keras.layers.Normalization(name="scale"), tf.keras.layers.Dense(1, kernel_initializer="ones")]
+        model = tf.keras.Sequential([tf.keras.Input((4,)), *layers])
+        return model, step_for(api, model, sgd(0.0))
+
+    (trained, first), (loaded, second), batches = build(), build(), rows().batch(len(X))
+    trained.layers[0].adapt(5 + 3 * X)
+    (loss,) = api.fit(first, batches, tmp_path, 1)["loss"]
+    assert second((X, Y)).numpy() != pytest.approx(loss)
+    if way == "resume":
+        history = api.fit(second, batches, tmp_path, 2, validation=batches)
+        assert history["loss"] + history["val_loss"] == pytest.approx([loss, loss])
+    else:
+        names = {"model/0": "scale/mean", "model/1": "scale/variance"}
+        api.warm_start(loaded, tmp_path, names if way == "names" else None)
+    assert np.array_equal(loaded(X), trained(X)) and second((X, Y)).numpy() == pytest.approx(loss)
