@@ -124,7 +124,8 @@ def _rival_update(scenario: Scenario, variables: Arrays, window: Window, role: s
         problem, calls = problem.part(role), [(batch["real"], ones), (generated, 0 * ones)]
         if not in_training:
             calls = [(np.vstack([batch["real"], generated]), np.vstack([ones, 0 * ones]))]
-    gradients, loss = {name: 0.0 for name in problem.trainable if name.startswith(role)}, 0.0
+    gradients = {name: np.zeros_like(variables[name]) for name in problem.trainable if name.startswith(role)}
+    loss = 0.0
     statistics: Arrays = {}
     for inputs, labels in calls:
         one = Pass(problem, {**variables, **statistics}, dialect, frozen)
