@@ -22,15 +22,14 @@ _PIPED: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
 
 def measure(job: str, watched: bool) -> tuple[float, float]:
     """The seconds of a step, and the peak megabytes of the largest process."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
-        # A watched script really writes only to caches.
-        seconds, environment = Path(cache, "seconds"), {**os.environ, "TRITON_CACHE_DIR": cache}
-        script = ["-m", "trainspec", "audit", _JOB, "--steps", "100", "--"] if watched else [_JOB]
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = Path(folder, "seconds")
+        script = ["-m", "trainspec", "audit", _JOB, "--steps", "100", "--writable", folder, "--"] if watched else [_JOB]
         command = [sys.executable, *script, job, str(seconds)]
-        with subprocess.Popen(command, cwd=folder, env=environment, **_PIPED) as process:
+        with subprocess.Popen(command, cwd=folder, **_PIPED) as process:
             output = process.stdout.read().decode() if process.stdout else ""
             _, status, usage = os.wait4(process.pid, 0)
-        if status or "watch failed" in output:
+        if status:
             raise RuntimeError(f"{job} did not run cleanly:\n{output}")
         return float(seconds.read_text()), usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 

@@ -16,7 +16,7 @@ OUTPUTS = "--json", "out.json", "--html", "out.html"
 
 
 def command(name, line, *options):
-    path, args, _ = script(line)
+    path, args, *_ = script(line)
     return main([name, path, *options, "--", *args])
 
 
@@ -59,6 +59,7 @@ def test_one_call_in_a_test():
         ("audit train.py --steps 1", "at least 2 steps"),
         ("audit train.py --timeout 0", "must be positive"),
         ("audit train.py --allow mdoe:*", "names no kind of finding"),
+        ("audit train.py --writable absent", "a folder that exists"),
         ("audit train.py --json train.py", "train.py"),
         ("audit train.py --json out --html out", "both name out"),
         ("record train.py -o train.py", "train.py"),
@@ -80,7 +81,7 @@ def test_bad_usage_is_refused_before_the_script_runs(words, cause, capsys):
     [("", "No findings in 60"), ("unsharded", "the very rows of rank 0"), ("unwrapped", "other weights than rank 0")],
 )
 def test_under_torchrun(fault, words):
-    path, args, _ = script(f"torch_methods replicas {fault}")
+    path, args, *_ = script(f"torch_methods replicas {fault}")
     launch = "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"
     # Its stores listen on every interface.
     finished = isolated(partial(python, *launch, "-m", "trainspec", "audit", path, "--", *args, cwd=Path.cwd()))

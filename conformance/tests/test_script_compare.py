@@ -1,7 +1,7 @@
 """`record` and `compare` on scripts: what counts as equal, and what is named when it does not."""
 
 import pytest
-from watched import in_empty_folder, script  # noqa: F401
+from watched import SCRIPTS, in_empty_folder, script  # noqa: F401
 
 from trainspec.spec.errors import UsageError
 from trainspec.watch.limits import MAX_MEGABYTES
@@ -61,3 +61,26 @@ def test_script_that_does_not_repeat_is_reported_as_that(compared, tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.raises(UsageError, match=cause):
         compared("torch_resumable", "unseeded")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("no_decay", "weight_decay is 0, not 0.01"),
+        ("later", "milestones is 600, not 500"),
+        ("tighter", "the limit is 50, not 100"),
+    ],
+)
+def test_hyperparameter_without_a_visible_effect(compared, change, words):
+    result = compared("torch_fine_tuning milestones", change)
+    assert result.difference.kind == "settings" and words in result.verdict, str(result)
+
+
+def test_same_hyperparameters_in_other_groups_are_no_change(compared):
+    assert compared("torch_fine_tuning milestones", "regrouped").equal
+
+
+def test_released_recording_still_compares():
+    recording = load(SCRIPTS.parent / "released/script_recording.npz", MAX_MEGABYTES)
+    result = compare_script(script("torch_resumable"), recording)
+    assert result.equal and result.steps == 2 and "no hyperparameters" in str(result), str(result)

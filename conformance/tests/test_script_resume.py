@@ -51,3 +51,21 @@ def test_lightning_that_was_not_asked_to_resume_starts_afresh():
 def test_script_without_a_checkpoint_is_refused():
     with pytest.raises(UsageError, match="saved no checkpoint in 20 steps"):
         resume_script(script("torch_methods sliced"))
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("milestones schedule scaled scaler", {"schedule": "from its step 0, not from 8", "scaler": "growth_tracker"}),
+        ("function schedule", {"schedule": "from its step 0, not from 8"}),
+        ("plateau schedule", {"schedule": "does not get its state back"}),
+        # These save no scheduler, and will have the right learning rates all the same.
+        ("exponential schedule logging", {}),
+        ("function schedule offset pickled scaled", {}),
+    ],
+)
+def test_state_that_shows_only_later(line, expected):
+    report = resume_script(script(f"torch_fine_tuning {line}"), steps=10)
+    found = {finding.kind: finding.problem for finding in report.findings}
+    assert found.keys() == expected.keys() and all(expected[kind] in found[kind] for kind in found), str(report)
+    assert "after the checkpoint of step 80" in str(report)

@@ -15,9 +15,8 @@ from command_line import environment, python, trainspec
 from watched import in_empty_folder, script  # noqa: F401
 
 from trainspec.spec.errors import UsageError
-from trainspec.watch.inside import landlock
 from trainspec.watch.script.audit import examine_script
-from trainspec.watch.script.launch import Script, scratch
+from trainspec.watch.script.launch import Script, launcher
 
 # A child of its own session outlives a process group. The fourth line tells the test its id.
 STRAY = """
@@ -55,11 +54,9 @@ def wait_for(condition):
 
 
 @pytest.fixture
-def note(tmp_path_factory, monkeypatch):
-    """A file that a watched script can really write, as it is in the cache."""
-    cache = tmp_path_factory.mktemp("cache")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-    return cache / "note"
+def note(tmp_path_factory):
+    """A file in a folder that a watched script is told to really write in."""
+    return tmp_path_factory.mktemp("writable") / "note"
 
 
 @pytest.mark.parametrize(
@@ -73,11 +70,11 @@ def note(tmp_path_factory, monkeypatch):
     ],
 )
 def test_watching_changes_no_number(line, tmp_path_factory):
-    path, args, _ = script(line)
+    path, args, *_ = script(line)
     bare = python(path, *args, cwd=tmp_path_factory.mktemp("bare"))
-    with scratch() as mirror:
-        mirror.run(script(line), 100, auditing=True)
-        (output,) = Path(mirror._folder).glob("*/output")
+    with launcher(script(line)) as started:
+        started.run(script(line), 100, auditing=True)
+        (output,) = Path(started.sandbox.layout.shared).glob("*/output")
         watched = output.read_text()
     (weights,) = re.findall(r"^weights 0x.*|^weights -0x.*", bare.stdout, re.M)
     assert weights in watched
@@ -131,15 +128,6 @@ print("all was found")
     assert (contents("."), contents(elsewhere)) == before
 
 
-@pytest.mark.skipif(not landlock.is_available(), reason="needs Landlock")
-def test_another_program_cannot_write_outside(tmp_path_factory):
-    best = tmp_path_factory.mktemp("elsewhere") / "best"
-    best.write_text("kept")
-    text = "import subprocess, sys; subprocess.run(['cp', __file__, sys.argv[1]], check=True)"
-    assert "Permission denied" in refusal(text, str(best))
-    assert best.read_text() == "kept"
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("ending", "cause"),
@@ -154,7 +142,8 @@ def test_another_program_cannot_write_outside(tmp_path_factory):
 )
 def test_script_that_crashes_hangs_or_never_trains(ending, cause, note):
     written(STRAY + ending)
-    finished = trainspec("audit", "train.py", "--timeout", 5 if "sleep" in ending else 60, "--", note, cwd=".")
+    options = "--timeout", 5 if "sleep" in ending else 60, "--writable", note.parent
+    finished = trainspec("audit", "train.py", *options, "--", note, cwd=".")
     assert finished.returncode == 2 and re.search(cause, finished.stderr, re.S), finished.stderr
     assert not is_running(int(note.read_text()))
 
@@ -164,7 +153,7 @@ def test_script_that_crashes_hangs_or_never_trains(ending, cause, note):
 def test_nothing_outlives_the_command(number, note, tmp_path_factory):
     written(STRAY + "time.sleep(600)")
     temporary = tmp_path_factory.mktemp("temporary")
-    command = [sys.executable, "-m", "trainspec", "audit", "train.py", "--", str(note)]
+    command = [sys.executable, "-m", "trainspec", "audit", "train.py", "--writable", str(note.parent), "--", str(note)]
     # A shell's background job, as this may be, hands down that SIGINT is ignored.
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, env=environment(TMPDIR=str(temporary)), preexec_fn=heed) as running:
@@ -178,13 +167,6 @@ def test_workers_run_under_a_long_temporary_path(monkeypatch):
     with tempfile.TemporaryDirectory(prefix="a-name-of-some-length-") as folder:
         monkeypatch.setattr(tempfile, "tempdir", folder)
         assert examine_script(script("torch_classifier seeded_workers")._replace(timeout=60), steps=3).steps == 3
-
-
-def test_cache_that_is_not_there_yet_is_kept(tmp_path_factory, monkeypatch):
-    cache = tmp_path_factory.mktemp("home") / "torch"
-    monkeypatch.setenv("TORCH_HOME", str(cache))
-    assert "without training" in refusal("import os; os.makedirs(os.environ['TORCH_HOME'] + '/hub')")
-    assert (cache / "hub").is_dir()
 
 
 def test_transformers_tokenizer_is_saved_by_an_absolute_path(tmp_path_factory):
@@ -202,7 +184,7 @@ tokenizers.Tokenizer.from_file(sys.argv[1] + "/tokenizer.json")
 def test_stopped_script_runs_no_further_line(note):
     path = script("torch_methods sliced").path
     text = f"import runpy\ntry:\n    runpy.run_path({path!r})\nfinally:\n    open({str(note)!r}, 'w')"
-    assert examine_script(written(text, "sliced"), steps=5).steps == 5
+    assert examine_script(written(text, "sliced", writable=[str(note.parent)]), steps=5).steps == 5
     assert not note.exists()
 
 

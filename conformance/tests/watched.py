@@ -28,7 +28,7 @@ def script(line):
 
 def audited(line):
     report = examine_script(script(line))
-    assert not [note for note in report.notes if "watch failed" in note], str(report)
+    assert not report.unchecked, str(report)
     return report
 
 

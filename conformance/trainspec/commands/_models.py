@@ -11,7 +11,7 @@ from trainspec.harness.loading import load_object, split_attribute
 from trainspec.harness.outputs import FINDINGS, PAGE, check_writable, write_output
 from trainspec.harness.quiet import quieten_tensorflow
 from trainspec.report.findings import findings_json, findings_page
-from trainspec.spec.errors import UsageError
+from trainspec.spec.errors import BAD_INPUT, UsageError
 from trainspec.watch.findings import Report
 from trainspec.watch.script.launch import TIMEOUT_SECS, Script
 
@@ -30,6 +30,12 @@ def add_model_argument(parser: argparse.ArgumentParser, functions: bool = True) 
         default=TIMEOUT_SECS,
         metavar="SECONDS",
         help="give up on a script that goes so long without training (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--publish", action="store_true", help="let a script's uploads through: to hubs, trackers and object stores"
+    )
+    parser.add_argument(
+        "--writable", action="append", default=[], metavar="FOLDER", help="let a script really write in this folder"
     )
 
 
@@ -61,13 +67,17 @@ def conclude(arguments: argparse.Namespace, report: Report) -> int:
     for path, text in ((arguments.json, findings_json), (arguments.html, findings_page)):
         if path:
             write_output(path, text(arguments.command, arguments.model, report))
-    return 1 if report.findings else 0
+    if report.findings:
+        return 1
+    return 0 if report.passed else BAD_INPUT
 
 
 def script_of(arguments: argparse.Namespace) -> Script | None:
     """None for a function."""
     is_script = os.path.isfile(arguments.model) or not split_attribute(arguments.model)[1]
-    return Script(arguments.model, arguments.passed_on, arguments.timeout) if is_script else None
+    if not is_script:
+        return None
+    return Script(arguments.model, arguments.passed_on, arguments.timeout, arguments.publish, arguments.writable)
 
 
 def load_function(spec: str) -> Any:

@@ -32,8 +32,8 @@ def findings_page(command: str, subject: str, report: Report) -> str:
 
 
 def findings_json(command: str, subject: str, report: Report) -> str:
-    findings, allowed = ([_fields(finding) for finding in part] for part in (report.findings, report.allowed))
-    return _document(command, subject, not findings, report.steps, report.notes, findings=findings, allowed=allowed)
+    parts = {name: list(map(_fields, getattr(report, name))) for name in ("findings", "unchecked", "allowed")}
+    return _document(command, subject, report.passed, report.steps, report.notes, **parts)
 
 
 def comparison_json(subject: str, result: Comparison | ScriptComparison) -> str:

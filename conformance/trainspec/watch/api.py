@@ -39,6 +39,8 @@ def audit(
     steps: int | None = None,
     args: Words = (),
     timeout: float = TIMEOUT_SECS,
+    publish: bool = False,
+    writable: Iterable[File] | File = (),
 ) -> Report:
     """Look for training faults.
 
@@ -49,21 +51,30 @@ def audit(
         steps: How many to take: 60 of a script, and 6 of a function.
         args: What it finds in `sys.argv`, as a list or as one line.
         timeout: The seconds that a script may go without training.
+        publish: Whether a script's uploads go through. By default they are held back.
+        writable: The folders that a script really writes to. By default it changes no file.
     """
     __tracebackhide__ = True
     if isinstance(build, (str, os.PathLike)):
-        script = Script(os.fspath(build), words_of(args), timeout)
+        script = _script(build, args, timeout, publish, writable)
         return _passing(examine_script(script, _patterns(allow), SCRIPT_STEPS if steps is None else steps))
     with command_line(words_of(args)):
         return _passing(examine(build, allow=allow, steps=AUDIT_STEPS if steps is None else steps))
 
 
 def record(
-    build: Build | File, output: File, *, steps: int | None = None, args: Words = (), timeout: float = TIMEOUT_SECS
+    build: Build | File,
+    output: File,
+    *,
+    steps: int | None = None,
+    args: Words = (),
+    timeout: float = TIMEOUT_SECS,
+    publish: bool = False,
+    writable: Iterable[File] | File = (),
 ) -> None:
     """Write a recording for `compare`: 60 steps of a script, or 20 of a function. The arguments are `audit`'s."""
     if isinstance(build, (str, os.PathLike)):
-        script = Script(os.fspath(build), words_of(args), timeout)
+        script = _script(build, args, timeout, publish, writable)
         record_script(script, Path(output), SCRIPT_STEPS if steps is None else steps)
         return
     with command_line(words_of(args)):
@@ -78,12 +89,14 @@ def compare(
     tolerance: float | None = None,
     args: Words = (),
     timeout: float = TIMEOUT_SECS,
+    publish: bool = False,
+    writable: Iterable[File] | File = (),
 ) -> Comparison | ScriptComparison:
     """Check that it trains as recorded. `rename` and `tolerance` are the command's options, and the rest `audit`'s."""
     __tracebackhide__ = True
     result: Comparison | ScriptComparison
     if isinstance(build, (str, os.PathLike)):
-        script = Script(os.fspath(build), words_of(args), timeout)
+        script = _script(build, args, timeout, publish, writable)
         result = compare_script(script, script_recording.load(Path(recording), MAX_MEGABYTES), rename, tolerance)
     else:
         with command_line(words_of(args)):
@@ -101,11 +114,18 @@ def resume(
     steps: int = SCRIPT_STEPS,
     args: Words = (),
     timeout: float = TIMEOUT_SECS,
+    publish: bool = False,
+    writable: Iterable[File] | File = (),
 ) -> Report:
     """Check that a script goes on exactly after a kill. Its second start gets `resume_args` after `args`."""
     __tracebackhide__ = True
-    started = Script(os.fspath(script), words_of(args), timeout)
+    started = _script(script, args, timeout, publish, writable)
     return _passing(resume_script(started, words_of(resume_args), _patterns(allow), steps))
+
+
+def _script(path: File, args: Words, timeout: float, publish: bool, writable: Iterable[File] | File) -> Script:
+    folders = [writable] if isinstance(writable, (str, os.PathLike)) else writable
+    return Script(os.fspath(path), words_of(args), timeout, publish, [os.fspath(folder) for folder in folders])
 
 
 def _patterns(allow: Iterable[str]) -> list[str]:
@@ -114,6 +134,6 @@ def _patterns(allow: Iterable[str]) -> list[str]:
 
 def _passing(report: Report) -> Report:
     __tracebackhide__ = True
-    if report.findings:
+    if not report.passed:
         raise AuditFailure(report)
     return report

@@ -26,8 +26,9 @@ REMEDIES = {
     "while the graph is built.",
     "non-finite": "Look for a log, a root or a division at zero, for bad input, and for too high a learning rate.",
 }
+UNCHECKED = "unchecked"
 # Each check of a script adds its own.
-KINDS = set(REMEDIES)
+KINDS = {*REMEDIES, UNCHECKED}
 _MOST_SHOWN = 4
 # By title, the values at each step of one run, or of two.
 Curves = Dict[str, Sequence[Sequence[Optional[float]]]]
@@ -86,24 +87,38 @@ def check_patterns(patterns: Sequence[str]) -> None:
 
 @dataclasses.dataclass
 class Report:
-    """The outcome of an audit. Notes say what it could not decide, and fail nothing."""
+    """The outcome of an audit. Notes say what it could not decide, and fail nothing.
+
+    `unchecked` is the evidence that it should have got, and did not. With any of that, it has not passed.
+    """
 
     steps: int = 0
     findings: list[Finding] = dataclasses.field(default_factory=list)
     allowed: list[Finding] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     curves: Curves = dataclasses.field(default_factory=dict, repr=False)
+    unchecked: list[Finding] = dataclasses.field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return not (self.findings or self.unchecked)
 
     def allow(self, patterns: Sequence[str]) -> None:
+        # A pattern for a finding must not also wave through a gap that has the same subject.
+        accepting = [pattern for pattern in patterns if pattern.startswith(f"{UNCHECKED}:")]
         for pattern in patterns:
-            if not any(finding.matches(pattern) for finding in self.findings):
+            if not any(one.matches(pattern) for one in (self.unchecked if pattern in accepting else self.findings)):
                 self.notes.append(f"The pattern {pattern!r} matches no finding.")
         self.allowed = [finding for finding in self.findings if any(map(finding.matches, patterns))]
         self.findings = [finding for finding in self.findings if not any(map(finding.matches, patterns))]
+        self.allowed += [gap for gap in self.unchecked if any(map(gap.matches, accepting))]
+        self.unchecked = [gap for gap in self.unchecked if gap not in self.allowed]
 
     def __str__(self) -> str:
         lines = []
-        for (kind, remedy), group in itertools.groupby(self.findings, key=lambda found: (found.kind, found.remedy)):
+        for (kind, remedy), group in itertools.groupby(
+            [*self.findings, *self.unchecked], lambda one: (one.kind, one.remedy)
+        ):
             findings = list(group)
             shown = findings[:_MOST_SHOWN] if isinstance(findings[0], Located) else findings
             lines += [f"{f.where}{': ' if f.where else ''}{kind}: {f.subject} {f.problem}" for f in shown]
@@ -117,7 +132,10 @@ class Report:
     def verdict(self) -> str:
         found = counted(len(self.findings), "finding") if self.findings else "No findings"
         allowed = f", {len(self.allowed)} allowed" if self.allowed else ""
-        return f"{found} in {counted(self.steps, 'step')}{allowed}."
+        steps = counted(self.steps, "step")
+        if self.unchecked and not self.findings:
+            return f"No verdict: {steps} showed no fault{allowed}, but not everything could be checked."
+        return f"{found} in {steps}{allowed}."
 
 
 def counted(count: int, noun: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import importlib
 import sys
 import threading
 from typing import Any, Iterator
@@ -45,5 +46,7 @@ def _rows_if_holding(value: Any, batch: np.ndarray) -> int:
         return 0
     if not len(batch) < len(value) <= _MOST_ENTRIES // batch[0].size:
         return 0
-    table = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value).reshape(len(value), -1)
+    if hasattr(value, "detach"):
+        value = importlib.import_module("trainspec.watch.inside.pytorch.tensors").as_array(value)
+    table = np.asarray(value).reshape(len(value), -1)
     return len(table) if (table.astype(batch.dtype, copy=False) == batch[0].ravel()).all(1).any() else 0

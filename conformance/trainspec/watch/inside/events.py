@@ -5,11 +5,14 @@ Checks and comparisons know a framework through these alone.
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Optional, Sequence, Union
 
 LOGITS, PROBABILITIES, LOG_PROBABILITIES, VALUES = "logits", "probabilities", "log-probabilities", "values"
 BY_HAND = "the update by hand"
-FAILED = "A part of the watch failed"
+OPTIMIZER, SCHEDULER, SCALER, CLIPPING = "optimizer", "schedule", "scaler", "clipping"
+Value = Union[float, str]
+# A schedule's values, by the number of steps from now. None is past its end.
+Future = Mapping[int, Optional[float]]
 
 
 class Rows(NamedTuple):
@@ -47,6 +50,7 @@ class Pass(NamedTuple):
         resting: Layers of its trainable part that have a training mode, and were not in it.
         active: Layers that were in their training mode.
         declared: Whether a trainer made the call as its validation.
+        unread: The type of an input that could not be read, if that is why there are no `rows`.
     """
 
     number: int
@@ -59,6 +63,7 @@ class Pass(NamedTuple):
     rows: Rows | None
     lap: Lap | None
     declared: bool
+    unread: str = ""
 
 
 class Gradient(NamedTuple):
@@ -68,6 +73,21 @@ class Gradient(NamedTuple):
     where: str
     loss: float | None
     passes: Sequence[int]
+
+
+class Settings(NamedTuple):
+    """Hyperparameters and counters, by name.
+
+    Attributes:
+        kind: OPTIMIZER, SCHEDULER, SCALER or CLIPPING.
+        owners: The weights that an optimizer has them for, or else the name of the object.
+        future: Of a scheduler, at the first update of a run or after a checkpoint.
+    """
+
+    kind: str
+    owners: Sequence[str]
+    values: Mapping[str, Value]
+    future: Future | None = None
 
 
 class Update(NamedTuple):
@@ -82,7 +102,7 @@ class Update(NamedTuple):
         before: The weights before the step.
         buffers: The models' other state, such as moving statistics.
         chance: Digests of the random generators.
-        schedules: How far each of its schedulers has come.
+        settings: Its own, and those of its schedulers and its loss scaler.
         kept: How many graphs of past updates are still in memory.
         graph_size: The ops in the graph, or the times that the step has been traced.
     """
@@ -101,7 +121,7 @@ class Update(NamedTuple):
     before: Mapping[str, Any] = {}
     buffers: Mapping[str, Any] = {}
     chance: Mapping[str, int] = {}
-    schedules: Mapping[str, int] = {}
+    settings: Sequence[Settings] = ()
     kept: int = 0
     graph_size: int = 0
     megabytes: float = 0.0
@@ -264,16 +284,32 @@ class Sharded(NamedTuple):
 
 
 class Remark(NamedTuple):
-    """Something that the watch changed or could not see."""
+    """Something that the watch changed, or a check that does not apply."""
 
     text: str
 
 
+class Unchecked(NamedTuple):
+    """Evidence that the watch should have got, and did not. The run cannot pass."""
+
+    subject: str
+    problem: str
+    where: str = ""
+
+
+class Crashed(NamedTuple):
+    """An error ended a thread or a process, which need not end the script."""
+
+    subject: str
+    cause: str
+
+
 class Began(NamedTuple):
-    """The process has begun to train."""
+    """The process has begun to train. `time` is in seconds since 1970."""
 
     rank: int
     world: int
+    time: float
 
 
 class Finished(NamedTuple):

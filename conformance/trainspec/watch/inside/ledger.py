@@ -86,6 +86,8 @@ def update_of(optimizer: str, where: str, entries: Sequence[Entry], **fields: An
     witness.loose_gradients = []
     for entry in entries:
         entry.sources, entry.optimizer = [], optimizer
+        if witness.orders.saves:
+            witness.weight_shapes.add(tuple(map(int, entry.variable.shape)))
     models = sorted({entry.model for entry in entries})
     return events.Update(optimizer, where, sources=sources, models=models, weights={}, **{"rates": [], **fields})
 

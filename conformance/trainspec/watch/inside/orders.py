@@ -16,21 +16,26 @@ class Orders(NamedTuple):
 
     Attributes:
         events: The folder where each process writes its events.
-        mirror: The folder that stands in for the file system's root.
-        spared: The folders that the script really writes to.
+        publishes: Whether the script may upload.
         updates: How many to watch, of the optimizer that makes the most.
         auditing: Whether to collect evidence of faults, or else all that tells two runs apart.
         saves: How many of the script's checkpoints to wait for, before the count of `updates` begins.
+        resuming: Whether this is the run after a kill.
         nudge: By how many roundings to move the weights after each update.
     """
 
     events: str
-    mirror: str
-    spared: list[str]
+    publishes: bool
     updates: int
     auditing: bool
     saves: int = 0
+    resuming: bool = False
     nudge: int = 0
+
+    @property
+    def held_back(self) -> str:
+        """The file that has a line for each upload that was held back."""
+        return os.path.join(self.events, "held-back")
 
     def environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(self)}

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import sysconfig
+import traceback
 from types import FrameType
 from typing import Iterable, Iterator
 
@@ -41,6 +42,14 @@ def first_of_user(places: Iterable[tuple[str, int]]) -> str:
 
 def user_line() -> str:
     return first_of_user((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
+
+
+def describe(error: BaseException) -> str:
+    """In one line, with the user's line that it came through last."""
+    stack = traceback.extract_tb(error.__traceback__)
+    where = first_of_user((frame.filename, frame.lineno or 0) for frame in reversed(stack))
+    cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200].rstrip(".: ")
+    return f"{cause}, at {where}" if where else cause
 
 
 def is_in_declared_validation() -> bool:

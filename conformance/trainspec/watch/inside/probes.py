@@ -7,17 +7,20 @@ from typing import Callable, List
 import numpy as np
 
 from trainspec.watch.inside import events
+from trainspec.watch.inside.places import describe
 from trainspec.watch.inside.witness import witness
 
 Arrays = List[np.ndarray]
 Ask = Callable[[Arrays], Arrays]
+_CHECKS = {"rows": "`mixing`", "tokens": "`causality`"}
 
 
 def tell(model: str, where: str, on: str, question: Callable[[], tuple[float, bool]]) -> None:
     try:
         answer = question()
     except Exception as error:  # A model need not accept a call that its script would never make.
-        witness.tell_once(events.Remark(f"{model} could not be probed in inference mode: {type(error).__name__}."))
+        problem = f"could not be called in inference mode, so {_CHECKS[on]} was not checked: {describe(error)}."
+        witness.tell_once(events.Unchecked(model, problem, where))
     else:
         witness.tell(events.Probed(model, where, on, *answer))
 

@@ -6,8 +6,9 @@ import functools
 import importlib
 import sys
 
-from trainspec.watch.inside import orders, redirects
+from trainspec.watch.inside import endings, orders, renames, saves
 from trainspec.watch.inside.patching import when_imported
+from trainspec.watch.inside.publishing import libraries, requests
 from trainspec.watch.inside.witness import witness
 
 _OBSERVERS = {
@@ -20,15 +21,16 @@ _OBSERVERS = {
 
 def start() -> None:
     witness.begin(orders.received())
-    redirects.install()
-    when_imported("multiprocessing.process", _shorten_socket_paths)
+    sys.dont_write_bytecode = True
+    endings.install()
+    renames.install()
+    if witness.orders.saves:
+        saves.install()
+    if not witness.orders.publishes:
+        requests.install()
+        libraries.install()
     for framework, observer in _OBSERVERS.items():
         when_imported(framework, functools.partial(_observe, framework, observer))
-
-
-def _shorten_socket_paths() -> None:
-    """In the mirror, a temporary path can be too long for a socket."""
-    sys.modules["multiprocessing.process"].current_process()._config["tempdir"] = witness.orders.events
 
 
 def _observe(framework: str, observer: str) -> None:

@@ -19,8 +19,9 @@ import traceback
 from typing import Any, Callable, Iterator
 
 from trainspec.watch.inside import events
-from trainspec.watch.inside.mirror import Mirror
 from trainspec.watch.inside.orders import MOST_UPDATES, Orders
+from trainspec.watch.inside.places import describe
+from trainspec.watch.inside.publishing.programs import log_held_back
 
 # Between two gradients, so many passes of each kind are told, and after them one in so many.
 _MOST_PASSES = 200
@@ -40,10 +41,11 @@ class Witness:
         sees_regularizers: Whether a penalty that was not seen being made was not made.
         is_muted: Whether a model is being traced for export, which must hold nothing of ours.
         has_keras_optimizer: Whether the script has made one. If it has no optimizer, it updates by hand.
+        has_begun: Whether this process has trained. A fork has not, whatever its parent did.
+        weight_shapes: Those of the weights that are trained.
     """
 
     orders: Orders
-    mirror: Mirror
 
     def __init__(self) -> None:
         self.updates = 0
@@ -52,32 +54,54 @@ class Witness:
         self.awaiting: list[int] = []
         self.loose_gradients: list[int] = []
         self.is_validating = self.is_muted = self.sees_regularizers = False
-        self.is_over = self.has_keras_optimizer = self._has_begun = False
+        self.is_over = self.has_keras_optimizer = self.has_begun = False
+        self.training_threads: set[int] = set()
+        self.weight_shapes: set[tuple[int, ...]] = set()
         self._checkpoints: set[int] = set()
         self.numbers = itertools.count(1)
         self._counts: collections.Counter[str] = collections.Counter()
         self._told: set[Any] = set()
-        self._files: dict[int, int] = {}
+        self._file: int | None = None
+        self._since_save: collections.Counter[str] = collections.Counter()
         self._passes: collections.Counter[bool] = collections.Counter()
         self._gradients = 0
         self._saving_places: set[str] = set()
         self._lock = threading.Lock()
 
     def begin(self, orders: Orders) -> None:
-        self.orders, self.mirror = orders, Mirror(orders.mirror, orders.spared)
-        self._stacks = open(os.path.join(orders.events, f"{os.getpid()}.stack"), "w")  # noqa: SIM115
-        faulthandler.register(signal.SIGUSR2, self._stacks)
-        atexit.register(self.finish, stopped=False)
+        self.orders = orders
+        self._report_stacks()
+        os.register_at_fork(after_in_child=self._forked)
+
+    def _forked(self) -> None:
+        self._file, self.has_begun, self._lock = None, False, threading.Lock()
+
+    def _report_stacks(self) -> None:
+        path = os.path.join(self.orders.events, f"{os.getpid()}.stack")
+        faulthandler.register(signal.SIGUSR2, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
 
     @property
     def auditing(self) -> bool:
         return self.orders.auditing
 
+    def is_at_seam(self, optimizer: str) -> bool:
+        """Whether its next update is the first after a checkpoint or a resume."""
+        return bool(self.orders.saves or self.orders.resuming) and not self._since_save[optimizer]
+
     def tell(self, event: Any) -> None:
-        if os.getpid() not in self._files:
-            path = os.path.join(self.orders.events, f"{os.getpid()}.events")
-            self._files[os.getpid()] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        os.write(self._files[os.getpid()], pickle.dumps(event, 4))
+        data = pickle.dumps(event, 4)
+        try:
+            if self._file is None:
+                # With the time, since a process that calls exec keeps its id.
+                path = os.path.join(self.orders.events, f"{os.getpid()}.{time.monotonic_ns()}.events")
+                self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            while data:
+                data = data[os.write(self._file, data) :]
+        except OSError as error:
+            # What came after a lost event would be misread. The missing end tells the command.
+            with contextlib.suppress(OSError):
+                os.write(2, f"trainspec cannot write its events: {error}\n".encode())
+            os.kill(os.getpid(), signal.SIGKILL)
 
     def tell_once(self, event: Any) -> None:
         if event not in self._told:
@@ -92,8 +116,15 @@ class Witness:
         except Exception as error:
             ours = [frame for frame in traceback.extract_tb(error.__traceback__) if "trainspec" in frame.filename]
             place = f"{os.path.basename(ours[-1].filename)}:{ours[-1].lineno}"
-            cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200]
-            self.tell_once(events.Remark(f"{events.FAILED} at {place}, so it may miss things. {cause}"))
+            self.tell_once(events.Unchecked("The watch", f"failed in trainspec's {place}: {describe(error)}."))
+
+    def hold_back(self, what: str) -> None:
+        log_held_back(self.orders.held_back, what)
+
+    def refuse(self, what: str) -> PermissionError:
+        """For an upload that cannot be answered as if it had been made."""
+        self.hold_back(what)
+        return PermissionError(f"trainspec has held back {what}")
 
     def muted(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before, self.is_muted = self.is_muted, True
@@ -126,6 +157,7 @@ class Witness:
         self._begin_training()
         self.tell(update._replace(megabytes=_resident_megabytes()))
         self._counts[update.optimizer] += 1
+        self._since_save[update.optimizer] += 1
         self.updates, self._gradients, self.lap = max(self._counts.values()), 0, None
         waiting = len(self._checkpoints) < self.orders.saves
         if self.updates >= (MOST_UPDATES if waiting else max(self._checkpoints, default=0) + self.orders.updates):
@@ -133,6 +165,7 @@ class Witness:
 
     def saved(self, event: events.Saved) -> None:
         self.tell(event)
+        self._since_save.clear()
         # The first may be of a best model, and another line's be the one that the script resumes from.
         if self.updates and self.orders.saves:
             if len(self._checkpoints) < self.orders.saves or event.where not in self._saving_places:
@@ -140,17 +173,19 @@ class Witness:
             self._saving_places.add(event.where)
 
     def _begin_training(self) -> None:
-        if not self._has_begun:
-            self._has_begun = True
+        self.training_threads.add(threading.get_ident())
+        if not self.has_begun:
+            self.has_begun = True
+            self._report_stacks()
             atexit.register(self.finish, stopped=False)  # Once more, so as to come before the libraries close down.
-            self.tell(events.Began(*_rank_and_world()))
+            self.tell(events.Began(*_rank_and_world(), time.time()))
 
     def finish(self, stopped: bool) -> None:
         """A stopped script runs no further line: an exception would let its `finally` save a half-trained model."""
         with self._lock:
-            if not self.is_over and os.getpid() in self._files:
+            if not self.is_over and self.has_begun:
                 self.is_over = True
-                for action in self.closing if self.auditing and self._has_begun else ():
+                for action in self.closing if self.auditing else ():
                     with self.guard():
                         action()
                 self.tell(events.Finished(stopped, _versions()))

@@ -8,6 +8,7 @@ from typing import Mapping, Sequence
 
 from trainspec.spec.errors import UsageError
 from trainspec.watch.findings import Curves, counted, listed
+from trainspec.watch.inside.events import OPTIMIZER, SCALER
 from trainspec.watch.limits import MAX_MEGABYTES
 from trainspec.watch.matching import Incomparable
 from trainspec.watch.recording import check_request
@@ -16,6 +17,7 @@ from trainspec.watch.script.launch import Script, watch
 from trainspec.watch.script.recording import ScriptRecording
 from trainspec.watch.script.repeating import check_repeats
 from trainspec.watch.script.run import Run
+from trainspec.watch.script.settings import changes
 from trainspec.watch.script.steps import (
     DATA,
     GRADIENT,
@@ -47,7 +49,7 @@ _WHAT = {
 
 @dataclasses.dataclass
 class Difference:
-    """`kind` is "start", "data", "rate", "loss", "gradient", "update", "state", or "steps" for their number."""
+    """`kind` is "start", "data", "rate", "loss", "gradient", "update", "state", "settings" or "steps"."""
 
     step: int
     kind: str
@@ -81,7 +83,7 @@ def record_script(script: Script, path: Path, steps: int, max_megabytes: float =
 
 
 def _run(script: Script, steps: int, label: str, **more: int) -> Run:
-    run = watch(script, steps, auditing=False, label=f"{script.path}, {label}", **more)
+    run = watch(script, steps, auditing=False, label=f"{script.path}, {label}", **more).require_whole(script.path)
     if not run.updates:
         raise UsageError(f"{script.path} took gradients, but made no update.")
     return run
@@ -104,6 +106,14 @@ def compare_script(
             nudged = moments(_run(script, recording.steps, "nudged run", nudge=_NUDGE))
             margins.measure([list(gaps(*pair)) for pair in zip(actual, nudged)])
             difference = _first_difference(expected, actual, found, margins)
+    changed = _changed_setting(expected, actual, relative or 0.0)
+    if changed and difference:
+        notes.append(f"From step {changed.step} on, there is a difference in {changed.text}.")
+    difference = difference or changed
+    if not recording.has_settings:
+        notes.append(
+            "The recording is of version 1, which holds no hyperparameters. Record again to compare those too."
+        )
     coarse = margins.first_coarse()
     if coarse is not None and not difference:
         if actual[coarse].step <= 1:
@@ -175,6 +185,17 @@ def _first_difference(
     return Difference(
         step, "steps", "", f"the number of updates: {len(expected)} were recorded, and it makes {len(actual)}"
     )
+
+
+def _changed_setting(expected: Sequence[Moment], actual: Sequence[Moment], tolerance: float) -> Difference | None:
+    """Its effect may be below rounding, or come after the recorded steps."""
+    for old, new in zip(expected, actual):
+        for change in changes(old.settings, new.settings, tolerance):
+            # These follow the numbers, and so their rounding.
+            if change.key != "best" and (change.kind, change.key) != (SCALER, "growth_tracker"):
+                owner = f"{new.optimizer}, for {change.owner}" if change.kind == OPTIMIZER else change.owner
+                return Difference(new.step, "settings", change.owner, f"the settings ({owner}): {change}")
+    return None
 
 
 def _described(gap: Gap, old: Moment, new: Moment) -> str:

@@ -3,15 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import signal
 import time
 from pathlib import Path
-from typing import Any
 
 from trainspec.watch.findings import counted
 from trainspec.watch.inside import events
+
+
+@dataclasses.dataclass
+class Process:
+    """One process's events so far, and the bytes that they took."""
+
+    pid: int
+    events: list[object] = dataclasses.field(default_factory=list)
+    size: int = 0
+    updates: int = 0
+    began: events.Began | None = None
+    finished: events.Finished | None = None
+
+    def add(self, event: object) -> None:
+        self.events.append(event)
+        self.updates += isinstance(event, events.Update)
+        if isinstance(event, events.Began):
+            self.began = event
+        if isinstance(event, events.Finished):
+            self.finished = event
 
 
 class Inbox:
@@ -19,48 +39,46 @@ class Inbox:
 
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
-        self._told: dict[Path, list[Any]] = {}
-        self._read: dict[Path, int] = {}
-        self._began: dict[Path, events.Began] = {}
-        self._stopped: set[Path] = set()
+        self._processes: dict[Path, Process] = {}
 
     def read(self) -> bool:
         """Whether there has been training since the last time."""
         has_trained = False
         for path in self._folder.glob("*.events"):
+            process = self._processes.setdefault(path, Process(int(path.name.partition(".")[0])))
             with path.open("rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
-                file.seek(self._read.get(path, 0))
+                file.seek(process.size)
                 while True:
                     event = pickle.load(file)
-                    self._read[path] = file.tell()
-                    self._told.setdefault(path, []).append(event)
+                    process.size = file.tell()
+                    process.add(event)
                     has_trained = has_trained or isinstance(event, (events.Gradient, events.Update))
-                    if isinstance(event, events.Began):
-                        self._began[path] = event
-                    if isinstance(event, events.Finished) and event.stopped:
-                        self._stopped.add(path)
         return has_trained
 
-    def is_complete(self) -> bool:
+    def trainers(self) -> list[Process]:
+        """The processes that have trained, by rank. Of several with one rank, the one that came furthest is first."""
+        began = [(process.began.rank, process) for process in self._processes.values() if process.began]
+        return [process for _, process in sorted(began, key=lambda pair: (pair[0], -pair[1].updates, -pair[1].size))]
+
+    def has_stopped(self) -> bool:
         """Whether the watch has stopped all ranks."""
-        ranks = [self._began[path] for path in self._stopped]
+        ranks = [one.began for one in self.trainers() if one.began and one.finished and one.finished.stopped]
         return bool(ranks) and len({began.rank for began in ranks}) >= ranks[0].world
 
-    def ranks(self) -> list[list[Any]]:
-        """Of several processes that train as one rank, the one that came furthest."""
-        by_rank = {self._began[path].rank: self._told[path] for path in sorted(self._began, key=self._read.__getitem__)}
-        return [by_rank[rank] for rank in sorted(by_rank)]
+    def unfinished(self) -> list[Process]:
+        """Those that have made updates, and have not told what is known only at the end."""
+        return [process for process in self.trainers() if process.updates and not process.finished]
 
-    def others(self) -> list[Any]:
-        return [event for path, told in self._told.items() if path not in self._began for event in told]
+    def others(self) -> list[object]:
+        return [event for process in self._processes.values() if not process.began for event in process.events]
 
     def progress(self) -> str:
-        updates = sum(isinstance(event, events.Update) for told in self.ranks()[:1] for event in told)
+        updates = sum(process.updates for process in self.trainers()[:1])
         return f"after {counted(updates, 'update')}" if updates else "before its first update"
 
     def stacks(self) -> Path | None:
         """Has a process that trains, or else the first, write where it is."""
-        paths = [path.with_suffix(".stack") for path in self._began]
+        paths = [self._folder / f"{process.pid}.stack" for process in self.trainers() if not process.finished]
         for path in paths or sorted(self._folder.glob("*.stack"), key=lambda path: path.stat().st_mtime_ns)[:1]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(int(path.stem), signal.SIGUSR2)

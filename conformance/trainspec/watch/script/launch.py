@@ -1,9 +1,10 @@
-"""Runs a script under watch, in a mirror of the file system, and collects its events."""
+"""Runs a script under watch, in a sandbox, and collects its events."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import errno
+import math
 import os
 import re
 import shlex
@@ -16,34 +17,35 @@ from pathlib import Path
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from trainspec.spec.errors import UsageError
-from trainspec.watch.inside import events, landlock
-from trainspec.watch.inside.mirror import Mirror
+from trainspec.watch.findings import listed
+from trainspec.watch.inside import events
 from trainspec.watch.inside.orders import Orders
+from trainspec.watch.inside.publishing import programs
+from trainspec.watch.sandbox import downloads
+from trainspec.watch.sandbox.sandbox import Sandbox, sandbox
+from trainspec.watch.script import evidence
 from trainspec.watch.script.inbox import Inbox
 from trainspec.watch.script.run import Run
 
 SCRIPT_STEPS, TIMEOUT_SECS = 60, 300.0
-_PROGRESS_SECS, _POLL_SECS, _LAST_LINES = 10.0, 0.05, 15
+_PROGRESS_SECS, _POLL_SECS, _STRAGGLER_SECS, _LAST_LINES = 10.0, 0.05, 10.0, 15
 _INSIDE = Path(events.__file__).parent
-_UNGUARDED = "This system has no Landlock, so other programs and code in C could write outside the scratch folder."
-_MIRRORED = "If it runs on its own: under watch, code in C finds what the script has written only by a relative path."
-# Downloads that are worth keeping, and that no training overwrites.
-_CACHES = {
-    "XDG_CACHE_HOME": "~/.cache",
-    "HF_HOME": "~/.cache/huggingface",
-    "TORCH_HOME": "~/.cache/torch",
-    "KERAS_HOME": "~/.keras",
-    "TRITON_CACHE_DIR": "~/.triton",
-    "CUDA_CACHE_PATH": "~/.nv",
-}
 
 
 class Script(NamedTuple):
-    """`timeout` is how long it may go without a gradient or an update."""
+    """A training script, and what it is allowed.
+
+    Attributes:
+        timeout: How long it may go without a gradient or an update.
+        publish: Whether its uploads go through.
+        writable: The folders that it really writes to.
+    """
 
     path: str
     args: Sequence[str] = ()
     timeout: float = TIMEOUT_SECS
+    publish: bool = False
+    writable: Sequence[str] = ()
 
     def check(self) -> None:
         if not os.path.isfile(self.path):
@@ -54,8 +56,9 @@ class Script(NamedTuple):
             raise UsageError(f"The timeout must be positive, not {self.timeout:g}.")
         if os.name != "posix":
             raise UsageError("Watching a script needs Linux or macOS.")
-        if not landlock.is_available():
-            print(f"trainspec: {_UNGUARDED}", file=sys.stderr, flush=True)
+        for folder in self.writable:
+            if not os.path.isdir(folder):
+                raise UsageError(f"--writable takes a folder that exists, and {folder} is none.")
         if os.environ.get("WORLD_SIZE", "1") != os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1")):
             raise UsageError("A script can be watched on one machine only. Give torchrun --nnodes 1.")
 
@@ -72,57 +75,72 @@ def is_spare_rank() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0"
 
 
-class Scratch:
-    """One mirror. A second run in it finds what the first has written."""
+class Launcher:
+    """Runs scripts in one sandbox. A second run finds what the first has written."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder, here = folder, os.getcwd()
-        caches = [cache for cache in _caches() if not (here + os.sep).startswith(cache + os.sep)]
-        self._spared = [folder, "/dev", "/proc", "/sys", *caches]
-        self._mirror = Mirror(os.path.join(folder, "m"), self._spared)
-        self._temporary = self._mirror.for_writing(os.path.realpath(tempfile.gettempdir()))
-        self._mirror.lay_out_tree(here)
-        self._here = self._mirror.for_writing(here)
+    def __init__(self, box: Sandbox) -> None:
+        self.sandbox = box
 
-    def run(self, script: Script, updates: int, *, auditing: bool, label: str = "", **more: int) -> Run:
+    def run(self, script: Script, updates: int, *, auditing: bool, label: str = "", **more: Any) -> Run:
         """Raises `UsageError` if the script crashes, hangs or does not train."""
-        folder = tempfile.mkdtemp(dir=self._folder)
-        orders = Orders(folder, self._mirror.root, self._spared, updates, auditing, **more)
-        command = [sys.executable, os.path.join(os.curdir, script.path) if script.path[0] == "-" else script.path]
-        job = [[*command, *script.args], self._here, self._folder, self._spared, list(self._environments(orders))]
+        box, folder = self.sandbox, tempfile.mkdtemp(dir=self.sandbox.layout.shared)
+        orders = Orders(folder, script.publish, updates, auditing, **more)
+        path = os.path.join(os.curdir, script.path) if script.path[0] == "-" else script.path
+        command = [sys.executable, *map(box.inside, [path, *script.args])]
         inbox, log = Inbox(folder), Path(folder, "output")
-        with log.open("wb") as output, _keeper(job, output) as keeper:
+        with log.open("wb") as output, box.start(command, list(self._environments(orders)), output) as keeper:
             try:
                 _follow(keeper, inbox, script.timeout, label or script.path)
             except TimeoutError:
                 raise UsageError(
                     f"{script.path} has not trained for {script.timeout:g} s, {inbox.progress()}. If it is only slow, "
-                    f"raise --timeout.{self._quoted('It is at', inbox.stacks())}{self._quoted('It printed', log)}"
+                    f"raise --timeout.{self._quoted('It is at', inbox.stacks())}{self._ending(log, orders)}"
                 ) from None
-        if keeper.returncode and not inbox.is_complete():
-            how = (
-                f"by signal {keeper.returncode - 128}"
-                if keeper.returncode > 128
-                else f"with status {keeper.returncode}"
-            )
-            printed = self._quoted("It printed", log)
-            hint = f"\n{_MIRRORED}" if "No such file" in printed or "Permission denied" in printed else ""
-            raise UsageError(f"{script.path} ended {how}, {inbox.progress()}.{printed}{hint}")
-        ranks = [[self._known(event) for event in told] for told in inbox.ranks()]
-        if not ranks:
-            remarks = "".join(f" {event.text}" for event in inbox.others() if isinstance(event, events.Remark))
+        has_crashed = bool(keeper.returncode) and not inbox.has_stopped()
+        if box.is_full() or (has_crashed and os.strerror(errno.ENOSPC) in self._quoted("", log)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        began = [process.began.time for process in inbox.trainers() if process.began]
+        if began or not has_crashed:
+            downloads.keep(box.layout, before=min(began, default=math.inf))
+        if has_crashed:
+            code = keeper.returncode
+            how = f"by signal {code - 128}" if code > 128 else f"with status {code}"
+            raise UsageError(f"{script.path} ended {how}, {inbox.progress()}.{self._ending(log, orders)}")
+        if not began:
+            failures = [event for event in inbox.others() if isinstance(event, events.Unchecked)]
             raise UsageError(
                 f"{script.path} ended without training: it took no gradient and made no update in PyTorch, Keras or "
                 f"TensorFlow. If it needs arguments for that, give them after --. If it only builds a graph, name the "
-                f"function that does, as FILE.py:FUNC.{remarks}"
-                f"{self._quoted('It printed', log)}"
+                f"function that does, as FILE.py:FUNC.{''.join(f' {one.subject} {one.problem}' for one in failures)}"
+                f"{self._ending(log, orders)}"
             )
-        return Run(ranks[0], [Run(told) for told in ranks[1:]], inbox.others())
+        return self._collected(inbox, orders)
+
+    def _collected(self, inbox: Inbox, orders: Orders) -> Run:
+        others = [self._known(event) for event in (*inbox.others(), *evidence.of_processes(inbox))]
+        ranks: dict[int, list[Run]] = {}
+        for process in inbox.trainers():
+            run = Run([self._known(event) for event in process.events], others)
+            ranks.setdefault(process.began.rank if process.began else 0, []).append(run)
+        first, *replicas = (runs[0] for runs in ranks.values())
+        first.replicas, first.held_back = replicas, _held_back(orders)
+        first.siblings = [run for runs in ranks.values() for run in runs[1:] if run.updates]
+        return first
+
+    def _ending(self, log: Path, orders: Orders) -> str:
+        """The script's last lines, and how the watch may have caused them."""
+        printed, held_back = self._quoted("It printed", log), _held_back(orders)
+        return printed + self.sandbox.advice(printed) + (f"\n{held_back}" if held_back else "")
 
     def _environments(self, orders: Orders) -> Iterator[dict[str, str]]:
         paths = [str(_INSIDE / "boot"), *filter(None, [os.environ.get("PYTHONPATH")])]
-        ours = {"PYTHONPATH": os.pathsep.join(paths), "TMPDIR": self._temporary, "PWD": self._here}
-        shared = {**os.environ, **ours, "PYTHONUNBUFFERED": "1", **orders.environment()}
+        shared = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", **orders.environment()}
+        if not orders.publishes:
+            folder = os.path.join(orders.events, "programs")
+            programs.stand_in(folder, orders.held_back)
+            if not all(os.access(path, os.X_OK) for path in Path(folder).iterdir()):
+                raise UsageError(f"No program can run in {tempfile.gettempdir()}. Set TMPDIR to another folder.")
+            shared["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
         if "TORCHELASTIC_RUN_ID" not in shared:
             yield shared
             return
@@ -138,7 +156,7 @@ class Scratch:
         """With its place as the user would write it."""
         if not getattr(event, "where", "").startswith(os.sep):
             return event
-        where = os.path.normpath(self._mirror.outside(event.where))
+        where = os.path.normpath(self.sandbox.outside(event.where))
         relative = os.path.relpath(where)
         return event._replace(where=where if relative.startswith(os.pardir) else relative)
 
@@ -147,7 +165,7 @@ class Scratch:
             return ""
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - 2**15))
-            text = file.read().decode(errors="replace").replace(self._mirror.root, "")
+            text = self.sandbox.outside(file.read().decode(errors="replace"))
         text = re.sub(rf'  File "{re.escape(str(_INSIDE))}.*\n(    .*\n)*', "", text)
         lines = [line for line in text.splitlines() if line.strip(" ^~")]
         lines = lines[:_LAST_LINES] if path.suffix == ".stack" else lines[-_LAST_LINES:]
@@ -155,41 +173,28 @@ class Scratch:
 
 
 @contextlib.contextmanager
-def scratch() -> Iterator[Scratch]:
-    with tempfile.TemporaryDirectory(prefix="trainspec-") as folder:
-        yield Scratch(os.path.realpath(folder))
+def launcher(script: Script) -> Iterator[Launcher]:
+    try:
+        with sandbox(script.path, script.args, script.writable) as box:
+            yield Launcher(box)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UsageError(
+            f"There is no space left in {tempfile.gettempdir()}, where the script's files and the watch's events go. "
+            "Set TMPDIR to a folder with more room."
+        ) from None
 
 
 def watch(script: Script, updates: int, **how: Any) -> Run:
-    with scratch() as mirror:
-        return mirror.run(script, updates, **how)
+    with launcher(script) as started:
+        return started.run(script, updates, **how)
 
 
-def _caches() -> Iterator[str]:
-    """One that is not there is made, so that Landlock can allow it. A library's own default is left to the mirror."""
-    for name, usual in _CACHES.items():
-        folder = os.path.realpath(os.path.expanduser(os.environ.get(name) or usual))
-        if os.environ.get(name) or name == "XDG_CACHE_HOME":
-            with contextlib.suppress(OSError):
-                os.makedirs(folder, exist_ok=True)
-        if os.path.isdir(folder):
-            yield folder
-
-
-@contextlib.contextmanager
-def _keeper(job: Any, output: Any) -> Iterator[subprocess.Popen[bytes]]:
-    start = (
-        f"import sys; sys.path.insert(0, sys.argv[1]); from {events.__package__}.keeper import main; sys.exit(main())"
-    )
-    command = [sys.executable, "-I", "-c", start, str(_INSIDE.parents[2])]
-    keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True)
-    assert keeper.stdin
-    try:
-        keeper.stdin.write(f"{json.dumps(job)}\n".encode())
-        keeper.stdin.flush()
-        yield keeper
-    finally:
-        keeper.communicate(b"stop\n")
+def _held_back(orders: Orders) -> str:
+    log = Path(orders.held_back)
+    uploads = list(dict.fromkeys(log.read_text("utf-8").splitlines())) if log.exists() else []
+    return f"Held back, so that nothing is published: {listed(uploads)}. --publish lets it through." if uploads else ""
 
 
 def _follow(keeper: subprocess.Popen[bytes], inbox: Inbox, timeout: float, label: str) -> None:
@@ -197,7 +202,8 @@ def _follow(keeper: subprocess.Popen[bytes], inbox: Inbox, timeout: float, label
     while True:
         has_ended, now = keeper.poll() is not None, time.monotonic()
         alive = now if inbox.read() else alive
-        if has_ended or inbox.is_complete():
+        # Other processes that train may be about to finish too.
+        if has_ended or (inbox.has_stopped() and (not inbox.unfinished() or now - alive > _STRAGGLER_SECS)):
             return
         if now - alive > timeout:
             raise TimeoutError

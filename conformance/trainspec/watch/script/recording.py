@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trainspec.watch.archive import Format, read_archive, write_archive
+from trainspec.watch.inside.events import Settings
 from trainspec.watch.limits import EXPANDED, Budget
 from trainspec.watch.packing import Packer, Unpacker
 from trainspec.watch.script.steps import Moment
 
-FORMAT = Format("trainspec-script-recording", 1, Path(__file__).with_suffix(".schema.json"), "a script")
+FORMAT = Format("trainspec-script-recording", 2, Path(__file__).with_suffix(".schema.json"), "a script")
 
 
 class ScriptRecording(NamedTuple):
@@ -22,6 +24,7 @@ class ScriptRecording(NamedTuple):
     steps: int
     has_ended: bool
     course: list[Moment]
+    has_settings: bool = True
 
 
 def save(recording: ScriptRecording, path: Path, max_megabytes: float) -> None:
@@ -33,11 +36,24 @@ def save(recording: ScriptRecording, path: Path, max_megabytes: float) -> None:
         packer.budget.spend(EXPANDED, table.nbytes)
         return [names.setdefault(tuple(part), len(names)), packer.add(table)]
 
+    # Most settings are the same in every step.
+    settings: dict[str, int] = {}
+
+    def index(one: Settings) -> int:
+        entry = [one.kind, names.setdefault(tuple(one.owners), len(names)), one.values]
+        return settings.setdefault(json.dumps(entry), len(settings))
+
     course = [
-        {**moment._asdict(), "parts": {kind: pack(part) for kind, part in moment.parts.items()}}
+        {
+            **moment._asdict(),
+            "parts": {kind: pack(part) for kind, part in moment.parts.items()},
+            "settings": list(map(index, moment.settings)),
+        }
         for moment in recording.course
     ]
-    write_archive(path, FORMAT, {**recording._asdict(), "course": course, "names": list(names)}, packer)
+    head = {"environment": recording.environment, "steps": recording.steps, "has_ended": recording.has_ended}
+    tables = {"course": course, "names": list(names), "settings": list(map(json.loads, settings))}
+    write_archive(path, FORMAT, {**head, **tables}, packer)
 
 
 def load(path: Path, max_megabytes: float) -> ScriptRecording:
@@ -60,8 +76,18 @@ def _from_header(header: Any, unpacker: Unpacker, budget: Budget) -> ScriptRecor
             raise ValueError("its parts do not fit together")
         return dict(zip(names, table))
 
-    course = [
-        Moment(**{**one, "parts": {kind: unpack(kind, *part) for kind, part in one["parts"].items()}})
-        for one in header["course"]
+    settings = [
+        Settings(
+            kind,
+            header["names"][owners],
+            {key: one if isinstance(one, str) else float(one) for key, one in values.items()},
+        )
+        for kind, owners, values in header.get("settings", [])
     ]
-    return ScriptRecording(header["environment"], header["steps"], header["has_ended"], course)
+    course = []
+    for one in header["course"]:
+        own = [settings[index] for index in one.get("settings", [])]
+        budget.spend(EXPANDED, 100 * sum(len(each.owners) for each in own))
+        parts = {kind: unpack(kind, *part) for kind, part in one["parts"].items()}
+        course.append(Moment(**{**one, "parts": parts, "settings": own}))
+    return ScriptRecording(header["environment"], header["steps"], header["has_ended"], course, header["version"] > 1)

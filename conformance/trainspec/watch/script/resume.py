@@ -8,11 +8,12 @@ import numpy as np
 
 from trainspec.spec.errors import UsageError
 from trainspec.watch.findings import KINDS, Curves, Located, Report, check_patterns, listed
-from trainspec.watch.inside.events import Restored, Saved, Update
+from trainspec.watch.inside.events import OPTIMIZER, SCALER, SCHEDULER, Restored, Saved, Update
 from trainspec.watch.inside.orders import MOST_UPDATES
-from trainspec.watch.script.launch import SCRIPT_STEPS, Script, scratch, watch
+from trainspec.watch.script.launch import SCRIPT_STEPS, Script, launcher, watch
 from trainspec.watch.script.repeating import check_repeats
 from trainspec.watch.script.run import Run
+from trainspec.watch.script.settings import Change, changes
 from trainspec.watch.script.steps import DATA, RATE, STATE, Moment, gaps, moments, share
 
 # By the second checkpoint, a schedule has more often moved.
@@ -22,9 +23,10 @@ _REMEDIES = {
     "If it resumes from a file that it saves later than this one, raise --steps.",
     "optimizer": "Save the optimizer's state with the weights, and load it after the optimizer has been made.",
     "schedule": "Save and load the scheduler's state, or compute the rate from a step count that is saved.",
+    "scaler": "Save the GradScaler's state_dict() with the weights, and load it.",
     "data": "Save the epoch and the place in it, and make each epoch's order from the seed and the epoch's number.",
     "random": "Save the generators' states, and set them last of all, just before training goes on.",
-    "resume": "Look for other state that the step depends on, such as a loss scale, an average or a running total.",
+    "resume": "Look for other state that the step depends on, such as an average or a running total.",
 }
 KINDS.update(_REMEDIES)
 _ROUNDING = 1e-6
@@ -38,18 +40,21 @@ def resume_script(
         raise UsageError(f"A resume needs at least 2 steps to go by, not {steps}.")
     script.check()
     unbroken = watch(script, steps, auditing=False, saves=_CHECKPOINTS, label=f"{script.path}, unbroken")
+    unbroken.require_whole(script.path)
     saves = _checkpoints(unbroken)
     usable = _up_to_the_kill({at: save for at, save in saves.items() if at + 2 <= len(unbroken.updates)})
     if not usable:
         never = f"saved no checkpoint in {min(unbroken.steps, MOST_UPDATES)} steps"
         cause = "saves a checkpoint only at its end" if saves else never
-        raise UsageError(f"{script.path} {cause}, so there is nothing to resume from. Have it save sooner.")
-    with scratch() as mirror:
-        killed = mirror.run(script, 1, auditing=False, saves=len(usable), label=f"{script.path}, to be killed")
-        check_repeats(script, moments(unbroken), moments(killed), whole=False)
+        advice = unbroken.held_back or "Have it save sooner."
+        raise UsageError(f"{script.path} {cause}, so there is nothing to resume from. {advice}")
+    with launcher(script) as started:
+        killed = started.run(script, 1, auditing=False, saves=len(usable), label=f"{script.path}, to be killed")
+        check_repeats(script, moments(unbroken), moments(killed.require_whole(script.path)), whole=False)
         again = script._replace(args=[*script.args, *resume_args])
         try:
-            resumed = mirror.run(again, steps, auditing=False, label=f"{script.path}, resumed")
+            resumed = started.run(again, steps, auditing=False, resuming=True, label=f"{script.path}, resumed")
+            resumed.require_whole(script.path)
         except UsageError as error:
             raise UsageError(f"When it was started again after its checkpoint, {error}") from None
     if not resumed.updates:
@@ -58,7 +63,12 @@ def resume_script(
     findings = [
         Located.of(kind, subject, text, pair.saved.where, _REMEDIES[kind]) for kind, subject, text in pair.lost()
     ]
+    if killed.held_back and any(finding.kind == "weights" for finding in findings):
+        raise UsageError(
+            f"{script.path} did not find its checkpoint, which it may keep on a server. {killed.held_back}"
+        )
     notes = [f"It was killed after the checkpoint of step {unbroken.steps_in(usable[-1])}.", *resumed.remarks]
+    notes = list(dict.fromkeys([*notes, *filter(None, [killed.held_back])]))
     report = Report(resumed.steps, list(findings), notes=notes, curves=pair.curves())
     report.allow(allow)
     return report
@@ -107,7 +117,13 @@ class _Pair:
             return
         state = [*self._weights(), *self._optimizers()]
         random = list(self._random()) if self._first_gap() else []
-        lost = [*state, *self._schedules(is_explained=bool(state)), *self._data(bool(random)), *random]
+        lost = [
+            *state,
+            *self._schedules(is_explained=bool(state)),
+            *self._scalers(),
+            *self._data(bool(random)),
+            *random,
+        ]
         yield from lost or self._unexplained()
 
     def _first_gap(self, *kinds: str) -> tuple[Moment, Moment, str, str] | None:
@@ -130,14 +146,28 @@ class _Pair:
             names = _differing(old.state, new.state)
             if names:
                 yield "optimizer", old.optimizer, f"does not get its state back: {listed(names, 3)}."
+                continue
+            # A scheduler may set a hyperparameter, as OneCycleLR does the momentum.
+            changed = self._changes(OPTIMIZER, [(old, new)])
+            if changed and not self._changes(SCHEDULER):
+                yield "optimizer", old.optimizer, f"does not get its hyperparameters back: {changed[0]}."
+
+    def _changes(self, kind: str, pairs: Sequence[tuple[Update, Update]] = ()) -> list[Change]:
+        found = (change for old, new in pairs or self._firsts for change in changes(old.settings, new.settings))
+        return [change for change in found if change.kind == kind and change.matters]
+
+    def _scalers(self) -> Iterator[tuple[str, str, str]]:
+        for change in self._changes(SCALER)[:1]:
+            yield "scaler", change.owner, f"does not get its state back: {change}."
 
     def _schedules(self, is_explained: bool) -> Iterator[tuple[str, str, str]]:
         """An optimizer's state holds its rate, and a rate may follow the scores."""
-        for old, new in self._firsts:
-            for name, count in old.schedules.items():
-                if new.schedules.get(name, count) != count and self._first_gap(RATE):
-                    yield "schedule", name, f"goes on from its step {new.schedules[name]}, not from {count}."
-                    return
+        for change in self._changes(SCHEDULER):
+            if change.key == "last_epoch":
+                yield "schedule", change.owner, f"goes on from its step {change.now:g}, not from {change.was:g}."
+            else:
+                yield "schedule", change.owner, f"does not get its state back: {change}."
+            return
         found = self._first_gap(RATE)
         if found and not is_explained and (found == self._first_gap() or found[1].step == 1):
             was, now = (moment.parts[RATE]["the rate"][-1] for moment in found[:2])

@@ -7,8 +7,9 @@ from typing import Any, Iterable, Sequence, TypeVar
 
 import numpy as np
 
+from trainspec.spec.errors import UsageError
 from trainspec.watch.findings import Curves
-from trainspec.watch.inside.events import Finished, Gradient, Pass, Remark, Rows, Update
+from trainspec.watch.inside.events import Finished, Gradient, Pass, Remark, Rows, Unchecked, Update
 from trainspec.watch.inside.summaries import ENTRIES
 
 _Event = TypeVar("_Event")
@@ -17,9 +18,12 @@ _MANY_EPOCHS = 3
 
 
 class Run:
-    """That of the first rank.
+    """What one process did. A launch returns that of the first rank, which holds the others.
 
     Attributes:
+        replicas: The other ranks.
+        siblings: Further processes that trained, and are no ranks of their own.
+        held_back: A sentence on what the script was kept from publishing, or "".
         others: The events of processes that do not train, such as a loader's workers.
         made: Each optimizer's updates.
         step_of: For a pass's or a gradient's number, the step that it belongs to, from 1.
@@ -27,8 +31,10 @@ class Run:
         untrained: The passes of a trained model that no gradient went through, once training had begun.
     """
 
-    def __init__(self, told: Sequence[Any], replicas: Sequence[Run] = (), others: Sequence[Any] = ()) -> None:
-        self.events, self.replicas, self.others = told, replicas, others
+    def __init__(self, told: Sequence[Any], others: Sequence[Any] = ()) -> None:
+        self.events, self.others, self.held_back = told, others, ""
+        self.replicas: Sequence[Run] = ()
+        self.siblings: Sequence[Run] = ()
         self.updates, self.passes = self.all(Update), {one.number: one for one in self.all(Pass)}
         self.gradients = {gradient.number: gradient for gradient in self.all(Gradient)}
         self.made = grouped(self.updates, "optimizer")
@@ -87,10 +93,23 @@ class Run:
     def is_long(self) -> bool:
         return self.has_ended or self.epochs >= _MANY_EPOCHS
 
+    def anywhere(self, kind: type[_Event]) -> list[_Event]:
+        """The distinct events of a kind, in any process."""
+        told = [*(event for run in (self, *self.replicas, *self.siblings) for event in run.events), *self.others]
+        return list(dict.fromkeys(event for event in told if isinstance(event, kind)))
+
     @property
     def remarks(self) -> list[str]:
-        told = [*self.events, *self.others, *(event for replica in self.replicas for event in replica.events)]
-        return list(dict.fromkeys(event.text for event in told if isinstance(event, Remark)))
+        return [*(remark.text for remark in self.anywhere(Remark)), *filter(None, [self.held_back])]
+
+    def require_whole(self, path: str) -> Run:
+        """For a comparison, in which a gap could hide a difference or make one."""
+        gaps = [f"{gap.subject} {gap.problem}" for gap in self.anywhere(Unchecked)]
+        if self.siblings:
+            gaps.append(f"It trains in {len(self.siblings) + 1} processes that are no ranks of one group.")
+        if gaps:
+            raise UsageError(f"{path} could not be watched in full, so there is no verdict. {' '.join(gaps[:3])}")
+        return self
 
     def curves(self) -> Curves:
         curves: Curves = {}

@@ -7,6 +7,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from trainspec.watch.inside.events import CLIPPING, Clipped, Settings, Update
 from trainspec.watch.inside.summaries import NORM
 from trainspec.watch.script.run import Run
 
@@ -26,6 +27,7 @@ class Moment(NamedTuple):
     step: int
     parts: Mapping[str, Tensors]
     chance: Mapping[str, int]
+    settings: Sequence[Settings] = ()
 
 
 class Gap(NamedTuple):
@@ -40,7 +42,7 @@ class Gap(NamedTuple):
 def moments(run: Run) -> list[Moment]:
     found = []
     counts: collections.Counter[str] = collections.Counter()
-    for update in run.updates:
+    for update, limits in zip(run.updates, _clipping_limits(run)):
         counts[update.optimizer] += 1
         batches = [one.rows for one in run.passes_of(update) if one.rows]
         loss = run.loss_of(update)
@@ -54,8 +56,20 @@ def moments(run: Run) -> list[Moment]:
             UPDATE: update.weights,
             STATE: update.buffers,
         }
-        found.append(Moment(update.optimizer, counts[update.optimizer], parts, update.chance))
+        settings = [*update.settings, *(Settings(CLIPPING, ["clipping"], {"the limit": one}) for one in limits[-1:])]
+        found.append(Moment(update.optimizer, counts[update.optimizer], parts, update.chance, settings))
     return found
+
+
+def _clipping_limits(run: Run) -> Iterator[list[float]]:
+    """Those before each update. An infinite one only measures the norm."""
+    limits: list[float] = []
+    for event in run.events:
+        if isinstance(event, Clipped) and np.isfinite(event.limit):
+            limits.append(event.limit)
+        elif isinstance(event, Update):
+            yield limits
+            limits = []
 
 
 def _with_norm(values: Any) -> np.ndarray:
@@ -95,7 +109,8 @@ def _update_gap(name: str, one: Moment, other: Moment) -> Gap:
 def renamed(course: Sequence[Moment], names: Mapping[str, str]) -> list[Moment]:
     return [
         moment._replace(
-            parts={kind: {names.get(n, n): v for n, v in part.items()} for kind, part in moment.parts.items()}
+            parts={kind: {names.get(n, n): v for n, v in part.items()} for kind, part in moment.parts.items()},
+            settings=[one._replace(owners=[names.get(n, n) for n in one.owners]) for one in moment.settings],
         )
         for moment in course
     ]

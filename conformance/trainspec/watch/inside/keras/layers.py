@@ -64,6 +64,9 @@ class Layers:
         scores.of_targets.append(self._see_targets)
         if backends.NAME != "jax":  # Its models hand their weights over while they are fitted.
             witness.closing.append(self._probe)
+        else:
+            remark = events.Remark("On JAX, a model is not checked for `mixing` or `causality`.")
+            witness.closing.append(partial(witness.tell, remark))
 
     def _call(self, call: Any, _layer: Any, *args: Any, **kwargs: Any) -> Any:
         thread = self._thread
@@ -101,6 +104,7 @@ class Layers:
         name, training = self._names[id(model)][0], kwargs.get("training") is True
         modes, is_for_gradient = (training, self._thread.resting, self._thread.active), backends.will_take_gradient()
         inputs = [leaf for leaf in leaves if _is_dense(leaf)]
+        unread = f"a {type(leaves[0]).__name__} that is sparse, ragged or text" if leaves and not inputs else ""
         structure = (
             keras.tree.map_structure(lambda _: 0, args)
             if len(inputs) == len(leaves) and set(kwargs) <= {"training"}
@@ -110,7 +114,8 @@ class Layers:
         def tell(arrays: list[np.ndarray]) -> None:
             if witness.wants_pass(is_for_gradient()):
                 number, rows = next(witness.numbers), batches.rows_of(arrays)
-                witness.tell(events.Pass(number, name, name, where, *modes, rows, witness.lap, witness.is_validating))
+                facts = rows, witness.lap, witness.is_validating, unread
+                witness.tell(events.Pass(number, name, name, where, *modes, *facts))
                 if is_for_gradient():
                     witness.awaiting.append(number)
                     if structure is not None and witness.auditing and witness.updates < 8:

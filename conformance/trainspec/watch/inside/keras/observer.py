@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import weakref
-from typing import Any
+from typing import Any, Iterator, Sequence
 
 import keras
 import numpy as np
 
-from trainspec.watch.inside import chance, events, scores, summaries
+from trainspec.watch.inside import chance, events, hyperparameters, scores, summaries
 from trainspec.watch.inside.keras import backends
 from trainspec.watch.inside.keras.layers import Layers
 from trainspec.watch.inside.ledger import ledger, summarised, update_of
@@ -18,8 +19,11 @@ from trainspec.watch.inside.patching import argument, wrap
 from trainspec.watch.inside.places import user_line
 from trainspec.watch.inside.witness import witness
 
+_OF_PLATEAU = ("factor", "patience", "min_delta", "cooldown", "min_lr", "best", "wait", "cooldown_counter")
 _layers = Layers()
 _names: dict[str, str] = {}
+# Of the callbacks that set the learning rate, as they were when the epoch began.
+_schedules: list[events.Settings] = []
 _traces: collections.Counter[str] = collections.Counter()
 # The results of softmaxes, by id, and those among them whose input was one too.
 _once: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -58,11 +62,41 @@ def _called_back(name: str, call: Any, callbacks: Any, *args: Any, **kwargs: Any
     witness.is_validating = name == "on_test_batch_begin"
     if name == "on_epoch_begin":
         callbacks._trainspec_lap = events.Lap(id(callbacks), next(witness.numbers), callbacks.params.get("steps") or 0)
+        if not witness.auditing:
+            with witness.guard():
+                _schedules[:] = _settings_of_callbacks(callbacks.callbacks, argument(args, kwargs, 0, "epoch"))
     lap = getattr(callbacks, "_trainspec_lap", None)
     witness.lap = (
         lap._replace(taken=argument(args, kwargs, 0, "batch") + 1) if lap and name == "on_train_batch_begin" else None
     )
     return call(callbacks, *args, **kwargs)
+
+
+def _settings_of_callbacks(callbacks: Sequence[keras.callbacks.Callback], epoch: int) -> Iterator[events.Settings]:
+    for callback in callbacks:
+        owners = (type(callback).__name__,)
+        if isinstance(callback, keras.callbacks.ReduceLROnPlateau):
+            state = {key: getattr(callback, key) for key in _OF_PLATEAU}
+            yield events.Settings(events.SCHEDULER, owners, hyperparameters.flattened(state))
+        elif isinstance(callback, keras.callbacks.LearningRateScheduler):
+            rate = (1.0,) if len(inspect.signature(callback.schedule).parameters) > 1 else ()
+            is_wanted = witness.orders.saves or witness.orders.resuming
+            future = hyperparameters.future(lambda at: callback.schedule(at, *rate), epoch) if is_wanted else None  # noqa: B023
+            yield events.Settings(events.SCHEDULER, owners, {"epoch": float(epoch)}, future)
+
+
+def _settings(optimizer: keras.optimizers.Optimizer, names: Sequence[str]) -> list[events.Settings]:
+    # Not by get_config, which reads the learning rate's variable, and so cannot run while a step is traced.
+    values = hyperparameters.flattened({key: value for key, value in vars(optimizer).items() if key[0] != "_"})
+    if optimizer.weight_decay is None:
+        values["weight_decay"] = 0.0
+    found = [events.Settings(events.OPTIMIZER, tuple(names), values)]
+    schedule = optimizer._learning_rate
+    if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        found.append(
+            events.Settings(events.SCHEDULER, (type(schedule).__name__,), hyperparameters.flattened(vars(schedule)))
+        )
+    return found
 
 
 def _computed_loss(compute: Any, *args: Any, **kwargs: Any) -> Any:
@@ -116,6 +150,7 @@ def _before_update(optimizer: Any, gradients: list[Any], variables: list[Any]) -
     names = [entry.name for entry in entries]
     slots = [] if witness.auditing else [one for one in optimizer.variables if one.name != "learning_rate"]
     counter = getattr(optimizer, "_iterations", None)
+    settings = [] if witness.auditing else _settings(optimizer, names)
     groups = [
         [optimizer.learning_rate, optimizer.iterations if counter is None else counter],
         shortened(gradients),
@@ -131,6 +166,7 @@ def _before_update(optimizer: Any, gradients: list[Any], variables: list[Any]) -
             "state": summarised((one.path for one in slots), state),
         }
         fields["chance"] = {} if witness.auditing else chance.states()
+        fields["settings"] = [*settings, *_schedules]
         for entry in entries:
             entry.has_gradient = True
         update = update_of(name, where, entries, gradients=by_name(graded), rates=[float(rate)], **fields)

@@ -5,19 +5,21 @@ from __future__ import annotations
 import dataclasses
 import threading
 import weakref
-from typing import Any
+from typing import Any, Sequence
 
+import numpy as np
 import torch
 from torch import nn
 
 from trainspec.watch.inside import batches, events
 from trainspec.watch.inside.patching import wrap
 from trainspec.watch.inside.places import frames, is_in_declared_validation, user_line
-from trainspec.watch.inside.pytorch.tensors import as_array, digest, is_plain, tensors_in, with_tensors
+from trainspec.watch.inside.pytorch.tensors import INPUTS, as_array, digest, is_plain, tensors_in, with_tensors
 from trainspec.watch.inside.witness import witness
 
 _WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _STATISTICS = ("running_mean", "running_var")
+_MOST_SPARSE_ENTRIES = 2**25
 
 
 @dataclasses.dataclass
@@ -55,12 +57,16 @@ class Weight:
 
 @dataclasses.dataclass
 class Call:
-    """A call from outside any module, kept so that it can be made again."""
+    """A call from outside any module, kept so that it can be made again. `autocast` has the type by device."""
 
     module: Any
     arguments: Any
     where: str
     batch_size: int | None
+    autocast: dict[str, torch.dtype]
+
+    def arrays(self) -> list[np.ndarray]:
+        return [as_array(one) for one in tensors_in(self.arguments, kinds=INPUTS) if is_readable(one)]
 
 
 class Tag:
@@ -179,6 +185,10 @@ class Models:
             self._name(self._owner_of(module))
         layer = self.layers[module]
         layer.where, layer.had_gradients_on = user_line() or "?", torch.is_grad_enabled()
+        if witness.auditing and isinstance(module, torch.jit.ScriptModule) and torch.is_grad_enabled():
+            if any(tensor.requires_grad for tensor in module.parameters()):
+                problem = "is TorchScript, so its layers and their modes cannot be seen. Audit it uncompiled."
+                witness.tell_once(events.Unchecked(layer.name, problem, layer.where))
         caller = next(frame for frame in frames() if not _is_plumbing(frame.f_code.co_filename))
         layer.is_called_by_user = layer.where == f"{caller.f_code.co_filename}:{caller.f_lineno}"
         return layer
@@ -224,21 +234,24 @@ class Models:
     def _tell_pass(self, module: Any, layer: Layer, arguments: Any, output: Any) -> None:
         # Reentrant checkpointing runs a part without gradients first, inside an autograd.Function.
         is_rehearsal = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-        inputs = list(tensors_in(arguments))
-        if is_rehearsal or not all(map(is_plain, inputs)) or not witness.wants_pass(torch.is_grad_enabled()):
+        inputs = list(tensors_in(arguments, kinds=INPUTS))
+        tensors = [one for one in inputs if isinstance(one, torch.Tensor)]
+        is_transformed = not all(is_plain(tensor) or tensor.is_nested for tensor in tensors)
+        if is_rehearsal or is_transformed or not witness.wants_pass(torch.is_grad_enabled()):
             return
-        rows = None
-        if inputs and inputs[0].grad_fn is None:
-            data = [as_array(tensor) for tensor in inputs if tensor.grad_fn is None and not tensor.is_sparse]
-            rows = batches.rows_of(data)
+        rows, unread = None, _unreadable(arguments, inputs)
+        if inputs and not unread and getattr(inputs[0], "grad_fn", None) is None:
+            data = [one for one in inputs if getattr(one, "grad_fn", None) is None and is_readable(one)]
+            rows = batches.rows_of(list(map(as_array, data)))
         number, thread, where = next(witness.numbers), self._thread, user_line()
         modes = layer.model.training, thread.resting, thread.active
         declared = not torch.is_grad_enabled() and is_in_declared_validation()
-        witness.tell(events.Pass(number, layer.model_name, layer.name, where, *modes, rows, witness.lap, declared))
+        facts = rows, witness.lap, declared, unread
+        witness.tell(events.Pass(number, layer.model_name, layer.name, where, *modes, *facts))
         call = None
         if witness.auditing and rows and torch.is_grad_enabled():
             batch_size = self.batch_size if witness.lap else None
-            call = Call(module, with_tensors(arguments, torch.Tensor.detach), where, batch_size)
+            call = Call(module, with_tensors(arguments, torch.Tensor.detach), where, batch_size, _autocast(tensors))
             self.first_of_step = self.first_of_step or call
         lap, tag = witness.lap, Tag()
 
@@ -251,6 +264,27 @@ class Models:
 
         for node in {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None}:
             node.register_prehook(reach)
+
+
+def is_readable(value: torch.Tensor | np.ndarray) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "OSU"
+    return not value.is_nested and (value.layout == torch.strided or value.numel() <= _MOST_SPARSE_ENTRIES)
+
+
+def _unreadable(arguments: tuple[Sequence[object], dict[str, object]], inputs: Sequence[torch.Tensor]) -> str:
+    """What kind of batch it is, if it cannot be read. A model that is given only numbers has no batch."""
+    if inputs:
+        return "" if is_readable(inputs[0]) else "a large sparse tensor, a nested one or an array of objects"
+    given = [one for one in (*arguments[0], *arguments[1].values()) if not isinstance(one, (int, float, type(None)))]
+    return f"a {type(given[0]).__name__} in which no tensor was found" if given else ""
+
+
+def _autocast(tensors: Sequence[torch.Tensor]) -> dict[str, torch.dtype]:
+    if not hasattr(torch, "get_autocast_dtype"):
+        return {"cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else {}
+    devices = {tensor.device.type for tensor in tensors}
+    return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
 
 
 def is_keras(module: Any) -> bool:

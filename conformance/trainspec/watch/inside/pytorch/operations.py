@@ -215,7 +215,7 @@ class Operations(TorchFunctionMode):
     def _see_targets(self, target: Any) -> None:
         for call in filter(None, [self._models.first_of_step]):
             if not target.is_floating_point():
-                layout = probes.next_token_layout(list(map(as_array, tensors_in(call.arguments))), as_array(target))
+                layout = probes.next_token_layout(call.arrays(), as_array(target))
                 if layout:
                     self.next_tokens[self._models.layers[call.module].name] = call, layout
 

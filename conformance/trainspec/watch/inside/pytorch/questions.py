@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from trainspec.watch.inside import events, probes
 from trainspec.watch.inside.places import user_line
-from trainspec.watch.inside.pytorch.models import Call, Models
+from trainspec.watch.inside.pytorch.models import Call, Models, is_readable
 from trainspec.watch.inside.pytorch.operations import Operations
-from trainspec.watch.inside.pytorch.tensors import as_array, tensors_in, with_tensors
+from trainspec.watch.inside.pytorch.tensors import INPUTS, as_array, tensors_in, with_tensors
 from trainspec.watch.inside.witness import witness
 
 _MOST_COLUMNS = 256
@@ -22,17 +23,18 @@ _MOST_COLUMNS = 256
 def probe(models: Models, operations: Operations) -> None:
     if any(_is_sharded(module) for module in list(models.layers)):
         witness.tell(events.Sharded())
+        witness.tell(events.Remark("A sharded model is not checked for `mixing`, `causality` or `replicas`."))
         return  # It cannot answer without the other ranks.
     for name, call in models.last_trained.items():
         probes.tell(name, call.where, "rows", partial(_dependence_on_rows, name, call))
     for name, (call, layout) in operations.next_tokens.items():
-        given = partial(_ask, call), _inputs(call)
+        given = partial(_ask, call), call.arrays()
         probes.tell(name, call.where, "tokens", partial(probes.dependence_on_later_tokens, *given, *layout))
 
 
 def _dependence_on_rows(name: str, call: Call) -> tuple[float, bool]:
     """On the way, it tells of a dropout that is on."""
-    inputs = _inputs(call)
+    inputs = call.arrays()
     for on, training in (("dropout", False), ("mode", True)):
         with _Dropouts() as dropouts:
             _ask(call, inputs, training)
@@ -66,16 +68,24 @@ def _needs_other_rows(module: Any) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.running_mean is None
 
 
-def _inputs(call: Call) -> probes.Arrays:
-    return [as_array(tensor) for tensor in tensors_in(call.arguments)]
-
-
 def _ask(call: Call, arrays: probes.Arrays, training: bool = False) -> probes.Arrays:
     given = iter(arrays)
-    args, kwargs = with_tensors(call.arguments, lambda old: torch.from_numpy(np.array(next(given))).to(old))
+
+    def replaced(old: torch.Tensor | np.ndarray) -> torch.Tensor | np.ndarray:
+        if not is_readable(old):
+            return old
+        if isinstance(old, np.ndarray):
+            return np.array(next(given))
+        new = torch.from_numpy(np.array(next(given)))
+        new = (torch.view_as_complex(new) if old.is_complex() else new).to(old.device, old.dtype)
+        return new if old.layout == torch.strided else new.to_sparse(layout=old.layout)
+
+    args, kwargs = with_tensors(call.arguments, replaced, kinds=INPUTS)
     call.module.train(training)
     torch.manual_seed(0)  # A model that draws in inference mode is to draw the same each time.
-    with torch.no_grad():
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        for device, dtype in call.autocast.items():
+            stack.enter_context(torch.autocast(device, dtype))
         output = call.module(*args, **kwargs)
     outputs = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
     return [np.array(as_array(tensor[..., :_MOST_COLUMNS] if tensor.ndim > 2 else tensor)) for tensor in outputs]

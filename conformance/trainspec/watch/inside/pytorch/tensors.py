@@ -2,33 +2,53 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import functools
-from typing import Any, Callable, Iterator, Mapping, Sequence
+import types
+from typing import Any, Callable, Iterator, Mapping, Sequence, Tuple, Union
 
 import numpy as np
 import torch
 
 from trainspec.watch.inside import summaries
 
+Kinds = Union[type, Tuple[type, ...]]
+# A model may be given arrays, and convert them itself.
+INPUTS = (torch.Tensor, np.ndarray)
 
-def tensors_in(value: Any, depth: int = 3) -> Iterator[Any]:
-    if isinstance(value, torch.Tensor):
+
+def tensors_in(value: Any, depth: int = 3, kinds: Kinds = torch.Tensor) -> Iterator[Any]:
+    if isinstance(value, kinds):
         yield value
     elif depth and isinstance(value, (tuple, list, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item, depth - 1)
+            yield from tensors_in(item, depth - 1, kinds)
+    elif depth and _is_record(value):
+        yield from tensors_in(vars(value), depth, kinds)
 
 
-def with_tensors(value: Any, replace: Callable[[Any], Any], depth: int = 3) -> Any:
+def with_tensors(value: Any, replace: Callable[[Any], Any], depth: int = 3, kinds: Kinds = torch.Tensor) -> Any:
     """The same structure, with what `tensors_in` finds replaced."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, kinds):
         return replace(value)
-    if next(tensors_in(value, depth), None) is None:
+    if next(tensors_in(value, depth, kinds), None) is None:
         return value
     if isinstance(value, Mapping):
-        return {key: with_tensors(item, replace, depth - 1) for key, item in value.items()}
-    items = [with_tensors(item, replace, depth - 1) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        items = {key: with_tensors(item, replace, depth - 1, kinds) for key, item in value.items()}
+        # A tokenizer's output is also read by attribute.
+        return type(value)(items) if isinstance(value, collections.UserDict) else items
+    if isinstance(value, (tuple, list)):
+        parts = [with_tensors(item, replace, depth - 1, kinds) for item in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    record = copy.copy(value)
+    vars(record).update(with_tensors(vars(value), replace, depth, kinds))
+    return record
+
+
+def _is_record(value: object) -> bool:
+    is_record = hasattr(type(value), "__dataclass_fields__") or isinstance(value, types.SimpleNamespace)
+    return is_record and hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module)
 
 
 def is_plain(tensor: Any) -> bool:
@@ -46,6 +66,8 @@ def dense(tensor: Any) -> Any:
 
 
 def as_array(tensor: Any) -> np.ndarray:
+    if isinstance(tensor, np.ndarray):
+        return tensor
     tensor = dense(tensor).cpu()
     array: np.ndarray = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
     return array

@@ -12,6 +12,7 @@ from trainspec.watch.inside import chance, events, summaries
 from trainspec.watch.inside.ledger import ledger
 from trainspec.watch.inside.patching import argument, wrap
 from trainspec.watch.inside.places import user_line
+from trainspec.watch.inside.pytorch import settings
 from trainspec.watch.inside.pytorch.models import Models, Tag, Weight
 from trainspec.watch.inside.pytorch.tensors import digest, is_plain, is_zero, summarised, tensors_in
 from trainspec.watch.inside.witness import witness
@@ -35,6 +36,7 @@ class Updates:
         self._applied: set[int] = set()
         self._filled: set[int] = set()
         self._scale = 1.0
+        self._scaler: torch.amp.GradScaler | None = None
         self._depth = 0
         self._by_hand: tuple[list[Weight], list[int], Any] | None = None
         self._kept: list[Any] = []
@@ -78,7 +80,7 @@ class Updates:
 
     def _scaled(self, scale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         result = scale(scaler, *args, **kwargs)
-        self._scale = scaler.get_scale()
+        self._scale, self._scaler = scaler.get_scale(), scaler
         return result
 
     def _unscaled(self, unscale: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -178,7 +180,7 @@ class Updates:
             def look() -> None:
                 with witness.guard(), torch._C.DisableTorchFunction():
                     update = self._before(name, self.weights_of(optimizer), optimizer.state, where)
-                    seen.append(update._replace(**_settings(optimizer)))
+                    seen.append(update._replace(**_rates(optimizer), settings=self._settings(optimizer)))
 
             closure = argument(args, kwargs, 0, "closure")
             if closure is None:
@@ -216,22 +218,31 @@ class Updates:
         if not whole:
             return update
         state = {
-            f"{weight.name} ({key})": value
+            f"{weight.name} ({key})": torch.as_tensor(value)
             for weight in weights
             for key, value in slots.get(weight.tensor, {}).items()
-            if isinstance(value, torch.Tensor)
+            if isinstance(value, (torch.Tensor, int, float))
         }
         before = {weight.name: weight.tensor for weight in weights}
         update = update._replace(state=_summaries(state), before=_summaries(before), chance=chance.states())
+        return update._replace(buffers=_summaries(self._models.buffers()))
+
+    def _settings(self, optimizer: torch.optim.Optimizer) -> list[events.Settings]:
+        if witness.auditing:
+            return []
+        name = self.name_of(optimizer)
+        found = list(settings.of_optimizer(optimizer, lambda tensor: self._models.weights[id(tensor)].name))
         ours = [scheduler for scheduler in self.schedulers if self.name_of(scheduler.optimizer) == name]
-        schedules = {f"{type(one).__name__} {n + 1}": one.last_epoch for n, one in enumerate(ours)}
-        return update._replace(buffers=_summaries(self._models.buffers()), schedules=schedules)
+        for number, one in enumerate(ours, 1):
+            found.append(settings.of_scheduler(one, f"{type(one).__name__} {number}", witness.is_at_seam(name)))
+        return [*found, settings.of_scaler(self._scaler)] if self._scaler else found
 
     def _after(self, update: events.Update, weights: list[Weight]) -> None:
         self._applied.update(number for weight in weights for number in weight.sources)
         self._filled.difference_update(map(id, weights))
         self.holders.update((id(weight.tensor), update.optimizer) for weight in weights)
         trained = [weight for weight in weights if weight.tensor.requires_grad]
+        witness.weight_shapes.update(tuple(weight.tensor.shape) for weight in trained if witness.orders.saves)
         from_sample = witness.may_skim(update)
         values = summarised([weight.tensor for weight in trained], not witness.auditing, from_sample)
         update = update._replace(
@@ -260,7 +271,7 @@ def _stamp(tensor: Any) -> Any:
     return None if gradient is None else (id(gradient), gradient._version)
 
 
-def _settings(optimizer: Any) -> dict[str, Any]:
+def _rates(optimizer: Any) -> dict[str, Any]:
     groups = optimizer.param_groups
     rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
     return {"rates": rates, "maximizes": any(group.get("maximize") for group in groups)}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
+from trainspec.watch.inside.events import Value
 from trainspec.watch.inside.ledger import Entry, ledger
 from trainspec.watch.inside.tf import wiring
 
@@ -31,6 +32,7 @@ class Applied(NamedTuple):
     variables: list[Any]
     rate: Any
     op: Any
+    hyperparameters: Mapping[str, Value] = {}
 
 
 class Switch(NamedTuple):

@@ -13,6 +13,7 @@ from tensorflow.python.client import session as client
 from tensorflow.python.ops import gradients_util
 
 from trainspec.watch.inside import batches, chance, events, scores, summaries
+from trainspec.watch.inside.hyperparameters import flattened
 from trainspec.watch.inside.ledger import ledger, seen, summarised, update_of
 from trainspec.watch.inside.patching import argument, wrap
 from trainspec.watch.inside.places import user_line
@@ -65,7 +66,11 @@ def _apply(apply: Any, optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs
             known = next((one.name for one in _applied if one.variables == variables), None)
             rate = getattr(optimizer, "_lr", getattr(optimizer, "_learning_rate", None))
             name = known or ledger.unique(type(optimizer).__name__)
-            _applied.append(Applied(name, user_line(), variables, rate, getattr(result, "op", result)))
+            given = {
+                key.lstrip("_"): value for key, value in vars(optimizer).items() if isinstance(value, (int, float))
+            }
+            values = flattened({key: value for key, value in given.items() if key not in ("lr", "learning_rate")})
+            _applied.append(Applied(name, user_line(), variables, rate, getattr(result, "op", result), values))
     return result
 
 
@@ -248,6 +253,7 @@ class _Watch(Plan):
             rates=[float(rate)] if isinstance(rate, (int, float, np.number, np.ndarray)) else [],
             count=None if self._step is None else int(read[-1]),
             graph_size=self._graph.version,
+            settings=[events.Settings(events.OPTIMIZER, [entry.name for entry in entries], applied.hyperparameters)],
             **before,
         )
         update = update._replace(weights=seen(entries, read))

@@ -1,0 +1,79 @@
+"""Trains in a way that the watch could miss. Each argument is such a way, or a fault."""
+
+import concurrent.futures
+import dataclasses
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+
+import torch
+from torch import nn
+
+on = set(sys.argv[1:])
+torch.manual_seed(0)
+x = torch.randn(256, 8)
+y = x @ torch.randn(8, 1)
+x = x.bfloat16() if "bfloat16" in on else x
+
+
+@dataclasses.dataclass
+class Record:
+    inputs: torch.Tensor
+
+
+class Opaque:
+    def __init__(self, inputs):
+        self.inputs = inputs
+
+
+class Net(nn.Sequential):
+    def forward(self, batch):
+        if "training_only" in on and not self.training:
+            raise NotImplementedError("It has no inference mode.")
+        inputs = torch.as_tensor(getattr(batch, "inputs", batch)).to_dense()
+        return super().forward(inputs - inputs.mean(0) if "mixing" in on else inputs)
+
+
+FORMS = {"sparse": torch.Tensor.to_sparse, "array": torch.Tensor.numpy, "record": Record, "opaque": Opaque}
+layers = nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1)
+model = torch.jit.script(nn.Sequential(*layers)) if "torchscript" in on else Net(*layers)
+
+
+def train(steps=24, head_only="head_only" in on):
+    optimizer = torch.optim.SGD((layers[2] if head_only else model).parameters(), 0.02)
+    order = [index % (16 if "stuck" in on else 256) for index in range(16 * steps)]
+    for batch, target in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 16, sampler=order):
+        for form in on & FORMS.keys():
+            batch = FORMS[form](batch)
+        with torch.autocast("cpu", enabled="bfloat16" in on):
+            loss = nn.functional.mse_loss(model(batch), target)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    if "crash" in on:
+        raise ValueError("bad batch")
+    if "killed" in on:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def run(task):
+    task.start()
+    task.join()
+
+
+fork = multiprocessing.get_context("fork").Process
+if "broken_watch" in on:
+    sys.modules["trainspec.watch.inside.summaries"].rows_of = None
+if "short_faulty_run_first" in on:
+    run(fork(target=train, args=(12, True)))
+if "thread" in on or "fork" in on:
+    run((fork if "fork" in on else threading.Thread)(target=train))
+elif "pool" in on:
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(train)
+else:
+    train()
+if "exit" in on:
+    os._exit(0)

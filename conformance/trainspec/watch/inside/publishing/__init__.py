@@ -1,0 +1,1 @@
+"""Holds back what a watched script would publish. Downloads go through."""

@@ -1,0 +1,160 @@
+"""Chooses how a script is kept from the user's files, and starts it there."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import IO, Iterator, Mapping, Sequence
+
+from trainspec.spec.errors import UsageError
+from trainspec.watch.sandbox import downloads, keeper, private_copy, write_ban
+from trainspec.watch.sandbox.paths import (
+    COPY,
+    KERNEL_FOLDERS,
+    OVERLAY,
+    SHARED_MEMORY,
+    UNGUARDED,
+    Layout,
+    is_under,
+    nearby,
+    parents,
+)
+
+VARIABLE = "TRAINSPEC_SANDBOX"
+_PATH = re.compile(r"""(?:^|(?<=[='"]))~?/[^'"\n]+""")
+_LEAST_FREE_BYTES, _CACHE_BYTES, _MOST_SOURCE_BYTES = 2**16, 2**20, 2**20
+_WRITABLE = "--writable FOLDER lets it really write there."
+_LIMITS = {
+    OVERLAY: "a file system that cannot be overlaid, or the files of another user or group",
+    COPY: "anything but its own folder and the paths in its arguments, or more than 2,000 files or 1 GB of those. "
+    "With user namespaces it could",
+}
+
+
+class Sandbox:
+    """A second run in it finds what the first has written."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._root = "" if layout.method == OVERLAY else layout.layer("/")
+        if self._root:
+            self._copy_files()
+
+    def inside(self, word: str) -> str:
+        """An argument or a variable, with the path in it as the script must see it."""
+        start, path = re.match(r"([^/]*=|)(.*)", word, re.S).groups()  # type: ignore[union-attr]
+        is_path = os.path.isabs(path) and any(map(os.path.exists, [*parents(path)[1:], path]))
+        if not self._root or not is_path or is_under(os.path.realpath(path), *KERNEL_FOLDERS, *self.layout.writable):
+            return word
+        return start + self._root + path
+
+    def outside(self, text: str) -> str:
+        """With paths as the user knows them."""
+        return text.replace(self._root, "") if self._root else text
+
+    @contextlib.contextmanager
+    def start(
+        self, command: Sequence[str], environments: Sequence[Mapping[str, str]], output: IO[bytes]
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        """Run the command once in each environment. Nothing that they start outlives the block."""
+        folder, ours = self._root + self.layout.folder, {}
+        if self._root:
+            ours = {name: self.inside(os.environ[name]) for name in downloads.VARIABLES if os.environ.get(name)}
+            ours.update(PWD=folder, TMPDIR=self.layout.shared)
+        job = [self.layout, command, folder, [{**environment, **ours} for environment in environments]]
+        process = subprocess.Popen(
+            _keeper("main"), stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+        )
+        assert process.stdin
+        try:
+            process.stdin.write(f"{json.dumps(job)}\n".encode())
+            process.stdin.flush()
+            yield process
+        finally:
+            process.communicate(b"stop\n")
+
+    def is_full(self) -> bool:
+        return shutil.disk_usage(self.layout.scratch).free < _LEAST_FREE_BYTES
+
+    def advice(self, output: str) -> str:
+        """For a script that crashed with this output, if the sandbox may be the cause."""
+        is_refused = re.search("Permission denied|not permitted|Read-only file|Value too large|resource busy", output)
+        if is_refused and self.layout.method in _LIMITS:
+            limit = _LIMITS[self.layout.method]
+            return f"\nIf it runs on its own: under watch here, it cannot change {limit}. {_WRITABLE}"
+        return ""
+
+    def _copy_files(self) -> None:
+        layout = self.layout
+        skipped = [layout.scratch, *KERNEL_FOLDERS, *layout.writable]
+        caches = [cache for cache, _ in downloads.caches()]
+        variables = [os.environ[name] for name in downloads.VARIABLES if os.path.isabs(os.environ.get(name, ""))]
+        # The way to each is laid out, so that what is not there yet can be made.
+        for path in (
+            *(os.path.join(folder, "entry") for folder in (layout.folder, *variables)),
+            *layout.named,
+            *caches,
+        ):
+            links = [_unresolved(one) for one in (*parents(path), path) if os.path.islink(one)]
+            way = [one for one in (*parents(os.path.realpath(path)), *links) if os.path.isdir(one)]
+            private_copy.copy([one for one in way if not is_under(one, *skipped)], self._root)
+        private_copy.copy(nearby([layout.folder, *layout.named], skipped), self._root)
+        private_copy.copy(nearby(caches, skipped, _CACHE_BYTES), self._root)
+
+
+def _unresolved(link: str) -> str:
+    return os.path.join(os.path.realpath(os.path.dirname(link)), os.path.basename(link))
+
+
+@contextlib.contextmanager
+def sandbox(script: str, args: Sequence[str], writable: Sequence[str]) -> Iterator[Sandbox]:
+    """The script and its arguments tell which paths it is likely to use."""
+    with open(script, errors="replace") as file:
+        texts = [os.path.abspath(script), *args, file.read(_MOST_SOURCE_BYTES)]
+    named = [os.path.normpath(os.path.expanduser(path)) for text in texts for path in _PATH.findall(text)]
+    named += [os.path.abspath(arg) for arg in args if arg.startswith(os.pardir)]
+    named = [path for path in dict.fromkeys(named) if path.strip("/") and "\0" not in path]
+    scratch = os.path.realpath(tempfile.mkdtemp(prefix="trainspec-"))
+    layout = Layout("", scratch, "", os.getcwd(), named, [os.path.realpath(folder) for folder in writable])
+    try:
+        os.mkdir(layout.shared)
+        layout = layout._replace(method=_method(layout))
+        if layout.method == OVERLAY and os.access(SHARED_MEMORY, os.W_OK):
+            layout = layout._replace(memory=tempfile.mkdtemp(prefix="trainspec-", dir=SHARED_MEMORY))
+        yield Sandbox(layout)
+    finally:
+        layout.remove()
+
+
+def _method(layout: Layout) -> str:
+    asked = os.environ.get(VARIABLE, "")
+    if asked not in ("", OVERLAY, COPY, UNGUARDED):
+        raise UsageError(f"{VARIABLE} must be {OVERLAY}, {COPY} or {UNGUARDED}, not {asked!r}.")
+    if asked in ("", OVERLAY):
+        obstacle = "this is not Linux"
+        if sys.platform == "linux":
+            trial = subprocess.run(_keeper("try_overlay"), input=json.dumps(layout), text=True, capture_output=True)
+            if not trial.returncode:
+                return OVERLAY
+            obstacle = trial.stderr.strip()
+        if asked:
+            raise UsageError(f"No overlay can be mounted in {os.path.dirname(layout.scratch)}: {obstacle}.")
+    if asked != UNGUARDED and not write_ban.is_available():
+        raise UsageError(
+            "The script was not started, because nothing here can keep it from your files: that takes user namespaces "
+            f"or Landlock, on Linux 5.13 or later. {VARIABLE}=unguarded runs it in a copy of its folder, from where "
+            "it can still change large files and those outside."
+        )
+    return asked or COPY
+
+
+def _keeper(function: str) -> list[str]:
+    start = f"import sys; sys.path.insert(0, sys.argv[1]); import {keeper.__name__} as k; sys.exit(k.{function}())"
+    return [sys.executable, "-I", "-S", "-c", start, str(Path(__file__).parents[3])]

@@ -1,0 +1,51 @@
+"""Compares two updates' hyperparameters and counters, whose effect may be too small or too late to see."""
+
+from __future__ import annotations
+
+import math
+from typing import Iterator, NamedTuple, Sequence
+
+from trainspec.watch.inside.events import Future, Settings, Value
+
+_ROUNDING = 1e-6
+
+
+class Change(NamedTuple):
+    """`kind` is that of `Settings`. It `matters` unless a scheduler will give the same learning rates all the same."""
+
+    kind: str
+    owner: str
+    key: str
+    was: Value
+    now: Value
+    matters: bool
+
+    def __str__(self) -> str:
+        was, now = (f"{value:.9g}" if isinstance(value, float) else value for value in (self.was, self.now))
+        return f"{self.key} is {now}, not {was}"
+
+
+def changes(old: Sequence[Settings], new: Sequence[Settings], tolerance: float = 0.0) -> Iterator[Change]:
+    """Of what both have: a framework's next release may add a hyperparameter."""
+    earlier = {(settings.kind, owner): settings for settings in old for owner in settings.owners}
+    for settings in new:
+        for owner in settings.owners:
+            before = earlier.get((settings.kind, owner))
+            if before is None or before.values == settings.values:
+                continue
+            matters = not _go_alike(before.future, settings.future)
+            for key, value in settings.values.items():
+                if not _are_equal(before.values.get(key, value), value, tolerance):
+                    yield Change(settings.kind, owner, key, before.values[key], value, matters)
+
+
+def _go_alike(one: Future | None, other: Future | None) -> bool:
+    if one is None or other is None or one.keys() != other.keys():
+        return False
+    return all(_are_equal(one[distance], other[distance], 0.0) for distance in one)
+
+
+def _are_equal(one: Value | None, other: Value | None, tolerance: float) -> bool:
+    if isinstance(one, float) and isinstance(other, float) and not math.isnan(one):
+        return math.isclose(one, other, rel_tol=max(tolerance, _ROUNDING))
+    return str(one) == str(other)
