@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
 import tensorflow
 import tensorflow.compat.v1 as tf
+from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import timeline
 from tensorflow.python.training import checkpoint_state_pb2, checkpoint_utils, evaluation
@@ -44,6 +45,8 @@ RUNS_WAIT_FOR_DEAD_SERVERS = tf.__version__.startswith("1.")
 _CONFUSES_NAMESAKES = tf.__version__.startswith("1.15")
 # A protocol buffer holds less than 2**31. The rest is room for the graph's ops.
 _MOST_GRAPH_BYTES = 2 * 10**9
+# For the whole process, as TensorFlow's record of its collectives is. By group, and then by device.
+_NEXT_COLLECTIVE_KEYS: dict[tuple[object, ...], dict[str, int]] = {}
 
 
 def chrome_trace(run_metadata: Any) -> str:
@@ -79,6 +82,14 @@ def outside_any_strategy() -> Iterator[None]:
         yield
     finally:
         graph._distribution_strategy_stack, graph._variable_creator_stack = stacks
+
+
+def share_collective_keys(strategy: tensorflow.distribute.MirroredStrategy) -> None:
+    """Each strategy numbers its collectives from the same start, and a number that comes with two shapes is fatal."""
+    tables = strategy.extended._collective_keys._instance_key_table
+    for group, own in tables.items():
+        shared = tables[group] = _NEXT_COLLECTIVE_KEYS.setdefault((group, *own), own)
+        shared.update({device: max(key, shared[device]) for device, key in own.items()})
 
 
 @contextlib.contextmanager
@@ -283,11 +294,13 @@ class ReseededDataset:
         self._graph: tf.GraphDef = None
         parts = parts_of(dataset)
         self._cached = set(_bodies_in(_functions_of(cached_parts(dataset))))
-        self._held = [tensor for part in parts for tensor in getattr(part, "_tensors", ())]
-        self._held += [tensor for function in _functions_of(parts) for tensor in function.captured_inputs]
+        captured = [tensor for function in _functions_of(parts) for tensor in function.captured_inputs]
+        self._held = [*captured, *(tensor for part in parts for tensor in getattr(part, "_tensors", ()))]
         self.has_seeds = self._add(_bodies_in(_functions_of(parts)), 0)
         # The functions of a dataset that is held as a tensor, as one that `interleave` reads, show only in the graph.
-        if not self.has_seeds and any(tensor.dtype == tf.variant for tensor in self._held):
+        specs = [spec for part in parts if not part._inputs() for spec in tf.nest.flatten(part.element_spec)]
+        holds_datasets = any(isinstance(spec, tensorflow.data.DatasetSpec) for spec in specs)
+        if not self.has_seeds and (holds_datasets or any(tensor.dtype == tf.variant for tensor in captured)):
             with contextlib.suppress(ValueError, tf.errors.OpError):
                 self.has_seeds = self._add(_bodies_of(self._serialized()), 0)
 
@@ -298,7 +311,10 @@ class ReseededDataset:
         if sum(map(_bytes_in, self._held)) > _MOST_GRAPH_BYTES:
             raise ValueError("it holds over 2 GB in memory")
         text = tf.raw_ops.DatasetToGraphV2(input_dataset=self._dataset._variant_tensor, external_state_policy=1)
-        graph = tf.GraphDef.FromString(text.numpy())
+        try:
+            graph = tf.GraphDef.FromString(text.numpy())
+        except DecodeError as error:  # The size of ragged tensors and of inner datasets shows only now.
+            raise ValueError("its graph is too large") from error
         nodes = {node.name: node for node in graph.node}
         # The graph makes a copy of each variable. Give it the variable's own handle instead.
         for part in parts_of(self._dataset):

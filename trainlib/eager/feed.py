@@ -23,7 +23,7 @@ def length_of(name: str, dataset: Any) -> int:
     """Its batches, or one of TensorFlow's negative constants."""
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(
-            f"{name} must be a tf.data.Dataset of whole batches, such as tf.data.Dataset.from_tensor_slices(arrays).batch(32), "
+            f"{name} must be a tf.data.Dataset of whole batches, such as Dataset.from_tensor_slices(arrays).batch(32), "
             f"not a {type(dataset).__name__}."
         )
     length = int(dataset.cardinality())
@@ -60,7 +60,8 @@ class Feed:
             try:
                 yield
             finally:
-                self.iterator = None  # As in `Source.opened`.
+                # Freeing it deletes an unfinished cache, so that must not wait until a later run has begun.
+                self.iterator = None
 
     def check_saveable(self) -> None:
         """Warn now if it is not. A stage that is set up late shows itself only at a later save."""
@@ -81,13 +82,15 @@ class Feed:
         self.source.set_rng_state(seeds)
         return batch
 
-    def place(self) -> dict[str, int | str]:
+    def place(self) -> dict[str, object]:
         return {"epoch": self.epoch, "position": self.position, "shape": self.source.shape, "start": self._start}
 
     def tensors(self) -> dict[str, Tensor]:
         """These may hold examples, in the buffers of shuffles and caches."""
         tensors = in_folder("epoch_seeds", self._seeds_at_start)
-        while self.position and self._is_saveable:
+        # Saving an iterator that fills a cache splits that into shards. TensorFlow can then resume only from the last
+        # one, and leaves the cache unreadable if that one is empty.
+        while self.position and self._is_saveable and not self.source.unfinished_caches():
             seeds, snapshot = self.source.rng_state(), self._snapshot()
             # A pipeline that repeats may have read ahead into its next pass in the meantime.
             if _as_bytes(seeds) == _as_bytes(self.source.rng_state()):
@@ -104,7 +107,12 @@ class Feed:
             return
         seeds, start = from_folder("epoch_seeds", tensors), place.get("start", 0)
         self.iterator = None
-        self.source.restore(seeds)
+        if "iterator" in tensors:  # It was saved when every cache was whole.
+            for cache in self.source.unfinished_caches():
+                self.source.set_rng_state(seeds)
+                for _ in idle(cache):
+                    pass
+        self.source.set_rng_state(seeds)
         self._start_epoch(start)
         if "iterator" in tensors:
             try:

@@ -42,7 +42,7 @@ def model_labels(model: object, variables: Mapping[str, Variable]) -> dict[str, 
     found = dict(_walk([model] if _is_variable(model) else model, _ROOT, {}))
     unreached = [variable for variable in variables.values() if id(variable) not in found]
     found.update(_walk(unreached, _ROOT.then("weights"), {}))
-    return _unique({key: found[id(variable)] for key, variable in variables.items()})
+    return unique({key: found[id(variable)] for key, variable in variables.items()})
 
 
 def listed_labels(variables: Mapping[str, Variable]) -> dict[str, Label]:
@@ -57,7 +57,8 @@ def optimizer_labels(optimizer: tf.keras.optimizers.Optimizer, owners: Mapping[i
     by_path = {getattr(weight, "path", None): label for weight, label in zip(inner._trainable_variables, weights)}
     kind, first = _ROOT.then(type(inner).__name__), Label(*map(min, zip(*weights)))
     found = {}
-    for name, value in [*_attributes(optimizer), *_attributes(inner)]:
+    wrapper = [] if inner is optimizer else [(f"loss_scale/{name}", value) for name, value in _attributes(optimizer)]
+    for name, value in [*wrapper, *_attributes(inner)]:
         if isinstance(value, Mapping):
             entries = [(by_path.get(key), each) for key, each in value.items()]
         elif isinstance(value, (list, tuple)):
@@ -137,14 +138,15 @@ def _letters(name: str) -> str:
 
 
 def _is_variable(part: object) -> bool:
-    return isinstance(part, (tf.Variable, tf.keras.Variable))
+    # In early releases of Keras 3, a layer's weights are no instances of `keras.Variable`.
+    return isinstance(part, tf.Variable) or (type(part).__name__.endswith("Variable") and as_variable(part) is not part)
 
 
-def _unique(labels: Mapping[str, Label]) -> dict[str, Label]:
+def unique(labels: Mapping[str, Label]) -> dict[str, Label]:
     """Namesakes are told apart by their places."""
     names, places = (collections.Counter(way) for way in ([label[way] for label in labels.values()] for way in (0, 1)))
-    unique = {}
+    found = {}
     for key, (name, place) in labels.items():
         place = place if places[place] == 1 else f"{place}#{key}"
-        unique[key] = Label(name if names[name] == 1 else place, place)
-    return unique
+        found[key] = Label(name if names[name] == 1 else place, place)
+    return found

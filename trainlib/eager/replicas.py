@@ -21,6 +21,8 @@ class Replicas:
         self.strategy = tf.distribute.get_strategy()
         self.are_distributed = tf.distribute.has_strategy()
         self.is_chief = not self.are_distributed or bool(self.strategy.extended.should_checkpoint)
+        if isinstance(self.strategy, tf.distribute.MirroredStrategy):
+            _tf.share_collective_keys(self.strategy)
         replicas = self.strategy.num_replicas_in_sync
         self.span_workers = replicas > 1 and replicas > len(self.strategy.extended.worker_devices)
         self._gather = tf.function(lambda row: self.strategy.gather(self.strategy.run(tf.identity, [row]), 0))

@@ -108,6 +108,7 @@ class FitRun(Run):
 
     def _extras(self, with_input: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         keys = {id(variable): key for key, variable in self._variables.items()}
+        tensors = self._feed.tensors() if with_input else {}
         note = {
             "step": self.iteration,
             "batches": self._batches,
@@ -116,7 +117,6 @@ class FitRun(Run):
             **self._description,
             "averages": {keys[id(weight)]: keys[id(average)] for weight, average in self.step._averages()},
         }
-        tensors = self._feed.tensors() if with_input else {}
         if with_input and self._validation:
             note["validation"] = self._validation.source.shape
             tensors.update(in_folder("validation", self._validation.source.rng_state()))
@@ -174,7 +174,7 @@ class FitRun(Run):
         tensors = from_folder("data", checkpoint.read(checkpoint.keys_in("data")))
         self._feed.restore(note["data"], tensors)
         if self._validation and note.get("validation") == self._validation.source.shape:
-            self._validation.source.restore(from_folder("validation", tensors))
+            self._validation.source.set_rng_state(from_folder("validation", tensors))
         self.iteration, self._batches, self._states = note["step"], note["batches"], note["states"]
 
     def _begin(self, states: Mapping[str, Any] | None) -> None:

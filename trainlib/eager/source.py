@@ -51,7 +51,6 @@ class Source:
     def set_rng_state(self, state: Mapping[str, Tensor]) -> None:
         """Sets what `state` has."""
         self._first.update({name: state[name] for name in self._first if name in state})
-        # From the last stage to the first, since an iterator's state includes that of its input.
         for name, iterator in self.shuffles.items():
             if name in state:
                 _tf.set_iterator_state(iterator, state[name])
@@ -59,24 +58,17 @@ class Source:
             if name in state:
                 variable.assign(state[name])
 
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        """For a resume. TensorFlow cannot go on with a cache that a killed run left, or read one that has gone."""
-        for prefix, cache in self._own_caches.items():
-            if not _is_whole(prefix) and cache.cardinality() != tf.data.INFINITE_CARDINALITY:
-                self.set_rng_state({name: state[name] for name in self._first if name in state})
-                for _ in idle(cache):
-                    pass
-        self.set_rng_state(state)
+    def unfinished_caches(self) -> list[tf.data.Dataset]:
+        """Those on disk that this run is still to fill."""
+        return [cache for prefix, cache in self._own_caches.items() if not _is_whole(prefix)]
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """For one run."""
+        """For one run, which gets the caches that are still to be filled, unless somebody else has begun them."""
         with contextlib.ExitStack() as stack:
             for prefix, cache in _tf.file_caches_in(self.dataset).items():
                 if "://" not in prefix and stack.enter_context(_claimed(prefix)):
                     self._own_caches[prefix] = cache
-            # Whenever an iterator of an unfinished cache is freed, it deletes files. A later run's must not be there.
-            stack.callback(self.shuffles.clear)
             yield
 
     def _read(self, name: str) -> Tensor:
@@ -90,41 +82,35 @@ def _is_whole(prefix: str) -> bool:
 def _unfinished_files(prefix: str) -> list[str]:
     """Those of the shards that have a lock file. Without one, `cache_1.index` is another cache's."""
     folder, base = os.path.split(os.path.abspath(prefix))
-    names = files.list_names(folder)
-    shards = {name.rpartition(".")[0] for name in names if re.fullmatch(rf"{re.escape(base)}_\d+\.lockfile", name)}
-    found = [name for name in names if re.sub(r"\.(index|data-\d+-of-\d+|lockfile)(\.temp\w+)?$", "", name) in shards]
-    # The lock files come last, so that a kill during the removal leaves the rest to be found.
-    return [os.path.join(folder, name) for name in sorted(set(found) - shards, key=lambda name: name.endswith("file"))]
+    pattern = re.compile(rf"{re.escape(base)}_(\d+)\.(index|data-\d+-of-\d+|lockfile)(\.temp\w+)?")
+    found = [each for each in map(pattern.fullmatch, files.list_names(folder)) if each]
+    locked = {each[1] for each in found if each[2] == "lockfile"}
+    # The lock files come last, so that a kill during their removal leaves the rest to be found.
+    found.sort(key=lambda each: each[2] == "lockfile")
+    return [os.path.join(folder, each[0]) for each in found if each[1] in locked]
 
 
 @contextlib.contextmanager
 def _claimed(prefix: str) -> Iterator[bool]:
-    """Yield whether this run is the one to fill the cache, and if so clear what an earlier `fit` left unfinished.
+    """Yield whether this run is the one to fill the cache, and if so clear what a killed `fit` has left of it.
 
     TensorFlow's lock files do not tell whether their writer lives. So `fit` holds a real lock, in a folder beside the
     cache that stays for as long as there are unfinished files. Files without that folder are somebody else's.
     """
-    folder = f"{prefix}.trainlib"
-    lock = Lock(folder)
-    if _is_whole(prefix):
-        with contextlib.suppress(tf.errors.OpError):  # The cache may be read-only.
-            files.remove(folder)
-        yield False
-        return
-    is_free = os.path.isdir(folder) or not _unfinished_files(prefix)
-    if is_free:
-        try:
+    folder, is_whole = f"{prefix}.trainlib", _is_whole(prefix)
+    lock, is_ours = Lock(folder), False
+    if os.path.isdir(folder) or not (is_whole or _unfinished_files(prefix)):
+        # TensorFlow will say so, if another run is writing there or nobody can.
+        with contextlib.suppress(OSError):
             lock.hold()
-        except OSError:  # TensorFlow will say so, if another run is writing there or nobody can.
-            is_free = False
-    if not is_free:
-        yield False
-        return
+            is_ours = True
     try:
-        for path in _unfinished_files(prefix):
-            files.remove(path)
-        yield True
+        if is_ours:
+            for path in _unfinished_files(prefix):
+                files.remove(path)
+        yield is_ours and not is_whole
     finally:
         lock.release()
-        if not _unfinished_files(prefix):
-            files.remove(folder)
+        if is_ours and not _unfinished_files(prefix):
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)

@@ -12,7 +12,7 @@ from trainlib.core import _tf, gradients
 from trainlib.core._tf import Tensor, Variable
 from trainlib.core.arguments import as_dtype, check_clip_limit, check_count, check_non_negative, eager_mode_only
 from trainlib.core.gradients import Pairs, Transform
-from trainlib.eager.labels import Label, model_labels, optimizer_labels
+from trainlib.eager.labels import Label, model_labels, optimizer_labels, unique
 from trainlib.eager.model import Model, distinct, keyed, name_of
 from trainlib.eager.objective import Objective, Window
 from trainlib.eager.optimizers import GivenRates
@@ -175,7 +175,7 @@ class TrainStep:
             sums = zip(window.variables[2:], objective.optimizers.trained)
             found.update({id(total): found[id(weight)].then(f"{objective.name} sum") for total, weight in sums})
         # The counters have only their keys, as do the loss and the weight of a window.
-        return {key: found.get(id(variable), Label(key, key)) for key, variable in self._variables.items()}
+        return unique({key: found.get(id(variable), Label(key, key)) for key, variable in self._variables.items()})
 
     def _averages(self) -> list[tuple[Variable, Variable]]:
         return [pair for optimizers in self._optimizers for pair in optimizers.averages()]

@@ -64,3 +64,14 @@ def test_cudnn_is_random_only_with_dropout(api, dropout, tmp_path):
         warnings.simplefilter("always", UserWarning)
         api.fit(api.create_train_step(loss_fn, sgd(), [weight]), ones(1), tmp_path, steps=0)  # It is only traced.
     assert any("CudnnRNN" in str(one.message) for one in caught) == bool(dropout)
+
+
+@requirement("FIT-063", SAFETY, sources.OURS, quick=None)
+def test_a_process_may_use_several_strategies(api):
+    """Steps of other sizes, each under a new `MirroredStrategy`, train one after the other in one process."""
+    for size in (3, 5):
+        with tf.distribute.MirroredStrategy(mirrored(2).extended.worker_devices).scope():
+            weight = tf.Variable(tf.zeros(size))
+            step = api.create_train_step(lambda _, weight=weight: tf.reduce_sum(weight), sgd(1.0), [weight])
+        step(tf.ones(2))
+        assert np.all(weight.numpy() == -1)

@@ -49,6 +49,7 @@ RANDOM = {
     "filter": lambda: numbers(1000).filter(lambda _: tf.random.uniform([]) < 0.1).take(6),
     "inner_shuffle": lambda: numbers(2).interleave(shuffled_part, 2),
     "outer_dataset": from_outside,
+    "dataset_of_datasets": lambda: untuned(tf.data.Dataset.from_tensors(numbers(6).map(noisy))).flat_map(lambda x: x),
     "layer": with_a_layer,
     "cached": lambda: numbers(6).map(noisy).cache().map(noisy),
 }
@@ -80,25 +81,31 @@ def test_random_ops_that_cannot_be_reseeded_are_refused(api, tmp_path):
 
 
 @requirement("FIT-056", SAFETY, sources.OURS, quick=None)
-@pytest.mark.parametrize("cache", ["unfinished", "finished", "gone"])
-def test_a_resume_through_a_cache_on_disk(api, cache, tmp_path):
+@pytest.mark.parametrize(
+    ("killed_at", "saved_at", "is_gone"),
+    [(5, 3, False), (2, 0, False), (9, 7, False), (11, 10, True)],
+    ids=["unfinished", "unsaved", "finished", "gone"],
+)
+def test_a_resume_through_a_cache_on_disk(api, killed_at, saved_at, is_gone, tmp_path):
     """A run resumes exactly whether its cache on disk is unfinished, has been finished since, or has gone."""
-    live, killed = tmp_path / "live", tmp_path / "killed"
-    (live / "data").mkdir(parents=True)
-    (live / "data" / "cache_99.index").write_text("Another cache's.")
+    folder, snapshot = tmp_path / "live", tmp_path / "as_killed"
+    (folder / "data").mkdir(parents=True)
+    (folder / "data" / "cache_99.index").write_text("Another cache's.")
 
-    def run(folder, **options):
+    def run(**options):
+        """By step 7 every example is in the cache, though its end has not been asked for."""
         dataset = numbers(8).shuffle(8, seed=1).cache(str(folder / "data" / "cache")).shuffle(2, seed=2)
         return batches_seen(api, dataset, folder / "run", 20, **options)
 
-    # What a kill would leave at that step, and the step of the last checkpoint before it.
-    at, saved = {"unfinished": (5, 3), "finished": (9, 5), "gone": (11, 10)}[cache]
-    whole = run(live, save_every=saved, handlers=[each(api, lambda step: step == at and shutil.copytree(live, killed))])
-    if cache == "gone":
-        for path in (killed / "data").glob("cache.[id]*"):
+    copy = each(api, lambda step: step == killed_at and shutil.copytree(folder, snapshot))
+    whole = run(save_every=saved_at or 99, handlers=[copy])
+    shutil.rmtree(folder)
+    snapshot.rename(folder)
+    if is_gone:
+        for path in (folder / "data").glob("cache.[id]*"):
             path.unlink()
-    assert run(killed) == whole[saved:]
-    left = [path.name for path in (killed / "data").iterdir() if not path.name.startswith("cache.data")]
+    assert run() == whole[saved_at:]
+    left = [path.name for path in (folder / "data").iterdir() if not path.name.startswith("cache.data")]
     assert sorted(left) == ["cache.index", "cache_99.index"]
 
 
