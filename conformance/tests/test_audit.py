@@ -28,11 +28,10 @@ BUILDS = [
     for path in SCRIPTS
     for name in re.findall(r"^def (build)\(", path.read_text("utf-8"), re.M)
 ]
+UNREPEATABLE = ("random_python_inside_the_model", "a_coin_flip_for_each_session")
 # What audit cannot decide, it says in a note. Every other sound model must have had all its checks.
 NOTES = {
     "unseeded_numpy_data": "replayed as random data",
-    "random_python_inside_the_model": "resume was not checked",
-    "a_coin_flip_for_each_session": "resume was not checked",
     "one_shot_iterator_that_ends": "ended after 4 steps",
     "wasserstein_gan": "Discriminator/score/bias, but made no change",
     "fed_warm_up": "made no change yet",
@@ -41,12 +40,17 @@ NOTES = {
 
 
 def assert_sound(build, note=""):
-    notes = " ".join(trainspec.audit(build).notes)
-    assert note in notes
-    assert "not checked" in note or "not checked" not in notes
+    assert note in " ".join(trainspec.audit(build).notes)
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", UNREPEATABLE)
+def test_a_resume_that_cannot_be_checked_is_no_pass(name):
+    report = examine(SOUND[name])
+    assert not report.passed and not report.findings and "The resume was not checked" in str(report)
+    assert trainspec.audit(SOUND[name], allow="unchecked:The resume").allowed
+
+
+@pytest.mark.parametrize("name", [name for name in SOUND if name not in UNREPEATABLE])
 def test_a_sound_model_gets_no_finding(name):
     assert_sound(SOUND[name], NOTES.get(name, ""))
 

@@ -93,7 +93,7 @@ def play(top, operations):
             result = operations[index](*paths)
         except (OSError, ValueError, sqlite3.Error) as error:
             result = errno.errorcode.get(getattr(error, "errno", None), type(error).__name__)
-        yield index, *(one.replace(top, "") for one in (*paths, str(result)))
+        yield (index, *(one.replace(top, "") for one in (*paths, str(result))))
     for folder, folders, files in sorted(os.walk(top)):
         yield from ((folder.replace(top, ""), name, describe(f"{folder}/{name}")) for name in sorted(folders + files))
 

@@ -8,7 +8,7 @@ from typing import Iterable
 
 from trainspec.spec.errors import UsageError
 from trainspec.watch import checks
-from trainspec.watch.findings import Report, check_patterns, listed
+from trainspec.watch.findings import UNCHECKED, Finding, Report, check_patterns, listed
 from trainspec.watch.history import History, observe
 from trainspec.watch.observer import Model
 from trainspec.watch.observers import Build, model_of
@@ -32,7 +32,8 @@ def examine(build: Build, *, allow: Iterable[str] = (), steps: int = AUDIT_STEPS
         findings = [*history.non_finite, *checks.idle_updates(model), *of_losses]
         report = Report(len(history.trace), findings, notes=notes)
         if history.non_finite:
-            report.notes.append("The audit ended at the first value that is not finite, with checks left undone.")
+            problem = "ended at the first value that is not finite, with checks left undone."
+            report.unchecked.append(Finding(UNCHECKED, "The audit", problem))
         else:
             report.findings += [finding for check in checks.CHECKS for finding in check(model, history)]
             report.notes += _open_questions(model, history, report, steps)

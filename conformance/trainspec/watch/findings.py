@@ -10,6 +10,7 @@ from typing import Dict, NamedTuple, Optional, Sequence
 from trainspec.spec.errors import UsageError, suggestion
 
 _THROUGH_FUNCTION = "Call a Keras 3 layer through tf.function: `tf.function(lambda x: layer(x, training=True))(x)`."
+UNCHECKED = "unchecked"
 REMEDIES = {
     "untrained": "Connect it to the loss, give it to the optimizer, and check rates, multipliers and initial values. "
     "If it is meant to stay fixed, create it with trainable=False.",
@@ -25,10 +26,10 @@ REMEDIES = {
     "resume": "Keep all state in saved variables, compute schedules from the global step, and seed whatever is drawn "
     "while the graph is built.",
     "non-finite": "Look for a log, a root or a division at zero, for bad input, and for too high a learning rate.",
+    UNCHECKED: f"Remove the cause, or accept what is missing with --allow '{UNCHECKED}:PATTERN'.",
 }
-UNCHECKED = "unchecked"
 # Each check of a script adds its own.
-KINDS = {*REMEDIES, UNCHECKED}
+KINDS = {*REMEDIES}
 _MOST_SHOWN = 4
 # By title, the values at each step of one run, or of two.
 Curves = Dict[str, Sequence[Sequence[Optional[float]]]]

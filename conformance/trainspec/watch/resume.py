@@ -11,12 +11,12 @@ from trainspec.spec.comparison import Divergence, first_divergence
 from trainspec.spec.events import Step
 from trainspec.spec.tolerances import ONE_STEP
 from trainspec.watch.checks import SEED_STATE, is_statistic
-from trainspec.watch.findings import Finding, Report, listed
+from trainspec.watch.findings import UNCHECKED, Finding, Report, listed
 from trainspec.watch.history import History
 from trainspec.watch.observer import PYTHON, Arrays, Model, Run
 from trainspec.watch.sketch import sketch, true_entry, variable_of
 
-_UNREPEATABLE = "The resume was not checked: two runs with the same inputs and draws can differ already."
+_UNREPEATABLE = "two runs with the same inputs and draws can differ already"
 # Where a graph leaves the order of two ops open, each session picks one. The chance that this alone makes five
 # resumed runs depart and five unbroken ones agree is at most 1 in 1,024.
 _CONFIRMATIONS = 4
@@ -29,12 +29,18 @@ def check_resume(model: Model, history: History, report: Report) -> None:
     rerun = _Rerun(model, history)
     rebuilt = rerun.rebuild()
     report.findings += _changed_names(model, rebuilt)
-    if not history.checkpoint or len(history.trace) <= history.cut:
-        report.notes.append("The resume was not checked: there is nothing to save, or the input ended too soon.")
+    if not history.checkpoint and len(history.trace) > history.cut:
+        report.notes.append("There is nothing to save, so there is no resume to check.")
+    elif len(history.trace) <= history.cut:
+        report.unchecked.append(_unchecked("the input ended too soon"))
     elif _outline(model) != _outline(rebuilt):
-        report.notes.append("The resume was not checked: a second build has other variables, inputs or random ops.")
+        report.unchecked.append(_unchecked("a second build has other variables, inputs or random ops"))
     else:
         _explain(rerun, rebuilt, report, known={finding.subject for finding in left_out})
+
+
+def _unchecked(cause: str) -> Finding:
+    return Finding(UNCHECKED, "The resume", f"was not checked: {cause}.")
 
 
 def _outline(model: Model) -> list[Any]:
@@ -74,7 +80,7 @@ def _explain(rerun: _Rerun, rebuilt: Model, report: Report, known: set[str]) -> 
     if departure is None:
         return
     if rerun.from_the_start() is not None:
-        report.notes.append(_UNREPEATABLE)
+        report.unchecked.append(_unchecked(_UNREPEATABLE))
         return
     feeding = model.feeding(history.saved)  # A metric's values reach no saved variable.
     lost = {name: value for name, value in history.unsaved_at_cut.items() if name in feeding}
@@ -86,7 +92,7 @@ def _explain(rerun: _Rerun, rebuilt: Model, report: Report, known: set[str]) -> 
         return
     for _ in range(_CONFIRMATIONS):
         if rerun.resumed(rerun.rebuild(), lost) is None or rerun.from_the_start() is not None:
-            report.notes.append(_UNREPEATABLE)
+            report.unchecked.append(_unchecked(_UNREPEATABLE))
             return
     problem = f"departs from the unbroken run after a resume at step {history.cut}. {remaining}"
     suspects = list(settings) + [s.name for s in history.draws[0] if s.kind == PYTHON]

@@ -35,7 +35,7 @@ def _move_by_copying(rename: Callable[..., None], source: str, target: str) -> N
 
     draft = os.path.join(os.path.dirname(target), f".moving-{os.getpid()}")
     is_folder = os.path.isdir(source) and not os.path.islink(source)
-    remove: Callable[[str], None] = shutil.rmtree if is_folder else os.unlink  # type: ignore[assignment]
+    remove: Callable[[str], None] = shutil.rmtree if is_folder else os.unlink
     if is_folder:
         shutil.copytree(source, draft, symlinks=True)
     else:

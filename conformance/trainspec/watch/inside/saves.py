@@ -50,9 +50,16 @@ class _Saves:
             _saved()
 
     def save(self, position: int, keyword: str, save: Callable[..., object], *args: object, **kwargs: object) -> object:
-        """For a function that opens its file in C."""
-        result = save(*args, **kwargs)
-        self.see(has_file=isinstance(argument(args, kwargs, position, keyword), (str, os.PathLike)))
+        """For a function that may be given a path. What was serialized before it does not go into that file."""
+        if not isinstance(argument(args, kwargs, position, keyword), (str, os.PathLike)):
+            return save(*args, **kwargs)
+        earlier = self._since, self._shapes, self._has_file
+        self._forget()
+        try:
+            result = save(*args, **kwargs)
+            self.see(has_file=True)
+        finally:
+            self._since, self._shapes, self._has_file = earlier
         return result
 
 
@@ -105,11 +112,13 @@ def _watch_safetensors() -> None:
     ) -> object:
         result = function(tensors, *args, **kwargs)
         shapes = [one["shape"] if isinstance(one, dict) else one.shape for one in tensors.values()]  # type: ignore[attr-defined]
-        _saves.see(shapes, has_file=result is None)
+        _saves.see(shapes)
         return result
 
+    safetensors = importlib.import_module("safetensors")
     for name in ("serialize", "serialize_file"):
-        wrap(importlib.import_module("safetensors"), name)(serialize)
+        wrap(safetensors, name)(serialize)
+    wrap(safetensors, "serialize_file")(functools.partial(_saves.save, 1, "filename"))
 
 
 def _watch_numpy() -> None:
@@ -119,6 +128,7 @@ def _watch_numpy() -> None:
 
     for name in ("savez", "savez_compressed"):
         wrap(importlib.import_module("numpy"), name)(savez)
+        wrap(importlib.import_module("numpy"), name)(functools.partial(_saves.save, 0, "file"))
 
 
 def _watch_saver(module: str, path: str) -> None:

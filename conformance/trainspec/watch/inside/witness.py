@@ -21,7 +21,6 @@ from typing import Any, Callable, Iterator
 from trainspec.watch.inside import events
 from trainspec.watch.inside.orders import MOST_UPDATES, Orders
 from trainspec.watch.inside.places import describe
-from trainspec.watch.inside.publishing.programs import log_held_back
 
 # Between two gradients, so many passes of each kind are told, and after them one in so many.
 _MOST_PASSES = 200
@@ -117,14 +116,6 @@ class Witness:
             ours = [frame for frame in traceback.extract_tb(error.__traceback__) if "trainspec" in frame.filename]
             place = f"{os.path.basename(ours[-1].filename)}:{ours[-1].lineno}"
             self.tell_once(events.Unchecked("The watch", f"failed in trainspec's {place}: {describe(error)}."))
-
-    def hold_back(self, what: str) -> None:
-        log_held_back(self.orders.held_back, what)
-
-    def refuse(self, what: str) -> PermissionError:
-        """For an upload that cannot be answered as if it had been made."""
-        self.hold_back(what)
-        return PermissionError(f"trainspec has held back {what}")
 
     def muted(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         before, self.is_muted = self.is_muted, True

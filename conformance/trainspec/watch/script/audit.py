@@ -5,14 +5,12 @@ from __future__ import annotations
 from typing import Sequence
 
 from trainspec.spec.errors import UsageError
-from trainspec.watch.findings import UNCHECKED, Located, Report, check_patterns
+from trainspec.watch.findings import REMEDIES, UNCHECKED, Located, Report, check_patterns
 from trainspec.watch.inside.events import Remark, Unchecked
 from trainspec.watch.script import evidence
 from trainspec.watch.script.launch import SCRIPT_STEPS, Script, watch
 from trainspec.watch.script.registry import judge, load_checks
 from trainspec.watch.script.validation import validations
-
-_REMEDY = f"Remove the cause, or accept what is missing with --allow '{UNCHECKED}:PATTERN'."
 
 
 def examine_script(script: Script, allow: Sequence[str] = (), steps: int = SCRIPT_STEPS) -> Report:
@@ -36,6 +34,6 @@ def examine_script(script: Script, allow: Sequence[str] = (), steps: int = SCRIP
             f"No validation was recognised in {run.steps} steps. If one comes later, raise --steps or use less data."
         )
     report = Report(run.steps, findings, notes=[*notes, *run.remarks], curves=run.curves())
-    report.unchecked = [Located.of(UNCHECKED, *gap, _REMEDY) for gap in gaps]
+    report.unchecked = [Located.of(UNCHECKED, *gap, REMEDIES[UNCHECKED]) for gap in gaps]
     report.allow(allow)
     return report

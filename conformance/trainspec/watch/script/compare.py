@@ -8,7 +8,7 @@ from typing import Mapping, Sequence
 
 from trainspec.spec.errors import UsageError
 from trainspec.watch.findings import Curves, counted, listed
-from trainspec.watch.inside.events import OPTIMIZER, SCALER
+from trainspec.watch.inside.events import OPTIMIZER
 from trainspec.watch.limits import MAX_MEGABYTES
 from trainspec.watch.matching import Incomparable
 from trainspec.watch.recording import check_request
@@ -17,7 +17,7 @@ from trainspec.watch.script.launch import Script, watch
 from trainspec.watch.script.recording import ScriptRecording
 from trainspec.watch.script.repeating import check_repeats
 from trainspec.watch.script.run import Run
-from trainspec.watch.script.settings import changes
+from trainspec.watch.script.settings import changes, measured
 from trainspec.watch.script.steps import (
     DATA,
     GRADIENT,
@@ -106,7 +106,8 @@ def compare_script(
             nudged = moments(_run(script, recording.steps, "nudged run", nudge=_NUDGE))
             margins.measure([list(gaps(*pair)) for pair in zip(actual, nudged)])
             difference = _first_difference(expected, actual, found, margins)
-    changed = _changed_setting(expected, actual, relative or 0.0)
+    ignored = set() if is_exact else measured([moment.settings for moment in actual])
+    changed = _changed_setting(expected, actual, relative or 0.0, ignored)
     if changed and difference:
         notes.append(f"From step {changed.step} on, there is a difference in {changed.text}.")
     difference = difference or changed
@@ -187,12 +188,13 @@ def _first_difference(
     )
 
 
-def _changed_setting(expected: Sequence[Moment], actual: Sequence[Moment], tolerance: float) -> Difference | None:
+def _changed_setting(
+    expected: Sequence[Moment], actual: Sequence[Moment], tolerance: float, ignored: set[tuple[str, str]]
+) -> Difference | None:
     """Its effect may be below rounding, or come after the recorded steps."""
     for old, new in zip(expected, actual):
         for change in changes(old.settings, new.settings, tolerance):
-            # These follow the numbers, and so their rounding.
-            if change.key != "best" and (change.kind, change.key) != (SCALER, "growth_tracker"):
+            if (change.kind, change.key) not in ignored:
                 owner = f"{new.optimizer}, for {change.owner}" if change.kind == OPTIMIZER else change.owner
                 return Difference(new.step, "settings", change.owner, f"the settings ({owner}): {change}")
     return None

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from trainspec.watch.findings import counted
-from trainspec.watch.inside import events
+from trainspec.watch.inside.events import Began, Finished, Gradient, Update
 
 
 @dataclasses.dataclass
@@ -22,15 +22,15 @@ class Process:
     events: list[object] = dataclasses.field(default_factory=list)
     size: int = 0
     updates: int = 0
-    began: events.Began | None = None
-    finished: events.Finished | None = None
+    began: Began | None = None
+    finished: Finished | None = None
 
     def add(self, event: object) -> None:
         self.events.append(event)
-        self.updates += isinstance(event, events.Update)
-        if isinstance(event, events.Began):
+        self.updates += isinstance(event, Update)
+        if isinstance(event, Began):
             self.began = event
-        if isinstance(event, events.Finished):
+        if isinstance(event, Finished):
             self.finished = event
 
 
@@ -52,7 +52,7 @@ class Inbox:
                     event = pickle.load(file)
                     process.size = file.tell()
                     process.add(event)
-                    has_trained = has_trained or isinstance(event, (events.Gradient, events.Update))
+                    has_trained = has_trained or isinstance(event, (Gradient, Update))
         return has_trained
 
     def trainers(self) -> list[Process]:

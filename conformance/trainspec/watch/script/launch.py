@@ -98,7 +98,7 @@ class Launcher:
                 ) from None
         has_crashed = bool(keeper.returncode) and not inbox.has_stopped()
         if box.is_full() or (has_crashed and os.strerror(errno.ENOSPC) in self._quoted("", log)):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            raise _no_space(self._quoted("It printed", log))
         began = [process.began.time for process in inbox.trainers() if process.began]
         if began or not has_crashed:
             downloads.keep(box.layout, before=min(began, default=math.inf))
@@ -180,10 +180,14 @@ def launcher(script: Script) -> Iterator[Launcher]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise UsageError(
-            f"There is no space left in {tempfile.gettempdir()}, where the script's files and the watch's events go. "
-            "Set TMPDIR to a folder with more room."
-        ) from None
+        raise _no_space() from None
+
+
+def _no_space(printed: str = "") -> UsageError:
+    return UsageError(
+        f"There is no space left in {tempfile.gettempdir()}, where the script's files and the watch's events go. "
+        f"Set TMPDIR to a folder with more room.{printed}"
+    )
 
 
 def watch(script: Script, updates: int, **how: Any) -> Run:

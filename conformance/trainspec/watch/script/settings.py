@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Iterator, NamedTuple, Sequence
 
@@ -37,6 +38,19 @@ def changes(old: Sequence[Settings], new: Sequence[Settings], tolerance: float =
             for key, value in settings.values.items():
                 if not _are_equal(before.values.get(key, value), value, tolerance):
                     yield Change(settings.kind, owner, key, before.values[key], value, matters)
+
+
+def measured(updates: Sequence[Sequence[Settings]]) -> set[tuple[str, str]]:
+    """The kinds and keys that may hold a measurement, such as a best loss: fractions that vary over the run."""
+    seen: dict[tuple[str, str, str], set[Value]] = {}
+    for settings in itertools.chain.from_iterable(updates):
+        for key, value in settings.values.items():
+            seen.setdefault((settings.kind, key, "".join(settings.owners[:1])), set()).add(value)
+    return {
+        (kind, key)
+        for (kind, key, _), values in seen.items()
+        if len(values) > 1 and any(isinstance(value, float) and not value.is_integer() for value in values)
+    }
 
 
 def _go_alike(one: Future | None, other: Future | None) -> bool:

@@ -114,8 +114,9 @@ class Layers:
         def tell(arrays: list[np.ndarray]) -> None:
             if witness.wants_pass(is_for_gradient()):
                 number, rows = next(witness.numbers), batches.rows_of(arrays)
-                facts = rows, witness.lap, witness.is_validating, unread
-                witness.tell(events.Pass(number, name, name, where, *modes, *facts))
+                witness.tell(
+                    events.Pass(number, name, name, where, *modes, rows, witness.lap, witness.is_validating, unread)
+                )
                 if is_for_gradient():
                     witness.awaiting.append(number)
                     if structure is not None and witness.auditing and witness.updates < 8:

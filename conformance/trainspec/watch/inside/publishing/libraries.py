@@ -11,6 +11,7 @@ import sys
 from typing import Callable
 
 from trainspec.watch.inside.patching import argument, when_imported, wrap
+from trainspec.watch.inside.publishing.notices import hold_back, refuse
 from trainspec.watch.inside.witness import witness
 
 _HUB_WRITERS = (
@@ -51,7 +52,7 @@ def _refuse_remote_paths(module: str, path: str, position: int, keyword: str) ->
     def write(function: Callable[..., object], *args: object, **kwargs: object) -> object:
         target = argument(args, kwargs, position, keyword)
         if _is_remote(target):
-            raise witness.refuse(f"a write to {os.fsdecode(target)}")
+            raise refuse(f"a write to {os.fsdecode(target)}")
         return function(*args, **kwargs)
 
 
@@ -60,7 +61,7 @@ def _hold_back_hub() -> None:
 
     def write(function: Callable[..., object], api: object, *args: object, **kwargs: object) -> object:
         repository = argument(args, kwargs, 0, "repo_id", "bucket")
-        witness.hold_back(f"a push to {repository} on the Hugging Face Hub")
+        hold_back(f"a push to {repository} on the Hugging Face Hub")
         address = f"{hub.constants.ENDPOINT}/{repository if '/' in repository else f'user/{repository}'}"
         if function.__name__ == "create_repo":
             return hub.RepoUrl(address)
@@ -85,7 +86,7 @@ def _hold_back_wandb() -> None:
 
     @wrap(wandb, "init")
     def _(init: Callable[..., object], *args: object, **kwargs: object) -> object:
-        witness.hold_back("a Weights & Biases run")
+        hold_back("a Weights & Biases run")
         return init(*args, **{**kwargs, "mode": "disabled"})
 
     wrap(wandb, "login")(lambda login, *args, **kwargs: True)
@@ -98,7 +99,7 @@ def _hold_back_mlflow() -> None:
     @wrap(registry, "_get_store_with_resolved_uri")
     def _(get_store: Callable[..., object], stores: object, uri: str, *others: str | None) -> object:
         if _is_remote(uri) or uri.startswith("databricks"):
-            witness.hold_back("an MLflow run")
+            hold_back("an MLflow run")
             os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
             local = f"file://{witness.orders.events}/mlflow"
             return get_store(stores, local, *(other and local for other in others))

@@ -13,8 +13,8 @@ import ssl
 import weakref
 from typing import Callable, Iterable, Sequence, Union
 
-from trainspec.watch.inside.patching import wrap
-from trainspec.watch.inside.witness import witness
+from trainspec.watch.inside.patching import argument, wrap
+from trainspec.watch.inside.publishing.notices import hold_back, refuse
 
 Stream = Union[socket.socket, ssl.SSLObject]
 _CHANGE = re.compile(rb"(POST|PUT|PATCH|DELETE) (?:\w+://[^/ ]*)?([^? ]*)\S* HTTP/1\.[01]\r\n")
@@ -45,8 +45,8 @@ def _without_http2(offer: Callable[..., None], context: ssl.SSLContext, alpn_pro
     offer(context, [name for name in alpn_protocols if name != "h2"] or ["http/1.1"])
 
 
-def _send(send: Callable[..., int], stream: Stream, data: bytes, *args: int) -> int:
-    return memoryview(data).nbytes if _is_held(stream, data) else send(stream, data, *args)
+def _send(send: Callable[..., int], stream: Stream, data: bytes, *args: int, **kwargs: int) -> int:
+    return memoryview(data).nbytes if _is_held(stream, data) else send(stream, data, *args, **kwargs)
 
 
 def _send_parts(send: Callable[..., int], stream: Stream, buffers: Iterable[bytes], *args: object) -> int:
@@ -62,13 +62,13 @@ def _is_held(stream: Stream, data: bytes) -> bool:
     view = memoryview(data)
     head = bytes(view.cast("B")[:_HEAD_BYTES]) if view.nbytes and view.c_contiguous else b""
     if _OTHER_PROTOCOLS.match(head):
-        raise witness.refuse("an upload by FTP, or a mail")
+        raise refuse("an upload by FTP, or a mail")
     request, found = _CHANGE.match(head), _HOST.search(head)
     host = found[1] if found else b""
     if not request or _READS.search(request[2]) or _LOGIN_HOSTS.match(host):
         return False
     # Without the path, which may hold a token.
-    witness.hold_back(f"{request[1].decode()} to {host.decode(errors='replace')}")
+    hold_back(f"{request[1].decode()} to {host.decode(errors='replace')}")
     # S3's clients want XML, and most others JSON.
     body = b"<Result><UploadId>0</UploadId></Result>" if b"\r\nx-amz-" in head.lower() else b"{}"
     answer = b'HTTP/1.1 200 OK\r\nConnection: close\r\nETag: "0"\r\nContent-Length: %d\r\n\r\n%s' % (len(body), body)
@@ -82,11 +82,12 @@ def _is_held(stream: Stream, data: bytes) -> bool:
     return True
 
 
-def _read(read: Callable[..., bytes | int], stream: Stream, size: int = 1024, *args: object) -> bytes | int:
+def _read(read: Callable[..., bytes | int], stream: Stream, *args: object, **kwargs: object) -> bytes | int:
     if stream not in _answers:
-        return read(stream, size, *args)
-    if args and isinstance(args[0], (bytearray, memoryview)):
-        return _answers[stream].readinto(memoryview(args[0])[: size or None])
+        return read(stream, *args, **kwargs)
+    size, buffer = argument(args, kwargs, 0, "len", 1024), argument(args, kwargs, 1, "buffer")
+    if isinstance(buffer, (bytearray, memoryview)):
+        return _answers[stream].readinto(memoryview(buffer)[: size or None])
     return _answers[stream].read(size)
 
 

@@ -246,8 +246,9 @@ class Models:
         number, thread, where = next(witness.numbers), self._thread, user_line()
         modes = layer.model.training, thread.resting, thread.active
         declared = not torch.is_grad_enabled() and is_in_declared_validation()
-        facts = rows, witness.lap, declared, unread
-        witness.tell(events.Pass(number, layer.model_name, layer.name, where, *modes, *facts))
+        witness.tell(
+            events.Pass(number, layer.model_name, layer.name, where, *modes, rows, witness.lap, declared, unread)
+        )
         call = None
         if witness.auditing and rows and torch.is_grad_enabled():
             batch_size = self.batch_size if witness.lap else None
