@@ -66,7 +66,8 @@ def test_a_broken_model_gets_its_own_findings(name):
 
 def test_every_kind_has_a_broken_model_that_needs_no_keras():
     plain = [findings for name, (_, findings) in BROKEN.items() if not name.startswith("keras")]
-    assert {kind for findings in plain for kind, _ in findings} == {*REMEDIES, "softmax", "broadcast", "penalty"}
+    kinds = {*REMEDIES, "softmax", "broadcast", "penalty"} - {"unchecked"}
+    assert {kind for findings in plain for kind, _ in findings} == kinds
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

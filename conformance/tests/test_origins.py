@@ -39,6 +39,8 @@ def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("environment") / "site-packages"
     shutil.copytree(ROOT / "conformance/trainspec", folder / "trainspec")
     write_packages(folder, "COPY = 'installed'")
+    (folder / "evaluate").mkdir()
+    (folder / "evaluate/__init__.py").touch()
     (folder / "mytrainer-1.0.dist-info").mkdir()
     (folder / "mytrainer-1.0.dist-info/METADATA").write_text("Name: mytrainer\nVersion: 1.0\n")
     (folder / "mytrainer-1.0.dist-info/RECORD").write_text("mytrainer/__init__.py,,\n")
@@ -62,6 +64,7 @@ def run(installed, folder, *first, workers="-n0"):
 def test_a_working_tree_wins_over_its_installed_release(installed, tmp_path, where):
     tree = tmp_path / {"current directory": "", "beside the adapter": "ci"}.get(where, "src")
     write_packages(tree, "COPY, __version__ = 'tree', '2.0.dev0'")
+    (tree / "evaluate.py").touch()  # An installed package has that name too.
     write_adapter(tmp_path, f"sys.path.insert(0, {str(tree)!r})" if where == "sys.path.insert" else "")
     done = run(installed, tmp_path, tree, workers="-n1") if where == "PYTHONPATH" else run(installed, tmp_path)
     origin = f"mytrainer 2.0.dev0 in {tree / 'mytrainer'}"

@@ -17,6 +17,7 @@ assert urllib.request.urlopen(url).read() == b"weights"
 assert urllib.request.urlopen(url + "/token", b"login").read() == b"weights"
 for method in ("POST", "PUT", "PATCH", "DELETE"):
     assert urllib.request.urlopen(urllib.request.Request(url + "/a?secret", bytes(2**22), method=method)).status == 200
+urllib.request.urlopen(urllib.request.Request(url + "/bucket/token", b"no login", method="PUT"))
 """,
     "asyncio": """
 async def ask(method):
@@ -28,6 +29,13 @@ assert all(b" 200 " in asyncio.run(ask(method)) for method in (b"GET", b"PUT"))
     "subprocess": """
 assert subprocess.check_output(["curl", "-sS", url]) == b"weights"
 subprocess.run(f"curl -sS --upload-file train.py {url}/a", shell=True, check=True)
+import os, sys
+own = {name: value for name, value in os.environ.items() if "CERT" in name or "CA_BUNDLE" in name}
+subprocess.run(f"curl -sSd loss=1 {url}/a", shell=True, check=True, env={**own, "PATH": os.defpath})
+upload = [sys.executable, "-c", f"import urllib.request; urllib.request.urlopen({url!r}, b'weights')"]
+subprocess.run(upload, check=True, env=own)
+os.environ["PYTHONPATH"] = "."
+subprocess.run(upload, check=True)
 """,
     "requests": """
 session = requests.Session()

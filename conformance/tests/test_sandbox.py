@@ -4,15 +4,17 @@ import json
 import os
 import random
 import re
+import shlex
 import socket
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 from command_line import TESTS, environment
 
-from trainspec.watch.sandbox import write_ban
+from trainspec.watch.sandbox import private_copy, write_ban
 from trainspec.watch.sandbox.paths import MOST_ENTRIES, nearby
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -220,6 +222,28 @@ def test_full_scratch_folder_is_named(tmp_path):
     text = "import contextlib\nwith contextlib.suppress(OSError): open('last.pt', 'wb', 0).write(bytes(2**21))"
     folder = made(tmp_path / "project", {"x": ""})
     assert "no space left" in watched("overlay", folder, text, before=mount, TMPDIR=small)
+
+
+def test_overlay_watches_a_python_whose_environment_a_shell_has_cleared(tmp_path):
+    if not os.access(sysconfig.get_path("purelib"), os.W_OK):
+        pytest.skip("needs an environment of the user's own")
+    child = "import sys; print('watched:', 'trainspec.watch.inside.start' in sys.modules)"
+    text = f"import os; os.system({f'env -i {sys.executable} -c {shlex.quote(child)}'!r})"
+    assert "watched: True" in watched("overlay", tmp_path, text)
+    assert not list(Path(sysconfig.get_path("purelib")).glob("trainspec-watch*"))
+
+
+def test_missing_cache_folder_is_made_in_the_sandbox_alone(way, tmp_path):
+    text = "import os; open(os.environ['XDG_CACHE_HOME'] + '/mine', 'w').close()"
+    message = watched(way, made(tmp_path / "project", {"x": ""}), text, XDG_CACHE_HOME=tmp_path / "cache")
+    assert ran_through(message) and not (tmp_path / "cache").exists(), message
+
+
+def test_copy_leaves_a_large_folder_as_one_link(tmp_path):
+    real, root = made(tmp_path / "real", {f"data/{n}": "" for n in range(5)}), str(tmp_path / "copy")
+    private_copy.copy([str(real)], root, most_links=None)
+    private_copy.copy([str(real / "data/0")], root, most_links=4)
+    assert os.readlink(f"{root}{real}/data") == str(real / "data") and len(os.listdir(real / "data")) == 5
 
 
 def test_files_that_are_looked_at_in_advance_are_limited(tmp_path):

@@ -4,9 +4,11 @@ import pytest
 from watched import SCRIPTS, in_empty_folder, script  # noqa: F401
 
 from trainspec.spec.errors import UsageError
+from trainspec.watch.inside.events import SCHEDULER, Settings
 from trainspec.watch.limits import MAX_MEGABYTES
 from trainspec.watch.script.compare import compare_script, record_script
 from trainspec.watch.script.recording import load
+from trainspec.watch.script.settings import measured
 
 # In one worker, which records each script once.
 pytestmark = pytest.mark.xdist_group("recorded")
@@ -64,20 +66,32 @@ def test_script_that_does_not_repeat_is_reported_as_that(compared, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("line", "change", "words"),
     [
-        ("no_decay", "weight_decay is 0, not 0.01"),
-        ("later", "milestones is 600, not 500"),
-        ("tighter", "the limit is 50, not 100"),
+        ("torch_fine_tuning milestones", "no_decay", "weight_decay is 0, not 0.01"),
+        ("torch_fine_tuning milestones", "later", "milestones is 600, not 500"),
+        ("torch_fine_tuning milestones", "tighter", "the limit is 50, not 100"),
+        ("torch_fine_tuning milestones", "unclipped", "the limit is None, not 100"),
+        ("torch_fine_tuning milestones", "l1", "the 1-norm, not the 2-norm"),
+        ("torch_fine_tuning milestones", "swapped", "ExponentialLR, not MultiStepLR"),
+        ("torch_fine_tuning function", "later", "5000 of its steps later is 2e-05, not 2e-06"),
+        ("keras_model tape", "clipped", "the limit is 1000, not None"),
+        ("keras_model fit", "loose_clipping", "clipnorm is 1000000, not None"),
+        ("tf_session", "other_epsilon", "epsilon is 1.0001"),
     ],
 )
-def test_hyperparameter_without_a_visible_effect(compared, change, words):
-    result = compared("torch_fine_tuning milestones", change)
+def test_hyperparameter_without_a_visible_effect(compared, line, change, words):
+    result = compared(line, change)
     assert result.difference.kind == "settings" and words in result.verdict, str(result)
 
 
 def test_same_hyperparameters_in_other_groups_are_no_change(compared):
     assert compared("torch_fine_tuning milestones", "regrouped").equal
+
+
+def test_a_schedulers_measurement_is_told_from_its_settings():
+    course = [[Settings(SCHEDULER, ["Mine"], {"lowest": 1 / n, "steps": float(n), "factor": 0.1})] for n in (1, 2, 3)]
+    assert measured(course) == {(SCHEDULER, "lowest")}
 
 
 def test_released_recording_still_compares():

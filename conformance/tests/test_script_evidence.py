@@ -19,6 +19,7 @@ from trainspec.watch.script.audit import examine_script
         ("sparse stuck mixing fork head_only", {"same-batch", "mixing", "untrained"}),
         ("array stuck mixing thread", {"same-batch", "mixing"}),
         ("record mixing short_faulty_run_first", {"mixing", "untrained"}),
+        ("faulty_second_stage", {"broadcast"}),
         ("bfloat16 sparse fork", set()),
     ],
 )
@@ -34,12 +35,18 @@ def test_faults_are_found_however_it_runs(line, kinds):
         ("pool crash torchscript", ["A thread crashed", "is TorchScript"]),
         ("fork crash training_only", ["A process crashed", "`mixing` was not checked: NotImplementedError"]),
         ("fork killed", ["was killed"]),
+        ("daemon in_backward", ["was still running", "steps inside backward"]),
+        ("caught crash", ["crashed", "ValueError: bad batch"]),
     ],
 )
 def test_gap_is_no_pass(line, causes):
     report = examine_script(script(f"torch_unusual {line}"))
     assert not report.passed and not report.findings and "No findings" not in str(report), str(report)
     assert all(cause in str(report) for cause in causes), str(report)
+
+
+def test_keras_model_of_a_second_stage_is_looked_into():
+    assert [finding.kind for finding in audited("keras_model second_stage").findings] == ["broadcast"]
 
 
 def test_failed_watch_through_each_interface(capsys):

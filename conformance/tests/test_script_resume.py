@@ -21,6 +21,9 @@ def lost(line, *resume_args):
         "transformers_trainer",
         "tf_session no_dropout",
         "keras_model trainlib_fit",
+        "keras_model plateau",
+        "torch_saving distributed",
+        "torch_saving background",
     ],
 )
 def test_exact_resume_passes(line):
@@ -59,6 +62,7 @@ def test_script_without_a_checkpoint_is_refused():
         ("milestones schedule scaled scaler", {"schedule": "from its step 0, not from 8", "scaler": "growth_tracker"}),
         ("function schedule", {"schedule": "from its step 0, not from 8"}),
         ("plateau schedule", {"schedule": "does not get its state back"}),
+        ("milestones clipping", {"optimizer": "the limit is None, not 100"}),
         # These save no scheduler, and will have the right learning rates all the same.
         ("exponential schedule logging", {}),
         ("function schedule offset pickled scaled", {}),

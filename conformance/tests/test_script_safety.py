@@ -156,9 +156,11 @@ def test_nothing_outlives_the_command(number, note, tmp_path_factory):
     command = [sys.executable, "-m", "trainspec", "audit", "train.py", "--writable", str(note.parent), "--", str(note)]
     # A shell's background job, as this may be, hands down that SIGINT is ignored.
     heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, env=environment(TMPDIR=str(temporary)), preexec_fn=heed) as running:
+    settings = environment(TMPDIR=str(temporary))
+    with subprocess.Popen(command, env=settings, preexec_fn=heed, stderr=subprocess.PIPE) as running:
         wait_for(lambda: note.exists() and note.read_text())
         os.kill(running.pid, number)
+        assert b"Traceback" not in running.communicate()[1]
     wait_for(lambda: not is_running(int(note.read_text())))
     wait_for(lambda: not os.listdir(temporary))
 

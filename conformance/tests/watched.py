@@ -17,7 +17,7 @@ def script(line):
     """As in "torch_classifier uncleared". The name begins with the framework that it needs."""
     name, *args = line.split()
     framework = name.partition("_")[0]
-    is_on_tensorflow = {"tape", "trainlib_fit"} & set(args)
+    is_on_tensorflow = {"tape", "trainlib_fit", "second_stage"} & set(args)
     for needed in [_FRAMEWORKS.get(framework, framework), *(["tensorflow"] if is_on_tensorflow else [])]:
         if not importlib.util.find_spec(needed):
             pytest.skip(f"needs {needed}")

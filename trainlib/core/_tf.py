@@ -248,6 +248,10 @@ def seeded_parts(dataset: Any) -> list[Any]:
     return [part for part in parts_of(dataset) if hasattr(part, "_seed2")]
 
 
+def repeats(dataset: Dataset) -> bool:
+    return any(type(part).__name__.endswith("RepeatDataset") for part in parts_of(dataset))
+
+
 def _caches_in(dataset: Dataset) -> list[Dataset]:
     return [part for part in parts_of(dataset) if type(part).__name__ == "CacheDataset"]
 
@@ -290,13 +294,16 @@ class ReseededDataset:
     """
 
     def __init__(self, dataset: Dataset) -> None:
+        dataset, self._device = _before_prefetch_to_device(dataset)
         self._dataset, self._offset = dataset, 0
         self._graph: tf.GraphDef = None
-        parts = parts_of(dataset)
-        self._cached = set(_bodies_in(_functions_of(cached_parts(dataset))))
+        parts, cached = parts_of(dataset), {id(part): part for part in cached_parts(dataset)}
+        self._cached = set(_bodies_in(_functions_of(cached.values())))
+        later = _bodies_in(_functions_of(part for part in parts if id(part) not in cached))
+        self._is_shared = any(_add_to_seeds(nodes, 0) for name, nodes in later.items() if name in self._cached)
         captured = [tensor for function in _functions_of(parts) for tensor in function.captured_inputs]
         self._held = [*captured, *(tensor for part in parts for tensor in getattr(part, "_tensors", ()))]
-        self.has_seeds = self._add(_bodies_in(_functions_of(parts)), 0)
+        self.has_seeds = self._is_shared or self._add(later, 0)
         # The functions of a dataset that is held as a tensor, as one that `interleave` reads, show only in the graph.
         specs = [spec for part in parts if not part._inputs() for spec in tf.nest.flatten(part.element_spec)]
         holds_datasets = any(isinstance(spec, tensorflow.data.DatasetSpec) for spec in specs)
@@ -332,13 +339,24 @@ class ReseededDataset:
 
     def copy(self, number: int) -> Dataset:
         """The same number gives the same draws, and 0 gives the original's. Raises if there can be no graph."""
+        if self._is_shared:
+            raise ValueError("one tf.function draws both before and after a cache")
         if self._graph is None:
             self._graph = self._serialized()
         self._add(_bodies_of(self._graph), _spread(number) - self._offset)
         self._offset = _spread(number)
         with tf.device("CPU"):
             variant = tf.raw_ops.DatasetFromGraph(graph_def=self._graph.SerializeToString())
-            return tensorflow.data.experimental.from_variant(variant, self._dataset.element_spec)
+            copy_ = tensorflow.data.experimental.from_variant(variant, self._dataset.element_spec)
+        return copy_.apply(tensorflow.data.experimental.prefetch_to_device(self._device)) if self._device else copy_
+
+
+def _before_prefetch_to_device(dataset: Dataset) -> tuple[Dataset, str]:
+    """That last stage has no graph. Return its input and its device, or the dataset and "" if it has none."""
+    part = dataset
+    while type(part).__name__.endswith(("OptionsDataset", "PrefetchDataset")):
+        part = part._input_dataset
+    return (part._input_dataset, part._target_device) if hasattr(part, "_target_device") else (dataset, "")
 
 
 def _bodies_of(graph: tf.GraphDef) -> dict[str, Sequence[tf.NodeDef]]:
@@ -485,6 +503,23 @@ def saved_variables(saver: Any) -> dict[str, Variable]:
 def saved_objects(saver: Any) -> list[Any]:
     """What a saver was given as a list. It files these under their own names."""
     return [] if isinstance(saver._var_list, dict) else list(saver._var_list or [])
+
+
+def saver_without_iterators(saver: Any) -> Any:
+    """One that saves all else. The graph may be final."""
+
+    def is_kept(item: Any) -> bool:
+        return "specs" not in dir(item) or all(spec.dtype != tf.variant for spec in item.specs)
+
+    given, graph = saver._var_list or [], tf.get_default_graph()
+    kept = {k: v for k, v in given.items() if is_kept(v)} if isinstance(given, dict) else list(filter(is_kept, given))
+    if len(kept) == len(given):
+        return saver
+    graph._unsafe_unfinalize()
+    try:
+        return tf.train.Saver(kept, sharded=saver.saver_def.sharded, max_to_keep=None, allow_empty=True)
+    finally:
+        graph.finalize()
 
 
 def reshapes(saver: Any) -> bool:

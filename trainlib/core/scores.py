@@ -15,11 +15,15 @@ EXAMPLES = "examples"
 
 _LOWER_IS_BETTER = (
     "loss|losses|cost|error|errors|err|mse|rmse|mae|mape|msle|nll|cross_?entropy|xent|bce|hinge|logcosh|"
-    "perplexity|ppl|wer|cer|eer|fid|divergence"
+    "perplexity|ppl|wer|cer|eer|fid|divergence|distance"
 )
 _HIGHER_IS_BETTER = (
     "accuracy|acc|precision|recall|sensitivity|specificity|f1|f_?beta|auc|auroc|auprc|m?io_?u|jaccard|dice|m?ap|"
     "bleu|rouge|psnr|ssim|ndcg|mrr|mcc|r2|reward"
+)
+# They may follow a metric's name and leave it that metric, as in "f1_macro".
+_QUALIFIERS = (
+    "score|coef|coeff|coefficient|index|mean|avg|macro|micro|weighted|top|k|val|valid|validation|test|eval|ema"
 )
 # As in "neg_loss" or "accuracy_drop", which are no longer the metric that they name.
 _DERIVED = "neg|negative|negated|minus|inv|inverse|no|non|not|free|drop|gap|gain|reduction|improvement|delta|diff|std"
@@ -31,13 +35,15 @@ def mode_of(name: str, mode: str | None) -> str:
         return mode
     if mode is not None:
         raise ValueError(f'mode must be "min" or "max", not {mode!r}.')
-    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z][a-z])", "_", name.partition("@")[0]).lower()
+    words = re.split("_(?:at|to|per)_", words)[0]  # "fpr_at_95_recall" is no recall.
 
     def has(choices: str) -> bool:
         return bool(re.search(rf"(^|_)({choices})\d*(_|$)", words))
 
-    # "dice_loss" is a loss, but "loss/dice" may be either.
-    lower, higher = has(_LOWER_IS_BETTER), has(_HIGHER_IS_BETTER) and not words.endswith(("_loss", "_error"))
+    # The last word says what it is: "dice_loss" is no dice, and "loss/dice" may be either.
+    higher = bool(re.search(rf"(^|_)({_HIGHER_IS_BETTER})\d*(_({_QUALIFIERS})?\d*)*$", words))
+    lower = has(_LOWER_IS_BETTER)
     if lower == higher or has(_DERIVED) or re.search(r"(^|[\W_])(1 ?[-/]|-)", name):
         raise ValueError(f'Cannot tell whether a higher or a lower {name!r} is better. Pass mode="max" or mode="min".')
     return "min" if lower else "max"

@@ -15,11 +15,13 @@ _OTHER_NAMES = {
     r"after_create_session": "begin",
     r"(on_)?(train|training|fit)_end|on_end|after_(train|training|fit)": "end",
     r"(on|before|after)_(\w+_)?(batch|step|iter|iteration|run)(_begin|_start|_end)?": "after_iteration",
-    r"(batch|step|iteration)_end": "after_iteration",
+    r"(batch|step|iteration)_(begin|start|end|completed)|(begin|start|end)_(batch|step|iteration)": "after_iteration",
     r"(on|before|after)_(test|val|validation|eval|evaluate|evaluation)(_\w+)?|validation_end": "after_validation",
-    r"(on|before|after)_(\w+_)?epoch(_begin|_start|_end)?|epoch_end": "after_epoch",
+    r"(on|before|after)_(\w+_)?epoch(_begin|_start|_end)?": "after_epoch",
+    r"epoch_(begin|start|end|completed)|(begin|start|end)_epoch": "after_epoch",
     r"on_\w+_(begin|start)": "begin",
     r"on_\w+_end": "end",
+    r"on_\w+": "after_iteration",
 }
 
 
@@ -44,7 +46,7 @@ def check_method_names(handler: object, base: type) -> None:
         if name.startswith("_") or name in ours or name in referred_to:
             continue
         meant = [method for pattern, method in _OTHER_NAMES.items() if re.fullmatch(pattern, name)]
-        meant += difflib.get_close_matches(name.lower(), [one for one in ours if one[0] == name[0].lower()], 1, 0.8)
+        meant += difflib.get_close_matches(name.lower(), [one for one in ours if one[0] == name[0].lower()], 1, 0.9)
         if meant and not overrides(handler, base, meant[0]):
             raise TypeError(
                 f"{type(handler).__name__}.{name} would never be called. The nearest method of trainlib.Handler is "

@@ -47,7 +47,8 @@ class Feed:
         self._is_saveable = True
         self.iterator: tf.data.Iterator = None
         self._reseeded = _tf.ReseededDataset(self.source.dataset)
-        self._in_turns = RotatedTurns(len(step._turns), step._accumulate, self.length)
+        period = tf.data.UNKNOWN_CARDINALITY if _tf.repeats(dataset) else self.length
+        self._in_turns = RotatedTurns(len(step._turns), step._accumulate, period)
 
     @contextlib.contextmanager
     def opened(self, may_repeat: bool) -> Iterator[None]:

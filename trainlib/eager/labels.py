@@ -17,7 +17,8 @@ from trainlib.eager.model import name_of
 
 # Where Keras and TensorFlow list an object's parts a second time, in the order of their assignment.
 _BOOKKEEPING = re.compile(
-    r"_(self_.*|layers|operations.*|(non_)?trainable_variables|variables|seed_generators|metrics|functional|.*nodes.*)"
+    r"_(self_(tracked_trackables|unconditional_\w+|saveable_object_factories)|layers|(non_)?trainable_variables|variables"
+    r"|seed_generators|metrics|functional|(operations|nodes)(_by_depth)?|(in|out)bound_nodes)"
 )
 
 
@@ -39,9 +40,9 @@ def model_labels(model: object, variables: Mapping[str, Variable]) -> dict[str, 
     """By key. A list of one model is that model."""
     while isinstance(model, (list, tuple)) and len(model) == 1 and not _is_variable(model[0]):
         model = model[0]
-    found = dict(_walk([model] if _is_variable(model) else model, _ROOT, {}))
+    found = dict(_walk([model] if _is_variable(model) else model, _ROOT))
     unreached = [variable for variable in variables.values() if id(variable) not in found]
-    found.update(_walk(unreached, _ROOT.then("weights"), {}))
+    found.update(_walk(unreached, _ROOT.then("weights")))
     return unique({key: found[id(variable)] for key, variable in variables.items()})
 
 
@@ -82,16 +83,18 @@ def match(own: Mapping[str, Label], stored: Mapping[str, Sequence[str]]) -> dict
     return {key: there for key, there in placed.items() if by_name.get(own[key].by_name, there) == there}
 
 
-def _walk(part: object, path: Label, seen: dict[int, object]) -> Iterator[tuple[int, Label]]:
-    """Each variable's `id`, with the first path to it."""
-    if _is_variable(part):
-        part = as_variable(part)
-    if id(part) not in seen:
-        seen[id(part)] = part  # Held, so that its id is not used again.
+def _walk(top: object, path: Label) -> Iterator[tuple[int, Label]]:
+    """Each variable's `id`, with the shortest path to it. An attribute thus beats a list that holds the same layer."""
+    waiting, seen = collections.deque([(top, path)]), {}
+    while waiting:
+        part, path = waiting.popleft()
         if _is_variable(part):
-            yield id(part), path
-        for step, child in _children(part):
-            yield from _walk(child, path.then(step), seen)
+            part = as_variable(part)
+        if id(part) not in seen:
+            seen[id(part)] = part  # Held, so that its id is not used again.
+            if _is_variable(part):
+                yield id(part), path
+            waiting.extend((child, path.then(step)) for step, child in _children(part))
 
 
 def _children(part: object) -> Iterator[tuple[Label | str, object]]:

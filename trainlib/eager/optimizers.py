@@ -32,6 +32,8 @@ class Optimizers:
                     f"optimizer must be a Keras optimizer, such as keras.optimizers.Adam(), not {optimizer!r}."
                 )
             self.plain.append(getattr(optimizer, "inner_optimizer", optimizer))
+            if type(self.plain[-1]).__name__ == "MultiOptimizer":
+                raise TypeError("In place of a MultiOptimizer, give a dict from each optimizer to its variables.")
             if getattr(self.plain[-1], "gradient_accumulation_steps", None):
                 raise ValueError("Give the step `accumulate`, in place of the optimizer's gradient_accumulation_steps.")
             self._groups.append([_take(known, variable) for variable in distinct(variables)])

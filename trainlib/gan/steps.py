@@ -96,7 +96,9 @@ def _untouched(network: tf.keras.Model, inputs: Tensor) -> Tensor:
         def add_update(self, update: tuple[Variable, Tensor]) -> None:
             variable = as_variable(update[0])
             if variable.dtype.is_floating:
-                super().add_update(update)
+                # As after a real assignment, such as spectral normalization's, the gradient goes to the variable alone.
+                value = tf.stop_gradient(update[1]) + (variable - tf.stop_gradient(variable))
+                super().add_update((update[0], value))
             else:
                 variable.assign(update[1])
 

@@ -40,7 +40,9 @@ class SessionRun(Run):
         return self._logs.get(folder)
 
     def saving_in(self, folder: str, keep: int | None) -> SessionSaving:
-        return SessionSaving(folder, self.scaffold.saver, lambda: self.session, () if keep else self._saver_hooks, keep)
+        # An iterator's buffers hold examples. Only a resume needs them, and other checkpoints get handed on.
+        saver = self.scaffold.saver if folder == self.model_dir else _tf.saver_without_iterators(self.scaffold.saver)
+        return SessionSaving(folder, saver, lambda: self.session, () if keep else self._saver_hooks, keep)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:

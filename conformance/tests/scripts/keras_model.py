@@ -1,5 +1,7 @@
 """A sound Keras script. The first argument names its loop, and the rest switch on faults or changes."""
 
+import json
+import pathlib
 import sys
 
 import keras
@@ -29,13 +31,40 @@ model = keras.Model(inputs, outputs, name="net")
 loss_of = keras.losses.SparseCategoricalCrossentropy(from_logits="logits" in on)
 loss_of = keras.losses.BinaryCrossentropy() if "one_unit" in on else loss_of
 rate = keras.optimizers.schedules.ExponentialDecay(0.01, 1 if "per_batch" in on else 10, 0.6 if "slower" in on else 0.5)
-optimizer = keras.optimizers.Adam(rate)
+optimizer = keras.optimizers.Adam(rate, clipnorm=1e6 if "loose_clipping" in on else None)
 
 
 def fit():
     model.compile(optimizer, loss_of, metrics=["accuracy"], steps_per_execution=2)
     saving = [keras.callbacks.BackupAndRestore("backup"), keras.callbacks.ModelCheckpoint("model.keras")]
     model.fit(x[:160], y[:160], 16, 4, 0, saving, validation_data=held_out, shuffle=False)
+
+
+def plateau():
+    """It resumes by hand, with the callback's state."""
+    reducing, path = keras.callbacks.ReduceLROnPlateau("loss", patience=3), pathlib.Path("state.json")
+    net = keras.Sequential([keras.Input([8]), keras.layers.Dense(3, "softmax", name="only")], name="plain")
+    net.compile(keras.optimizers.Adam(), loss_of)
+    net = keras.models.load_model("plain.keras") if path.exists() else net
+    first, state = json.loads(path.read_text()) if path.exists() else (0, {})
+
+    def save(epoch, _):
+        path.write_text(json.dumps([epoch + 1, {"best": float(reducing.best), "wait": reducing.wait}]))
+        net.save("plain.keras")
+
+    own = keras.callbacks.LambdaCallback(on_train_begin=lambda _: vars(reducing).update(state), on_epoch_end=save)
+    net.fit(x[:160], y[:160], 16, 5, 0, [reducing, own], shuffle=False, initial_epoch=first)
+
+
+def second_stage():
+    import tensorflow as tf
+
+    for stage in range(2):
+        net, descent = keras.Sequential([keras.Input([8]), keras.layers.Dense(1)]), keras.optimizers.SGD()
+        for batch in np.split(x, 15):
+            with tf.GradientTape() as recording:
+                loss = tf.reduce_mean((net(batch, training=True) - batch.sum(1, keepdims=not stage)) ** 2)
+            descent.apply(recording.gradient(loss, net.weights), net.weights)
 
 
 def batch_loss(batch):
@@ -53,7 +82,9 @@ def tape():
         with tf.GradientTape() as recording:
             loss = batch_loss(batch) + sum(model.losses * (0 if "no_penalty" in on else 2 if "twice" in on else 1))
         variables = model.trainable_variables[: -2 if "no_head" in on else None]
-        optimizer.apply_gradients(zip(recording.gradient(loss, variables), variables))
+        gradients = recording.gradient(loss, variables)
+        gradients = tf.clip_by_global_norm(gradients, 1000.0)[0] if "clipped" in on else gradients
+        optimizer.apply_gradients(zip(gradients, variables))
 
     compiled = step if "eager" in on else tf.function(step)
     dataset = tf.data.Dataset.from_tensor_slices((x[:160], y[:160])).batch(16)

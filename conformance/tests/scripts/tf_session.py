@@ -27,7 +27,8 @@ if "broadcast" in on:
     loss = tf.reduce_mean((logits[:, :1] - tf.cast(labels, tf.float32)) ** 2)
 loss += 0.0 if "no_penalty" in on else tf.losses.get_regularization_loss()
 step = tf.train.get_or_create_global_step()
-optimizer = tf.train.AdamOptimizer(tf.train.exponential_decay(0.01, step, 10, 0.5))
+epsilon = 1.0001e-8 if "other_epsilon" in on else 1e-8
+optimizer = tf.train.AdamOptimizer(tf.train.exponential_decay(0.01, step, 10, 0.5), epsilon=epsilon)
 
 if "trainlib" in on:
     import trainlib

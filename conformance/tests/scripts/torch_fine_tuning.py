@@ -25,12 +25,13 @@ if os.path.exists("last.pt"):
     with open("last.pt", "rb") as file:
         saved = pickle.load(file) if "pickled" in on else torch.load(file)
 offset = saved["epoch"] if "offset" in on else 0
+drop = 8000 if "later" in on else 5000
 scheduler = {
     "milestones": lambda: lr_scheduler.MultiStepLR(optimizer, [(600 if "later" in on else 500) - offset]),
-    "function": lambda: lr_scheduler.LambdaLR(optimizer, lambda epoch: 1.0 if epoch + offset < 5000 else 0.1),
-    "exponential": lambda: lr_scheduler.ExponentialLR(optimizer, 0.9),
+    "function": lambda: lr_scheduler.LambdaLR(optimizer, lambda epoch: 1.0 if epoch + offset < drop else 0.1),
+    "exponential": lambda: lr_scheduler.ExponentialLR(optimizer, 1.0 if "swapped" in on else 0.9),
     "plateau": lambda: lr_scheduler.ReduceLROnPlateau(optimizer, patience=50),
-}[sys.argv[1]]()
+}["exponential" if "swapped" in on else sys.argv[1]]()
 parts = {"weights": model, "optimizer": optimizer, "schedule": scheduler, "scaler": scaler}
 for name in (parts.keys() & saved.keys()) - on:
     parts[name].load_state_dict(saved[name])
@@ -41,7 +42,8 @@ for epoch in range(saved["epoch"], 100):
         outputs = model(batch)
         scaler.scale(outputs.square().mean()).backward()
         scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), 50 if "tighter" in on else 100)
+        if "unclipped" not in on and not ("clipping" in on and saved["epoch"]):
+            nn.utils.clip_grad_norm_(model.parameters(), 50 if "tighter" in on else 100, 1 if "l1" in on else 2)
         scaler.step(optimizer)
         scaler.update()
         if "logging" in on:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import logging
 import multiprocessing
 import os
 import signal
@@ -50,6 +51,10 @@ def train(steps=24, head_only="head_only" in on):
         with torch.autocast("cpu", enabled="bfloat16" in on):
             loss = nn.functional.mse_loss(model(batch), target)
         optimizer.zero_grad()
+        if "in_backward" in on:
+            last = layers[0].weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+            loss.backward(), last.remove()
+            continue
         loss.backward()
         optimizer.step()
     if "crash" in on:
@@ -70,10 +75,26 @@ if "short_faulty_run_first" in on:
     run(fork(target=train, args=(12, True)))
 if "thread" in on or "fork" in on:
     run((fork if "fork" in on else threading.Thread)(target=train))
+elif "daemon" in on:
+    trained = threading.Event()
+    threading.Thread(target=lambda: (train(), trained.set(), threading.Event().wait()), daemon=True).start()
+    trained.wait()
+elif "caught" in on:
+    try:
+        train()
+    except ValueError:
+        logging.exception("It failed.")
 elif "pool" in on:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         pool.submit(train)
 else:
     train()
+if "faulty_second_stage" in on:
+    second = nn.Linear(8, 1)
+    descent = torch.optim.SGD(second.parameters(), 0.02)
+    for batch, target in zip(x.split(16), y.split(16)):
+        descent.zero_grad()
+        (second(batch) - target[:, 0]).square().mean().backward()
+        descent.step()
 if "exit" in on:
     os._exit(0)

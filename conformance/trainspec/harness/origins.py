@@ -38,9 +38,14 @@ def search_before_installed(folder: Path) -> None:
     entry = str(folder)
     installed = list(filter(_is_installed, sys.path))
     at = sys.path.index(installed[0]) if installed else len(sys.path)
-    # An adapter called "torch.py" must not hide PyTorch.
-    namesakes = (importlib.machinery.PathFinder.find_spec(file.stem, installed) for file in folder.glob("*.py"))
-    if any(spec and spec.origin and spec.submodule_search_locations for spec in namesakes):
+
+    def hides_a_package(names: Iterable[str]) -> bool:
+        specs = (importlib.machinery.PathFinder.find_spec(name, installed) for name in names)
+        return any(spec and spec.origin and spec.submodule_search_locations for spec in specs)
+
+    # An adapter called "torch.py" must not hide PyTorch. But nothing puts a working tree behind its release.
+    is_working_tree = hides_a_package(file.parent.name for file in folder.glob("*/__init__.py"))
+    if not is_working_tree and hides_a_package(file.stem for file in folder.glob("*.py")):
         at = len(sys.path)
     if entry not in sys.path[:at]:
         sys.path.insert(at, entry)

@@ -1,5 +1,7 @@
 """What `train` tells its handlers, and the mistakes that it refuses in them and in validation."""
 
+from pathlib import Path
+
 import pytest
 import tensorflow.compat.v1 as tf
 
@@ -179,7 +181,10 @@ def test_a_large_state_comes_back(api, tmp_path):
 
 
 HIGHER = "accuracy val_acc top5_accuracy precision recall@10 val/f1_score AUC mean_io_u mIoU mAP50 dice r2 valAccuracy"
-LOWER = "loss val_loss loss/total dice_loss error_rate top1_error mae perplexity binary_crossentropy WER"
+HIGHER += " f1_macro acc/val accuracy_top_5 precision_at_recall"
+LOWER = (
+    "loss val_loss loss/total dice_loss error_rate top1_error mae perplexity binary_crossentropy WER jaccard_distance"
+)
 
 
 @requirement("HANDLER-015", SAFETY, sources.OURS)
@@ -203,7 +208,8 @@ def test_a_metrics_name_says_which_way_is_better(api, tmp_path):
 @pytest.mark.parametrize("handler", ["EarlyStopping", "BestCheckpoint"])
 def test_a_name_that_leaves_doubt_needs_a_mode(api, handler):
     """A metric whose name does not say which way is better is refused without `mode`, and taken with it."""
-    for name in ["score", "hits", "glossary", "neg_loss", "-loss", "1-accuracy", "accuracy_drop", "loss/dice"]:
+    derived = "neg_loss -loss 1-accuracy accuracy_drop loss/dice depth_map_l1 fpr_at_95_recall time_to_accuracy"
+    for name in ["score", "hits", "glossary", *derived.split()]:
         with pytest.raises(ValueError, match='mode="max" or mode="min"'):
             getattr(api, handler)(name)
         getattr(api, handler)(name, mode="max")
@@ -228,11 +234,14 @@ def test_a_method_that_would_never_be_called_is_refused(api, train_op):
         ("after_itteration", "after_iteration"),
         ("afterValidation", "after_validation"),
         ("state_dict", "state_to_save"),
+        ("end_epoch", "after_epoch"),
+        ("on_log", "after_iteration"),
     ]:
         with pytest.raises(TypeError, match=f"Mine.{name} .* {nearest}"):
             train_with(**{name: lambda *_: None})
     called = []
     train_with(end=lambda self, _: self.on_batch_end(), on_batch_end=lambda _: called.append(1), send=lambda _: None)
+    train_with(reset_state=lambda _: None, restore_best=lambda _: None)
     assert called == [1]
 
 
@@ -245,6 +254,19 @@ def test_a_handler_that_the_run_cannot_serve_is_named(api, train_op):
     handler.after_epoch = lambda message: None
     with pytest.warns(UserWarning, match="after_epoch is called by fit alone"):
         api.train(train_op, "", hooks=[stop_at(1)], handlers=[handler])
+
+
+@requirement("HANDLER-020", SAFETY, sources.OURS, quick=None)
+def test_the_best_checkpoint_holds_no_input(api, tmp_path):
+    """The best checkpoint of a graph leaves out a saved iterator, whose buffers hold examples. The others keep it."""
+    examples = tf.data.Dataset.range(8).map(lambda number: tf.strings.join(["secret ", tf.as_string(number)]))
+    iterator = tf.data.make_one_shot_iterator(examples.shuffle(8))
+    tf.add_to_collection(tf.GraphKeys.SAVEABLE_OBJECTS, tf.data.experimental.make_saveable_from_iterator(iterator))
+    fetches = iterator.get_next(), tf.assign_add(tf.train.get_or_create_global_step(), 1)
+    options = {"handlers": [api.BestCheckpoint()], "validation": lambda _: {"loss": 1}, "validation_every_n": 1}
+    api.train(fetches, tmp_path, hooks=[stop_at(2)], **options)
+    last, best = (b"".join(map(Path.read_bytes, top.glob("*.data-*"))) for top in (tmp_path, tmp_path / "best"))
+    assert b"secret" in last and b"secret" not in best and saved_steps(tmp_path / "best") == [1]
 
 
 @requirement("HANDLER-019", SAFETY, sources.OURS)

@@ -133,6 +133,7 @@ class Clipped(NamedTuple):
     where: str
     limit: float
     fresh: bool
+    measure: str = ""
 
 
 class Unscaled(NamedTuple):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from typing import NamedTuple
+from typing import Mapping, NamedTuple
 
 VARIABLE = "TRAINSPEC_WATCH"
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 # How long a checkpoint is waited for.
 MOST_UPDATES = 2000
 
@@ -20,7 +21,6 @@ class Orders(NamedTuple):
         updates: How many to watch, of the optimizer that makes the most.
         auditing: Whether to collect evidence of faults, or else all that tells two runs apart.
         saves: How many of the script's checkpoints to wait for, before the count of `updates` begins.
-        resuming: Whether this is the run after a kill.
         nudge: By how many roundings to move the weights after each update.
     """
 
@@ -29,7 +29,6 @@ class Orders(NamedTuple):
     updates: int
     auditing: bool
     saves: int = 0
-    resuming: bool = False
     nudge: int = 0
 
     @property
@@ -37,8 +36,25 @@ class Orders(NamedTuple):
         """The file that has a line for each upload that was held back."""
         return os.path.join(self.events, "held-back")
 
-    def environment(self) -> dict[str, str]:
-        return {VARIABLE: json.dumps(self)}
+    @property
+    def programs(self) -> str:
+        """The folder of the programs that stand in for those that upload."""
+        return os.path.join(self.events, "programs")
+
+    def environment(self, given: Mapping[str, str]) -> dict[str, str]:
+        """With what makes a process that gets it watched."""
+        variables = {"PATH": os.defpath, **{os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}}
+        for name, first in (("PYTHONPATH", _BOOT), ("PATH", self.programs)):
+            others = (
+                [entry for entry in variables[name].split(os.pathsep) if entry != first] if variables.get(name) else []
+            )
+            variables[name] = os.pathsep.join([first, *others])
+        return {**variables, VARIABLE: json.dumps(self)}
+
+    def pth_line(self) -> str:
+        """For a .pth file, which Python runs whatever a shell has done to its environment."""
+        orders = f"os.environ.setdefault({VARIABLE!r}, {json.dumps(self)!a})"
+        return f"import os, sys; {orders}; sys.path.insert(0, {_BOOT!a})\n"
 
 
 def received() -> Orders:

@@ -7,7 +7,7 @@ import functools
 import sys
 from typing import Any, Callable
 
-_waiting: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
+_waiting: dict[str, list[Callable[[], object]]] = collections.defaultdict(list)
 
 
 class _Finder:
@@ -32,7 +32,7 @@ class _Finder:
 _FINDER = _Finder()
 
 
-def when_imported(name: str, action: Callable[[], None]) -> None:
+def when_imported(name: str, action: Callable[[], object]) -> None:
     if name in sys.modules:
         action()
         return

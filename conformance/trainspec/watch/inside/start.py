@@ -6,7 +6,7 @@ import functools
 import importlib
 import sys
 
-from trainspec.watch.inside import endings, orders, renames, saves
+from trainspec.watch.inside import children, endings, orders, renames, saves
 from trainspec.watch.inside.patching import when_imported
 from trainspec.watch.inside.publishing import libraries, requests
 from trainspec.watch.inside.witness import witness
@@ -22,6 +22,7 @@ _OBSERVERS = {
 def start() -> None:
     witness.begin(orders.received())
     sys.dont_write_bytecode = True
+    children.install()
     endings.install()
     renames.install()
     if witness.orders.saves:

@@ -26,6 +26,8 @@ from trainspec.watch.inside.places import describe
 _MOST_PASSES = 200
 MOST_GRADIENTS = 2000
 _WHOLE_WEIGHTS_EVERY = 8
+# The first is early enough for a short script, and by the last a layer that starts at zero has moved.
+_INSPECTED_UPDATES, _MOST_MODELS = (0, 4), 16
 
 
 class Witness:
@@ -33,6 +35,7 @@ class Witness:
 
     Attributes:
         closing: What observers do when the watch is over, and when nothing can change the run any more.
+        at_own_end: What to do if the script ends before the watch does.
         lap: That of the loader that gave the last batch since an update.
         awaiting: Keras' passes that were made for a gradient which is yet to be taken.
         loose_gradients: Those since Keras' last update, where it is not known which variables they are of.
@@ -49,6 +52,7 @@ class Witness:
     def __init__(self) -> None:
         self.updates = 0
         self.closing: list[Callable[[], object]] = []
+        self.at_own_end: Callable[[], None] = lambda: None
         self.lap: events.Lap | None = None
         self.awaiting: list[int] = []
         self.loose_gradients: list[int] = []
@@ -57,6 +61,7 @@ class Witness:
         self.training_threads: set[int] = set()
         self.weight_shapes: set[tuple[int, ...]] = set()
         self._checkpoints: set[int] = set()
+        self._inspected, self._models = set(_INSPECTED_UPDATES), 0
         self.numbers = itertools.count(1)
         self._counts: collections.Counter[str] = collections.Counter()
         self._told: set[Any] = set()
@@ -84,8 +89,20 @@ class Witness:
         return self.orders.auditing
 
     def is_at_seam(self, optimizer: str) -> bool:
-        """Whether its next update is the first after a checkpoint or a resume."""
-        return bool(self.orders.saves or self.orders.resuming) and not self._since_save[optimizer]
+        """Whether its next update is the first of the run, or the first after a checkpoint."""
+        return not self._since_save[optimizer]
+
+    @property
+    def is_inspected(self) -> bool:
+        """Whether this is one of the few steps in which each operation is looked at."""
+        return self.updates in self._inspected
+
+    def inspect_new_model(self, delay: int = 0) -> bool:
+        """One of a later stage or fold has first steps of its own. Return False if there have been too many."""
+        self._models += 1
+        if self._models <= _MOST_MODELS:
+            self._inspected.update(self.updates + later for later in (*_INSPECTED_UPDATES, delay))
+        return self._models <= _MOST_MODELS
 
     def tell(self, event: Any) -> None:
         data = pickle.dumps(event, 4)
@@ -176,6 +193,8 @@ class Witness:
         with self._lock:
             if not self.is_over and self.has_begun:
                 self.is_over = True
+                if not stopped:
+                    self.at_own_end()
                 for action in self.closing if self.auditing else ():
                     with self.guard():
                         action()

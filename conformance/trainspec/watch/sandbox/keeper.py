@@ -1,7 +1,7 @@
 """Starts the script in its sandbox, and ends all that it has started when it ends, or when the command stops or dies.
 
-Its input is one line of JSON: the layout, the command, its folder, and an environment for each rank. A second line says
-that the command lives, and will remove the sandbox itself.
+Its input is one line of JSON: the layout, the command, its folder, an environment for each rank, and files to
+show. A second line says that the command lives, and will remove the sandbox itself.
 """
 
 from __future__ import annotations
@@ -28,13 +28,13 @@ _POLL_SECS, _CLEANING_SECS = 0.02, 5.0
 
 
 def main() -> int:
-    fields, command, folder, environments = json.loads(sys.stdin.readline())
+    fields, command, folder, environments, files = json.loads(sys.stdin.readline())
     layout = Layout(*fields)
     orphans.adopt_orphans()
     # This process stays outside, from where the sandbox can be removed.
     child = os.fork()
     if not child:
-        os._exit(_run_inside(layout, command, folder, environments))
+        os._exit(_run_inside(layout, command, folder, environments, files))
     status = os.waitpid(child, 0)[1]
     if sys.platform == "linux":
         _end_descendants()
@@ -56,12 +56,24 @@ def _is_told_to_stop(wait_secs: float) -> bool:
     return bool(select.select([sys.stdin], [], [], wait_secs)[0])
 
 
-def _run_inside(layout: Layout, command: Sequence[str], folder: str, environments: Sequence[Mapping[str, str]]) -> int:
+def _run_inside(
+    layout: Layout,
+    command: Sequence[str],
+    folder: str,
+    environments: Sequence[Mapping[str, str]],
+    files: Mapping[str, str],
+) -> int:
     try:
         if layout.method == OVERLAY:
             overlay.enter(layout)
         elif layout.method == COPY:
             command = write_ban.apply(command, [layout.scratch, *KERNEL_FOLDERS, *layout.writable])
+        for path, text in files.items():
+            with contextlib.suppress(OSError):
+                Path(path).write_text(text)
+        # Programs expect the user's cache folder to be there. If it is not, it is made in the sandbox alone.
+        with contextlib.suppress(KeyError, OSError):
+            os.makedirs(environments[0]["XDG_CACHE_HOME"])
         ranks = [
             subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
             for environment in environments

@@ -12,13 +12,15 @@ from typing import Iterable
 
 from trainspec.watch.sandbox.paths import entries, parents
 
+MOST_LINKS = 20_000
 
-def copy(paths: Iterable[str], root: str) -> None:
+
+def copy(paths: Iterable[str], root: str, most_links: int | None = MOST_LINKS) -> None:
+    """What lies in or below a folder of more than `most_links` entries stays read-only."""
     for path in paths:
-        for folder in parents(path):
-            _link_entries(folder, root)
-        if os.path.isdir(path) and not os.path.islink(path):
-            _link_entries(path, root)
+        is_folder = os.path.isdir(path) and not os.path.islink(path)
+        folders = [*parents(path), path] if is_folder else parents(path)
+        if not all(_link_entries(folder, root, most_links) for folder in folders) or is_folder:
             continue
         if os.path.islink(root + path):
             os.unlink(root + path)
@@ -29,12 +31,16 @@ def copy(paths: Iterable[str], root: str) -> None:
             shutil.copy2(path, root + path)
 
 
-def _link_entries(folder: str, root: str) -> None:
-    """Turn the link to a real folder into a folder of links."""
+def _link_entries(folder: str, root: str, most: int | None) -> bool:
+    """Turn the link to a real folder into a folder of links. Return False if it has too many entries."""
     place = root + folder.rstrip(os.sep)
-    if os.path.islink(place):
-        os.unlink(place)
-    if not os.path.exists(place):
+    if os.path.islink(place) or not os.path.exists(place):
+        found = entries(folder, most and most + 1)
+        if most and len(found) > most:
+            return False
+        if os.path.islink(place):
+            os.unlink(place)
         os.mkdir(place)
-        for path in entries(folder):
+        for path in found:
             os.symlink(path, root + path)
+    return True

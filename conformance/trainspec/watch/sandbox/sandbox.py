@@ -34,7 +34,7 @@ _WRITABLE = "--writable FOLDER lets it really write there."
 _LIMITS = {
     OVERLAY: "a file system that cannot be overlaid, or the files of another user or group",
     COPY: "anything but its own folder and the paths in its arguments, or more than 2,000 files or 1 GB of those. "
-    "With user namespaces it could",
+    "Nor can it make a file executable. With user namespaces it could",
 }
 
 
@@ -61,14 +61,26 @@ class Sandbox:
 
     @contextlib.contextmanager
     def start(
-        self, command: Sequence[str], environments: Sequence[Mapping[str, str]], output: IO[bytes]
+        self,
+        command: Sequence[str],
+        environments: Sequence[Mapping[str, str]],
+        output: IO[bytes],
+        files: Mapping[str, str],
     ) -> Iterator[subprocess.Popen[bytes]]:
-        """Run the command once in each environment. Nothing that they start outlives the block."""
+        """Run the command once in each environment. Nothing that they start outlives the block.
+
+        `files` has texts by path. An overlay shows them where it can, and no real folder gets them.
+        """
+        shown = {
+            path: text
+            for path, text in files.items()
+            if self.layout.method == OVERLAY and not is_under(os.path.realpath(path), *self.layout.writable)
+        }
         folder, ours = self._root + self.layout.folder, {}
         if self._root:
             ours = {name: self.inside(os.environ[name]) for name in downloads.VARIABLES if os.environ.get(name)}
             ours.update(PWD=folder, TMPDIR=self.layout.shared)
-        job = [self.layout, command, folder, [{**environment, **ours} for environment in environments]]
+        job = [self.layout, command, folder, [{**environment, **ours} for environment in environments], shown]
         process = subprocess.Popen(
             _keeper("main"), stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
         )
@@ -96,6 +108,7 @@ class Sandbox:
         skipped = [layout.scratch, *KERNEL_FOLDERS, *layout.writable]
         caches = [cache for cache, _ in downloads.caches()]
         variables = [os.environ[name] for name in downloads.VARIABLES if os.path.isabs(os.environ.get(name, ""))]
+        private_copy.copy([layout.folder], self._root, most_links=None)
         # The way to each is laid out, so that what is not there yet can be made.
         for path in (
             *(os.path.join(folder, "entry") for folder in (layout.folder, *variables)),

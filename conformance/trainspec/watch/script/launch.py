@@ -11,6 +11,7 @@ import shlex
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -88,7 +89,8 @@ class Launcher:
         path = os.path.join(os.curdir, script.path) if script.path[0] == "-" else script.path
         command = [sys.executable, *map(box.inside, [path, *script.args])]
         inbox, log = Inbox(folder), Path(folder, "output")
-        with log.open("wb") as output, box.start(command, list(self._environments(orders)), output) as keeper:
+        pth = {os.path.join(sysconfig.get_path("purelib"), "trainspec-watch.pth"): orders.pth_line()}
+        with log.open("wb") as output, box.start(command, list(self._environments(orders)), output, pth) as keeper:
             try:
                 _follow(keeper, inbox, script.timeout, label or script.path)
             except TimeoutError:
@@ -133,14 +135,11 @@ class Launcher:
         return printed + self.sandbox.advice(printed) + (f"\n{held_back}" if held_back else "")
 
     def _environments(self, orders: Orders) -> Iterator[dict[str, str]]:
-        paths = [str(_INSIDE / "boot"), *filter(None, [os.environ.get("PYTHONPATH")])]
-        shared = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", **orders.environment()}
+        shared = {**orders.environment(os.environ), "PYTHONUNBUFFERED": "1"}
         if not orders.publishes:
-            folder = os.path.join(orders.events, "programs")
-            programs.stand_in(folder, orders.held_back)
-            if not all(os.access(path, os.X_OK) for path in Path(folder).iterdir()):
+            programs.stand_in(orders.programs, orders.held_back)
+            if not all(os.access(path, os.X_OK) for path in Path(orders.programs).iterdir()):
                 raise UsageError(f"No program can run in {tempfile.gettempdir()}. Set TMPDIR to another folder.")
-            shared["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
         if "TORCHELASTIC_RUN_ID" not in shared:
             yield shared
             return

@@ -40,7 +40,12 @@ def save(recording: ScriptRecording, path: Path, max_megabytes: float) -> None:
     settings: dict[str, int] = {}
 
     def index(one: Settings) -> int:
-        entry = [one.kind, names.setdefault(tuple(one.owners), len(names)), one.values]
+        entry = [
+            one.kind,
+            names.setdefault(tuple(one.owners), len(names)),
+            one.values,
+            list((one.future or {}).items()),
+        ]
         return settings.setdefault(json.dumps(entry), len(settings))
 
     course = [
@@ -81,13 +86,14 @@ def _from_header(header: Any, unpacker: Unpacker, budget: Budget) -> ScriptRecor
             kind,
             header["names"][owners],
             {key: one if isinstance(one, str) else float(one) for key, one in values.items()},
+            dict(future),
         )
-        for kind, owners, values in header.get("settings", [])
+        for kind, owners, values, future in header.get("settings", [])
     ]
     course = []
     for one in header["course"]:
         own = [settings[index] for index in one.get("settings", [])]
-        budget.spend(EXPANDED, 100 * sum(len(each.owners) for each in own))
+        budget.spend(EXPANDED, 100 * sum(len(each.owners) * (1 + len(each.future or ())) for each in own))
         parts = {kind: unpack(kind, *part) for kind, part in one["parts"].items()}
         course.append(Moment(**{**one, "parts": parts, "settings": own}))
     return ScriptRecording(header["environment"], header["steps"], header["has_ended"], course, header["version"] > 1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainspec.spec.errors import UsageError
 from trainspec.watch.findings import KINDS, Curves, Located, Report, check_patterns, listed
-from trainspec.watch.inside.events import OPTIMIZER, SCALER, SCHEDULER, Restored, Saved, Update
+from trainspec.watch.inside.events import CLIPPING, OPTIMIZER, SCALER, SCHEDULER, Restored, Saved, Update
 from trainspec.watch.inside.orders import MOST_UPDATES
 from trainspec.watch.script.launch import SCRIPT_STEPS, Script, launcher, watch
 from trainspec.watch.script.repeating import check_repeats
@@ -53,7 +53,7 @@ def resume_script(
         check_repeats(script, moments(unbroken), moments(killed.require_whole(script.path)), whole=False)
         again = script._replace(args=[*script.args, *resume_args])
         try:
-            resumed = started.run(again, steps, auditing=False, resuming=True, label=f"{script.path}, resumed")
+            resumed = started.run(again, steps, auditing=False, label=f"{script.path}, resumed")
             resumed.require_whole(script.path)
         except UsageError as error:
             raise UsageError(f"When it was started again after its checkpoint, {error}") from None
@@ -67,7 +67,7 @@ def resume_script(
         raise UsageError(
             f"{script.path} did not find its checkpoint, which it may keep on a server. {killed.held_back}"
         )
-    notes = [f"It was killed after the checkpoint of step {unbroken.steps_in(usable[-1])}.", *resumed.remarks]
+    notes = [f"It was killed after the checkpoint of step {unbroken.steps_in(pair.killed_at)}.", *resumed.remarks]
     notes = list(dict.fromkeys([*notes, *filter(None, [killed.held_back])]))
     report = Report(resumed.steps, list(findings), notes=notes, curves=pair.curves())
     report.allow(allow)
@@ -96,15 +96,23 @@ def _differing(ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray])
     return [name for name in ours if name not in theirs or share(ours[name], theirs[name]) > _ROUNDING]
 
 
+def _are_alike(ours: Mapping[str, np.ndarray], theirs: Mapping[str, np.ndarray]) -> bool:
+    """It stops at the first tensor that differs."""
+    return not any(_differing({name: tensor}, theirs) for name, tensor in ours.items())
+
+
 class _Pair:
     """The resumed run, beside the unbroken one from the checkpoint that it has loaded."""
 
     def __init__(self, unbroken: Run, resumed: Run, saves: Mapping[int, Saved]) -> None:
         self._unbroken, self._resumed = unbroken, resumed
         # The last save may be a best model, which the script does not resume from.
-        loaded = [at for at in saves if not _differing(unbroken.updates[at].before, resumed.updates[0].before)]
-        self._at = max(loaded or saves)
-        self.saved = saves[self._at]
+        first = resumed.updates[0].before
+        alike = [at for at, update in enumerate(unbroken.updates) if _are_alike(update.before, first)]
+        # A save in the background ends some updates after the one that it is of.
+        self._at = max([at for at in alike if at in saves] or [at for at in alike[:1] if at] or saves)
+        self.saved = saves[min((at for at in saves if at >= self._at), default=max(saves))]
+        self.killed_at = max(saves) if self._at in saves else self._at
         self._earlier = moments(unbroken)
         self._moments = list(zip(self._earlier[self._at :], moments(resumed)))
         self._updates = list(zip(unbroken.updates[self._at :], resumed.updates))
@@ -121,6 +129,7 @@ class _Pair:
             *state,
             *self._schedules(is_explained=bool(state)),
             *self._scalers(),
+            *self._clipping(),
             *self._data(bool(random)),
             *random,
         ]
@@ -159,6 +168,11 @@ class _Pair:
     def _scalers(self) -> Iterator[tuple[str, str, str]]:
         for change in self._changes(SCALER)[:1]:
             yield "scaler", change.owner, f"does not get its state back: {change}."
+
+    def _clipping(self) -> Iterator[tuple[str, str, str]]:
+        old, new = self._moments[0]
+        for change in [change for change in changes(old.settings, new.settings) if change.kind == CLIPPING][:1]:
+            yield "optimizer", change.owner, f"is not as before the resume: {change}."
 
     def _schedules(self, is_explained: bool) -> Iterator[tuple[str, str, str]]:
         """An optimizer's state holds its rate, and a rate may follow the scores."""

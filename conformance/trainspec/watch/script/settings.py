@@ -32,12 +32,16 @@ def changes(old: Sequence[Settings], new: Sequence[Settings], tolerance: float =
     for settings in new:
         for owner in settings.owners:
             before = earlier.get((settings.kind, owner))
-            if before is None or before.values == settings.values:
+            if before is None or (before.values, before.future) == (settings.values, settings.future):
                 continue
-            matters = not _go_alike(before.future, settings.future)
+            apart = _first_apart(before.future, settings.future, tolerance)
+            matters = bool(apart) or not (before.future and settings.future)
             for key, value in settings.values.items():
                 if not _are_equal(before.values.get(key, value), value, tolerance):
                     yield Change(settings.kind, owner, key, before.values[key], value, matters)
+            if apart:
+                distance, was, now = apart
+                yield Change(settings.kind, owner, f"its value {distance} of its steps later", was, now, True)
 
 
 def measured(updates: Sequence[Sequence[Settings]]) -> set[tuple[str, str]]:
@@ -53,10 +57,15 @@ def measured(updates: Sequence[Sequence[Settings]]) -> set[tuple[str, str]]:
     }
 
 
-def _go_alike(one: Future | None, other: Future | None) -> bool:
-    if one is None or other is None or one.keys() != other.keys():
-        return False
-    return all(_are_equal(one[distance], other[distance], 0.0) for distance in one)
+def _first_apart(one: Future | None, other: Future | None, tolerance: float) -> tuple[int, Value, Value] | None:
+    """The first distance at which two schedules differ, and their values. Each holds a value until its next sample."""
+    was = now = None
+    if one and other:
+        for distance in sorted({*one, *other}):
+            was, now = one.get(distance, was), other.get(distance, now)
+            if not _are_equal(was, now, tolerance):
+                return distance, "None" if was is None else was, "None" if now is None else now
+    return None
 
 
 def _are_equal(one: Value | None, other: Value | None, tolerance: float) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from trainspec.watch.inside.events import CLIPPING, Clipped, Settings, Update
+from trainspec.watch.inside.events import CLIPPING, SCHEDULER, Clipped, Settings, Update, Value
 from trainspec.watch.inside.summaries import NORM
 from trainspec.watch.script.run import Run
 
@@ -42,7 +42,7 @@ class Gap(NamedTuple):
 def moments(run: Run) -> list[Moment]:
     found = []
     counts: collections.Counter[str] = collections.Counter()
-    for update, limits in zip(run.updates, _clipping_limits(run)):
+    for update, clipping in zip(run.updates, _clipping(run)):
         counts[update.optimizer] += 1
         batches = [one.rows for one in run.passes_of(update) if one.rows]
         loss = run.loss_of(update)
@@ -56,20 +56,28 @@ def moments(run: Run) -> list[Moment]:
             UPDATE: update.weights,
             STATE: update.buffers,
         }
-        settings = [*update.settings, *(Settings(CLIPPING, ["clipping"], {"the limit": one}) for one in limits[-1:])]
+        schedulers = [one.owners[0].partition(" ")[0] for one in update.settings if one.kind == SCHEDULER]
+        settings = [
+            *update.settings,
+            Settings(CLIPPING, ["clipping"], clipping),
+            Settings(SCHEDULER, ["the schedule"], {"the scheduler": ", ".join(schedulers) or "None"}),
+        ]
         found.append(Moment(update.optimizer, counts[update.optimizer], parts, update.chance, settings))
     return found
 
 
-def _clipping_limits(run: Run) -> Iterator[list[float]]:
-    """Those before each update. An infinite one only measures the norm."""
-    limits: list[float] = []
+def _clipping(run: Run) -> Iterator[dict[str, Value]]:
+    """That before each update. An infinite limit only measures the norm."""
+    is_clipped = any(np.isfinite(event.limit) for event in run.all(Clipped))
+    values: dict[str, Value] = {}
     for event in run.events:
         if isinstance(event, Clipped) and np.isfinite(event.limit):
-            limits.append(event.limit)
+            values = {"the limit": event.limit}
+            if event.measure:
+                values["what is limited"] = event.measure
         elif isinstance(event, Update):
-            yield limits
-            limits = []
+            yield values if is_clipped else {"the limit": "None"}
+            values = {}
 
 
 def _with_norm(values: Any) -> np.ndarray:

@@ -51,6 +51,7 @@ RANDOM = {
     "outer_dataset": from_outside,
     "dataset_of_datasets": lambda: untuned(tf.data.Dataset.from_tensors(numbers(6).map(noisy))).flat_map(lambda x: x),
     "layer": with_a_layer,
+    "on_a_device": lambda: numbers(6).map(noisy).apply(tf.data.experimental.prefetch_to_device("/cpu:0")),
     "cached": lambda: numbers(6).map(noisy).cache().map(noisy),
 }
 
@@ -78,6 +79,9 @@ def test_random_ops_that_cannot_be_reseeded_are_refused(api, tmp_path):
     with pytest.raises(ValueError, match="same numbers in every epoch"):
         batches_seen(api, dataset, tmp_path, epochs=2)
     assert not list(tmp_path.iterdir()) and len(batches_seen(api, dataset, None)) == 2
+    shared = tf.function(lambda x: tf.random.uniform([], seed=1) + x)
+    with pytest.raises(ValueError, match="both before and after a cache"):
+        batches_seen(api, numbers(2).map(shared).cache().map(shared), None, epochs=2)
 
 
 @requirement("FIT-056", SAFETY, sources.OURS, quick=None)
@@ -174,13 +178,15 @@ def gan_counting(api, batches, **options):
         ({"accumulate": 2}, 2, None),
         ({}, 12, "repeat"),
         ({}, 12, "filter"),
+        ({}, 12, "repeat_12"),
     ],
-    ids=["1to1", "3to1", "short_cycle", "accumulate", "endless", "unknown_length"],
+    ids=["1to1", "3to1", "short_cycle", "accumulate", "endless", "unknown_length", "counted_repeat"],
 )
 def test_each_batch_falls_to_both_networks_of_a_gan(api, options, passes, change, tmp_path):
     """Within a few epochs of an unshuffled dataset, both networks of a GAN get every batch, across a resume too."""
     dataset = numbers(8).map(lambda number: (tf.fill([1, 1], number),) * 2)
-    dataset = {None: dataset, "repeat": dataset.repeat(), "filter": dataset.filter(lambda *_: True)}[change]
+    changed = {"repeat": dataset.repeat(), "repeat_12": dataset.repeat(12), "filter": dataset.filter(lambda *_: True)}
+    dataset = changed.get(change, dataset)
     (step, counts), steps = gan_counting(api, 8, **options), 8 * passes // options.get("accumulate", 1)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The dataset")

@@ -307,6 +307,20 @@ def test_a_gans_network_trains_only_for_its_own_loss(api):
         assert flat(*counters).tolist() == calls_and_rows
 
 
+@requirement("TRAINSTEP-023", SAFETY, sources.OURS, quick=None)
+def test_a_penalty_has_the_plain_gradient_under_spectral_normalization(api):
+    """A gradient penalty moves a spectrally normalized kernel as it does in a plain call of the discriminator."""
+    keras = tf.keras
+    inner = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones")
+    critic = keras.Sequential([keras.Input((1,)), keras.layers.SpectralNormalization(inner)])
+    critic.add(keras.layers.Rescaling(3.0))
+    maker = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    options = {"discriminator_loss_fn": lambda gan: 0 * tf.reduce_sum(gan.discriminator_gen_outputs), "noise_dims": 1}
+    api.create_gan_step(maker, critic, sgd(), sgd(0.125), gradient_penalty_weight=1.0, **options)(Y[:3])
+    # The penalty is (3w - 1)², with a slope of 12 at w = 1.
+    np.testing.assert_allclose(inner.kernel.numpy(), [[1 - 0.125 * 12]], rtol=1e-5)
+
+
 @requirement("TRAINSTEP-019", SAFETY, sources.OURS, quick=None)
 def test_a_shared_layers_penalty_counts_once(api):
     """A layer that two of a step's models share is trained once, and its penalty counts once."""

@@ -81,8 +81,14 @@ def pair(kind, order):
                     setattr(self, name, self.add_weight(shape=(4, 1)))
                 elif kind == "lists":
                     setattr(self, name, [keras.layers.Dense(1)])
+                elif kind == "gathered":
+                    setattr(self, f"_self_{name}_nodes", keras.layers.Dense(1))
+            if kind == "gathered":
+                self._all = [getattr(self, f"_self_{name}_nodes") for name in order]
 
         def part(self, name, x):
+            if kind == "gathered":
+                return getattr(self, f"_self_{name}_nodes")(x)
             if kind == "weights":
                 return x @ getattr(self, name)
             return self.parts[name](x) if kind == "dict" else getattr(self, name)[0](x)
@@ -96,7 +102,7 @@ def pair(kind, order):
 
 
 @requirement("FIT-048", SAFETY, sources.OURS, quick=None)
-@pytest.mark.parametrize("kind", ["lists", "dict", "weights", "functional"])
+@pytest.mark.parametrize("kind", ["lists", "dict", "weights", "functional", "gathered"])
 def test_the_order_of_a_models_lines_does_not_matter(api, kind, tmp_path):
     """A model whose parts are made in another order gets the same weights, and resumes with their optimizer state."""
 

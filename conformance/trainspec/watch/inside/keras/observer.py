@@ -19,7 +19,7 @@ from trainspec.watch.inside.patching import argument, wrap
 from trainspec.watch.inside.places import user_line
 from trainspec.watch.inside.witness import witness
 
-_OF_PLATEAU = ("factor", "patience", "min_delta", "cooldown", "min_lr", "best", "wait", "cooldown_counter")
+_OF_PLATEAU = ("factor", "patience", "cooldown", "min_lr", "best", "wait", "cooldown_counter")
 _layers = Layers()
 _names: dict[str, str] = {}
 # Of the callbacks that set the learning rate, as they were when the epoch began.
@@ -77,10 +77,11 @@ def _settings_of_callbacks(callbacks: Sequence[keras.callbacks.Callback], epoch:
         owners = (type(callback).__name__,)
         if isinstance(callback, keras.callbacks.ReduceLROnPlateau):
             state = {key: getattr(callback, key) for key in _OF_PLATEAU}
+            state["min_delta"] = abs(callback.min_delta)  # Keras gives it a sign at its first comparison.
             yield events.Settings(events.SCHEDULER, owners, hyperparameters.flattened(state))
         elif isinstance(callback, keras.callbacks.LearningRateScheduler):
             rate = (1.0,) if len(inspect.signature(callback.schedule).parameters) > 1 else ()
-            is_wanted = witness.orders.saves or witness.orders.resuming
+            is_wanted = witness.orders.saves or not witness.updates
             future = hyperparameters.future(lambda at: callback.schedule(at, *rate), epoch) if is_wanted else None  # noqa: B023
             yield events.Settings(events.SCHEDULER, owners, {"epoch": float(epoch)}, future)
 

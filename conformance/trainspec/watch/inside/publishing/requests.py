@@ -19,8 +19,8 @@ from trainspec.watch.inside.publishing.notices import hold_back, refuse
 Stream = Union[socket.socket, ssl.SSLObject]
 _CHANGE = re.compile(rb"(POST|PUT|PATCH|DELETE) (?:\w+://[^/ ]*)?([^? ]*)\S* HTTP/1\.[01]\r\n")
 _HOST = re.compile(rb"\r\nhost: *([^\r]*)", re.I)
-# Downloads need these: a login, a listing, a query.
-_READS = re.compile(rb"/(token|paths-info/.*|validate-yaml|git-upload-pack|query)$|:generateAccessToken$")
+# Downloads need these: a login, or a listing.
+_READS = re.compile(rb"/(token|paths-info/.*|validate-yaml|git-upload-pack)$|:generateAccessToken$")
 _LOGIN_HOSTS = re.compile(rb"sts\.(.*\.)?amazonaws\.com")
 _OTHER_PROTOCOLS = re.compile(rb"(STOR|APPE|DELE|MAIL FROM:) ?[ -~]*\r\n$", re.I)
 _HEAD_BYTES = 8192
@@ -65,7 +65,7 @@ def _is_held(stream: Stream, data: bytes) -> bool:
         raise refuse("an upload by FTP, or a mail")
     request, found = _CHANGE.match(head), _HOST.search(head)
     host = found[1] if found else b""
-    if not request or _READS.search(request[2]) or _LOGIN_HOSTS.match(host):
+    if not request or (request[1] == b"POST" and (_READS.search(request[2]) or _LOGIN_HOSTS.match(host))):
         return False
     # Without the path, which may hold a token.
     hold_back(f"{request[1].decode()} to {host.decode(errors='replace')}")

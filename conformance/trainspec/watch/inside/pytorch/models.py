@@ -106,7 +106,7 @@ class Models:
         self.batch_size: int | None = None
         self.before_pass: list[Any] = []
         self.after_pass: list[Any] = []
-        self._names: list[str] = []
+        self.names: list[str] = []
         self._thread = _Thread()
 
     def install(self) -> None:
@@ -207,8 +207,8 @@ class Models:
         name = known.name if known else type(model).__name__
         if not known and self._is_model(model):
             name = f"{caller.name}.{name}" if caller else name
-            self._names.append(name)
-            name += f"_{self._names.count(name)}" if self._names.count(name) > 1 else ""
+            self.names.append(name)
+            name += f"_{self.names.count(name)}" if self.names.count(name) > 1 else ""
         whole = caller or known
         belonging = (whole.model, whole.model_name) if whole else (model, name)
         for path, module in model.named_modules(prefix=name):

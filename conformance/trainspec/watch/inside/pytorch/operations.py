@@ -18,8 +18,6 @@ from trainspec.watch.inside.pytorch.models import Models
 from trainspec.watch.inside.pytorch.tensors import as_array, is_plain, tensors_in
 from trainspec.watch.inside.witness import witness
 
-# The first is early enough for a short script, and by the second a layer that starts at zero has moved.
-_INSPECTED_UPDATES = (0, 4)
 _MOST_GRADIENTS = 4
 _EXPECTS = {
     "cross_entropy": LOGITS,
@@ -72,6 +70,7 @@ class Operations(TorchFunctionMode):
         self._draws: list[tuple[Any, events.Sampled]] = []
         self._scored_draws: weakref.WeakSet[Any] = weakref.WeakSet()
         self._gradients: collections.Counter[int] = collections.Counter()
+        self._known_models = 0
 
     def install(self) -> None:
         self._models.before_pass.append(self._begin_pass)
@@ -100,9 +99,11 @@ class Operations(TorchFunctionMode):
         return answer
 
     def _is_due(self) -> bool:
-        return witness.updates in _INSPECTED_UPDATES and self._gradients[witness.updates] < _MOST_GRADIENTS
+        return witness.is_inspected and self._gradients[witness.updates] < _MOST_GRADIENTS
 
     def _begin_pass(self) -> None:
+        if self._known_models < len(self._models.names) and witness.inspect_new_model():
+            self._known_models, self._gradients[witness.updates] = len(self._models.names), 0
         self.switch(self._is_due() and torch.is_grad_enabled())
 
     def _end_pass(self, output: Any) -> None:

@@ -49,6 +49,7 @@ class Updates:
         torch.optim.Optimizer.profile_hook_step = staticmethod(torch.optim.Optimizer.profile_hook_step)
         for name, limit in (("clip_grad_norm_", "max_norm"), ("clip_grad_value_", "clip_value")):
             wrap(torch.nn.utils.clip_grad, name, torch.nn.utils)(functools.partial(self._clip, limit))
+        wrap(torch.nn.utils, "clip_grads_with_norm_")(functools.partial(self._clip, "max_norm"))
         scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
         wrap(scaler, "scale")(self._scaled)
         wrap(scaler, "_unscale_grads_")(self._unscaled)
@@ -96,7 +97,10 @@ class Updates:
                 not weight or (set(weight.sources) - self._applied and not is_zero(weight.tensor.grad))
                 for weight in known
             )
-            witness.tell(events.Clipped(user_line(), float(argument(args, kwargs, 1, keyword)), fresh))
+            measure = "each value" if keyword == "clip_value" else ""
+            if clip.__name__ == "clip_grad_norm_":
+                measure = f"the {float(argument(args, kwargs, 2, 'norm_type', 2)):g}-norm"
+            witness.tell(events.Clipped(user_line(), float(argument(args, kwargs, 1, keyword)), fresh, measure))
         kwargs.pop("parameters", None)
         return clip(tensors, *args[1:], **kwargs)
 
@@ -176,6 +180,9 @@ class Updates:
             if self._depth or witness.is_over:
                 return step(optimizer, *args, **kwargs)
             name, where, seen = self.name_of(optimizer), user_line(), []
+            if self._models.is_in_backward and witness.auditing:
+                problem = "steps inside backward, so its updates cannot be traced to their batches."
+                witness.tell_once(events.Unchecked("An optimizer", problem, where))
 
             def look() -> None:
                 with witness.guard(), torch._C.DisableTorchFunction():
@@ -200,7 +207,7 @@ class Updates:
             finally:
                 self._depth -= 1
             # A fused optimizer is called even when the loss scale has overflowed, and skips the update itself.
-            if seen and not getattr(optimizer, "found_inf", 0):
+            if seen and not getattr(optimizer, "found_inf", 0) and not _only_makes_state(seen[0]):
                 with witness.guard(), torch._C.DisableTorchFunction():
                     self._after(seen[0]._replace(count=_count(optimizer)), self.weights_of(optimizer))
             return result
@@ -255,6 +262,11 @@ class Updates:
         for action in self.after_update:
             action()
         witness.updated(update)
+
+
+def _only_makes_state(update: events.Update) -> bool:
+    """As `torch.distributed.checkpoint` has an optimizer do, by a step on zeros at a learning rate of zero."""
+    return bool(update.rates) and not (any(update.rates) or update.sources or update.wiped)
 
 
 def _summaries(tensors: Mapping[str, Any]) -> dict[str, Any]:

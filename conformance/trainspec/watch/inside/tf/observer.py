@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, Callable
 
 import tensorflow as tf
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.ops import dataset_ops, iterator_ops
 
 from trainspec.watch.inside import events, places
-from trainspec.watch.inside.patching import wrap
+from trainspec.watch.inside.patching import argument, wrap
 from trainspec.watch.inside.tf import sessions
 from trainspec.watch.inside.tf.tapes import tapes
 from trainspec.watch.inside.witness import witness
@@ -20,6 +20,9 @@ _OWN_OPS = ("tensorflow", *(f"keras.src.backend.tensorflow.{part}" for part in (
 
 def install() -> None:
     sessions.install()
+    if not witness.auditing:
+        for name in ("clip_by_global_norm", "clip_by_norm"):
+            wrap(tf, name, tf.compat.v1)(_clip)
     if not tf.__version__.startswith("1."):
         tapes.install()
         wrap(type(tf.function(lambda: None)), "__init__")(_without_xla)
@@ -27,6 +30,15 @@ def install() -> None:
         wrap(dataset_ops.DatasetV2, "__iter__")(_iterate)
         wrap(iterator_ops.OwnedIterator, "__next__")(_next)
         wrap(tf.saved_model, "save")(witness.muted)
+
+
+def _clip(clip: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Only the script's own calls. A library's depend on its release, and follow from its settings."""
+    files = (frame.f_code.co_filename for frame in places.frames(sys._getframe(2)))
+    caller, limit = next(name for name in files if "/autograph/" not in name), argument(args, kwargs, 1, "clip_norm")
+    if isinstance(limit, (int, float)) and (places.is_users(caller) or "__autograph_generated" in caller):
+        witness.tell(events.Clipped(places.user_line(), float(limit), True, clip.__name__))
+    return clip(*args, **kwargs)
 
 
 def _without_xla(init: Any, *args: Any, **kwargs: Any) -> None:

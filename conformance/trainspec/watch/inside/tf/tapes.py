@@ -17,7 +17,7 @@ from trainspec.watch.inside.tf.eager_ops import EagerOps
 from trainspec.watch.inside.tf.taps import is_tappable, tap
 from trainspec.watch.inside.witness import witness
 
-_INSPECTED_UPDATES, _MOST_INSPECTIONS = (0, 4), 8
+_MOST_INSPECTIONS = 8
 
 
 class Tapes:
@@ -47,7 +47,7 @@ class Tapes:
         if not any(self.open.values()):
             self._eager.switch(False)
             self._eager, self.penalties = EagerOps(), {}
-            is_due = witness.updates in _INSPECTED_UPDATES and self._inspections < _MOST_INSPECTIONS
+            is_due = witness.is_inspected and self._inspections < _MOST_INSPECTIONS
             self._eager.switch(is_eager and is_due and witness.auditing and is_tappable())
         tape._trainspec_eager = is_eager
         self.open[is_eager] += 1
@@ -72,6 +72,10 @@ class Tapes:
     def _see(self, losses: list[Any], pairs: list[tuple[Entry, Any]], watched: Any) -> None:
         where, graded = user_line(), [(entry, value) for entry, value in pairs if value is not None]
         entries = [entry for entry, _ in graded]
+        # It shows only now, when its first step has been taken.
+        is_new = witness.updates and any(not entry.has_gradient for entry in entries)
+        if is_new and witness.inspect_new_model(delay=1):
+            self._inspections = 0
         for entry, value in pairs:
             entry.where, entry.has_gradient = entry.where or where, entry.has_gradient or value is not None
         if witness.auditing and len(losses) == 1 and (self._eager or not tf.executing_eagerly()):

@@ -1,0 +1,44 @@
+"""It resumes exactly, from a distributed checkpoint or from one that a thread writes three updates late."""
+
+import copy
+import os
+import sys
+import threading
+
+import torch
+from torch import nn
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+is_distributed = sys.argv[1] == "distributed"
+torch.manual_seed(0)
+batches = torch.randn(160, 8).split(16)
+model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+
+def state(epoch):
+    parts = get_state_dict(model, optimizer) if is_distributed else (model.state_dict(), optimizer.state_dict())
+    return copy.deepcopy({"model": parts[0], "optimizer": parts[1], "epoch": epoch})
+
+
+first, waiting = 0, None
+if os.path.exists("last"):
+    saved = state(0) if is_distributed else torch.load("last")
+    if is_distributed:
+        checkpoint.load(saved, checkpoint_id="last")
+        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
+    else:
+        model.load_state_dict(saved["model"]), optimizer.load_state_dict(saved["optimizer"])
+    first = saved["epoch"]
+for epoch in range(first, 5):
+    for place, batch in enumerate(batches):
+        if waiting and place == 3:
+            waiting.start(), waiting.join()
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+    if is_distributed:
+        checkpoint.save(state(epoch + 1), checkpoint_id="last")
+    else:
+        waiting = threading.Thread(target=torch.save, args=(state(epoch + 1), "last"))
