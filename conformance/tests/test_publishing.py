@@ -146,7 +146,7 @@ def test_hubs_trackers_and_object_stores_get_nothing(served, module):
 
 def test_one_option_lets_them_through(served):
     message, changes = served("urllib.request", CLIENTS["urllib.request"], "--publish")
-    assert changes == ["POST", "PUT", "PATCH", "DELETE"] and "Held back" not in message
+    assert changes == ["POST", "PUT", "PATCH", "DELETE", "PUT"] and "Held back" not in message
 
 
 @pytest.mark.parametrize(

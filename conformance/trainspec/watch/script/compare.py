@@ -101,10 +101,12 @@ def compare_script(
     margins = _Margins(found, relative)
     difference = _first_difference(expected, actual, found, margins)
     if difference:
-        check_repeats(script, actual, moments(_run(script, recording.steps, "second run")))
+        # One step more, since each step takes its margin from the next.
+        again = moments(_run(script, recording.steps + 1, "second run"))
+        check_repeats(script, actual, again[: len(actual)])
         if margins.may_be_rounding(difference.kind) and relative is None:
-            nudged = moments(_run(script, recording.steps, "nudged run", nudge=_NUDGE))
-            margins.measure([list(gaps(*pair)) for pair in zip(actual, nudged)])
+            nudged = moments(_run(script, recording.steps + 1, "nudged run", nudge=_NUDGE))
+            margins.measure([list(gaps(*pair)) for pair in zip(again, nudged)])
             difference = _first_difference(expected, actual, found, margins)
     ignored = set() if is_exact else measured([moment.settings for moment in actual])
     changed = _changed_setting(expected, actual, relative or 0.0, ignored)

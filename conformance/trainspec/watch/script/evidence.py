@@ -37,5 +37,5 @@ def of_batches(run: Run) -> Iterator[Unchecked | Remark]:
         if unread and not any(one.rows for one in passes):
             problem = f"is given {unread[0].unread}, so {_DATA_CHECKS} could not be checked."
             yield Unchecked(model, problem, unread[0].where)
-    if run.updates and not any(one.rows or one.unread for one in run.trained):
+    if run.updates and not any(one.rows or one.unread for one in run.trained or run.passes.values()):
         yield Remark(f"No model was called with a batch, so {_DATA_CHECKS} do not apply.")

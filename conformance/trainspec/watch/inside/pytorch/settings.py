@@ -56,7 +56,7 @@ def _future(scheduler: torch.optim.lr_scheduler.LRScheduler) -> events.Future | 
 
     def rate(step: int) -> float:
         trial.last_epoch, trial._step_count = step, step + 2
-        return float(sum(trial.get_lr()))
+        return sum(sorted(set(map(float, trial.get_lr()))))  # However the weights are grouped.
 
     counts = [value for value in vars(scheduler).values() if type(value) is int]
     with warnings.catch_warnings():

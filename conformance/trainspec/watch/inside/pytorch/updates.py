@@ -177,7 +177,8 @@ class Updates:
     def _watched(self, step: Any) -> Any:
         @functools.wraps(step)
         def watched(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._depth or witness.is_over:
+            closure = argument(args, kwargs, 0, "closure")
+            if self._depth or witness.is_over or (closure is None and _only_makes_state(optimizer)):
                 return step(optimizer, *args, **kwargs)
             name, where, seen = self.name_of(optimizer), user_line(), []
             if self._models.is_in_backward and witness.auditing:
@@ -189,7 +190,6 @@ class Updates:
                     update = self._before(name, self.weights_of(optimizer), optimizer.state, where)
                     seen.append(update._replace(**_rates(optimizer), settings=self._settings(optimizer)))
 
-            closure = argument(args, kwargs, 0, "closure")
             if closure is None:
                 look()
             else:
@@ -207,7 +207,7 @@ class Updates:
             finally:
                 self._depth -= 1
             # A fused optimizer is called even when the loss scale has overflowed, and skips the update itself.
-            if seen and not getattr(optimizer, "found_inf", 0) and not _only_makes_state(seen[0]):
+            if seen and not getattr(optimizer, "found_inf", 0):
                 with witness.guard(), torch._C.DisableTorchFunction():
                     self._after(seen[0]._replace(count=_count(optimizer)), self.weights_of(optimizer))
             return result
@@ -220,7 +220,8 @@ class Updates:
         gradients = dict(zip((w.name for w in graded), summarised([w.tensor.grad for w in graded], whole)))
         self._forget_cleared([w for w in weights if w.name not in gradients or not gradients[w.name][summaries.NORM]])
         sources = sorted({number for weight in weights for number in weight.sources})
-        update = events.Update(name, where, [], sources, gradients, {}, wiped=waiting and not sources)
+        is_wiped = waiting and not sources and not self._models.is_in_backward
+        update = events.Update(name, where, [], sources, gradients, {}, wiped=is_wiped)
         update = update._replace(models=sorted({weight.layer.model_name for weight in graded if weight.layer}))
         if not whole:
             return update
@@ -264,9 +265,10 @@ class Updates:
         witness.updated(update)
 
 
-def _only_makes_state(update: events.Update) -> bool:
-    """As `torch.distributed.checkpoint` has an optimizer do, by a step on zeros at a learning rate of zero."""
-    return bool(update.rates) and not (any(update.rates) or update.sources or update.wiped)
+def _only_makes_state(optimizer: torch.optim.Optimizer) -> bool:
+    """As `torch.distributed.checkpoint` has it do, by a step on zeros at a learning rate of zero."""
+    is_still = all(group.get("lr") == 0 for group in optimizer.param_groups)
+    return is_still and all(tensor.grad is None or is_zero(tensor.grad) for tensor in _held(optimizer))
 
 
 def _summaries(tensors: Mapping[str, Any]) -> dict[str, Any]:
