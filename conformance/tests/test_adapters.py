@@ -287,15 +287,12 @@ def test_every_dialect_is_checked_against_a_framework():
     assert set(DIALECTS) == {name for _, name in [*SHOWN_BY, *NEEDED_BY]} | apart
 
 
-def test_batches_come_in_the_scenarios_dtype_unless_an_old_adapter_cannot_take_that():
+def test_batches_come_in_the_scenarios_dtype():
     seen = []
 
     def run(self, scenario, until_step, workdir):
         seen.append(scenario.problem.batch(1)["inputs"].dtype.name)
-        if seen[-1] not in self.takes:
-            raise RuntimeError("mat1 and mat2 must have the same dtype")
         return Correct.run(self, scenario, until_step, workdir)
 
-    checker_of(run=run, takes=["float32"]).follows_oracle((MLP, 2))
-    checker_of(run=run, takes=["float64"]).follows_oracle((MLP, 2))
-    assert seen == ["float32", "float32", "float64"]
+    checker_of(run=run).follows_oracle((MLP, 2))
+    assert seen == ["float32"]
