@@ -45,6 +45,11 @@ def test_gap_is_no_pass(line, causes):
     assert all(cause in str(report) for cause in causes), str(report)
 
 
+def test_threads_that_train_side_by_side_are_told_apart():
+    report = audited("torch_unusual side_by_side")
+    assert report.passed and report.steps == 16, str(report)
+
+
 def test_keras_model_of_a_second_stage_is_looked_into():
     assert [finding.kind for finding in audited("keras_model second_stage").findings] == ["broadcast"]
 

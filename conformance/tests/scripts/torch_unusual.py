@@ -63,6 +63,15 @@ def train(steps=24, head_only="head_only" in on):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def train_another(is_sound):
+    other = nn.Linear(8, 1)
+    descent = torch.optim.SGD(other.parameters(), 0.02)
+    for batch, target in zip(x.split(16), y.split(16)):
+        descent.zero_grad()
+        (other(batch) - (target if is_sound else target[:, 0])).square().mean().backward()
+        descent.step()
+
+
 def run(task):
     task.start()
     task.join()
@@ -75,6 +84,9 @@ if "short_faulty_run_first" in on:
     run(fork(target=train, args=(12, True)))
 if "thread" in on or "fork" in on:
     run((fork if "fork" in on else threading.Thread)(target=train))
+elif "side_by_side" in on:
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(train_another, [True] * 3))
 elif "daemon" in on:
     trained = threading.Event()
     threading.Thread(target=lambda: (train(), trained.set(), threading.Event().wait()), daemon=True).start()
@@ -90,11 +102,6 @@ elif "pool" in on:
 else:
     train()
 if "faulty_second_stage" in on:
-    second = nn.Linear(8, 1)
-    descent = torch.optim.SGD(second.parameters(), 0.02)
-    for batch, target in zip(x.split(16), y.split(16)):
-        descent.zero_grad()
-        (second(batch) - target[:, 0]).square().mean().backward()
-        descent.step()
+    train_another(is_sound=False)
 if "exit" in on:
     os._exit(0)

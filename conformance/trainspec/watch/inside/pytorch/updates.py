@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import torch
 
@@ -16,6 +17,8 @@ from trainspec.watch.inside.pytorch import settings
 from trainspec.watch.inside.pytorch.models import Models, Tag, Weight
 from trainspec.watch.inside.pytorch.tensors import digest, is_plain, is_zero, summarised, tensors_in
 from trainspec.watch.inside.witness import witness
+
+_TURN = threading.RLock()
 
 
 class Updates:
@@ -42,10 +45,12 @@ class Updates:
         self._kept: list[Any] = []
 
     def install(self) -> None:
-        wrap(torch.autograd, "backward")(self._backward)
+        wrap(torch.autograd, "backward")(_in_turns(self._backward))
+        for holder in (torch.optim.Optimizer, torch.nn.Module):  # Reading a gradient while it is freed is fatal.
+            wrap(holder, "zero_grad")(_in_turns(lambda clear, *args, **kwargs: clear(*args, **kwargs)))
         wrap(torch.optim.Optimizer, "__init__")(self._made)
         # Outermost, so that a wrapper's step and that of the optimizer inside it count as one.
-        wrap(torch.optim.Optimizer, "profile_hook_step")(lambda hook, step: self._watched(hook(step)))
+        wrap(torch.optim.Optimizer, "profile_hook_step")(lambda hook, step: _in_turns(self._watched(hook(step))))
         torch.optim.Optimizer.profile_hook_step = staticmethod(torch.optim.Optimizer.profile_hook_step)
         for name, limit in (("clip_grad_norm_", "max_norm"), ("clip_grad_value_", "clip_value")):
             wrap(torch.nn.utils.clip_grad, name, torch.nn.utils)(functools.partial(self._clip, limit))
@@ -116,7 +121,7 @@ class Updates:
             for action in self.before_backward:
                 action(roots)
             self._forget_cleared(list(models.weights.values()))
-            stamps = {key: _stamp(weight.tensor) for key, weight in models.weights.items()}
+            stamps = {key: _stamp(weight.tensor) for key, weight in list(models.weights.items())}
         models.is_in_backward, models.reached, models.first_of_step = True, [], None
         try:
             result = backward(*args, **kwargs)
@@ -154,11 +159,11 @@ class Updates:
         if roots[0].grad_fn is not None:
             tag = roots[0].grad_fn.metadata["trainspec"] = Tag()
             models.tags.add(tag)
-        touched = [w for key, w in models.weights.items() if _stamp(w.tensor) not in (None, stamps.get(key))]
+        touched = [w for key, w in list(models.weights.items()) if _stamp(w.tensor) not in (None, stamps.get(key))]
         for weight in touched:
             weight.sources.append(number)
             weight.first, weight.has_gradient = weight.first if weight.has_gradient else None, True
-        for weight in models.weights.values() if witness.auditing else ():
+        for weight in list(models.weights.values()) if witness.auditing else ():
             if weight.first is None and weight.tensor.requires_grad and not torch.nn.parameter.is_lazy(weight.tensor):
                 weight.first = digest(weight.tensor)
         filled = next((weight for weight in reversed(touched) if not is_zero(weight.tensor.grad)), None)
@@ -263,6 +268,20 @@ class Updates:
         for action in self.after_update:
             action()
         witness.updated(update)
+
+
+def _in_turns(function: Callable[..., object]) -> Callable[..., object]:
+    """Threads that train side by side take turns, or one's gradient would be taken for another's."""
+
+    @functools.wraps(function)
+    def in_turn(*args: object, **kwargs: object) -> object:
+        # Autograd's own threads work for the one whose turn it is.
+        if isinstance(threading.current_thread(), threading._DummyThread):
+            return function(*args, **kwargs)
+        with _TURN:
+            return function(*args, **kwargs)
+
+    return in_turn
 
 
 def _only_makes_state(optimizer: torch.optim.Optimizer) -> bool:
