@@ -51,12 +51,15 @@ def listed_labels(variables: Mapping[str, Variable]) -> dict[str, Label]:
     return model_labels(list(variables.values()), variables)
 
 
-def optimizer_labels(optimizer: tf.keras.optimizers.Optimizer, owners: Mapping[int, Label]) -> dict[int, Label]:
+def optimizer_labels(
+    optimizer: tf.keras.optimizers.Optimizer, owners: Mapping[int, Label], is_alone: bool
+) -> dict[int, Label]:
     """By `id`: the optimizer's class, the attribute that holds the variable, and the weight that it belongs to."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     weights = [owners.get(id(as_variable(weight)), _ROOT) for weight in inner._trainable_variables]
     by_path = {getattr(weight, "path", None): label for weight, label in zip(inner._trainable_variables, weights)}
-    kind, first = _ROOT.then(type(inner).__name__), Label(*map(min, zip(*weights)))
+    # One of several optimizers is known by its first weight. The only one may resume on other weights.
+    kind, first = _ROOT.then(type(inner).__name__), _ROOT if is_alone else Label(*map(min, zip(*weights)))
     found = {}
     wrapper = [] if inner is optimizer else [(f"loss_scale/{name}", value) for name, value in _attributes(optimizer)]
     for name, value in [*wrapper, *_attributes(inner)]:

@@ -169,8 +169,9 @@ class TrainStep:
         """For each of `_variables`."""
         labels = model_labels(self._model.given, self._model.variables)
         found = {id(self._variables[key]): label for key, label in labels.items()}
-        for optimizer in (optimizer for optimizers in self._optimizers for optimizer in optimizers.given):
-            found.update(optimizer_labels(optimizer, found))
+        given = [optimizer for optimizers in self._optimizers for optimizer in optimizers.given]
+        for optimizer in given:
+            found.update(optimizer_labels(optimizer, found, is_alone=len(given) == 1))
         for objective, window in self._windows.items():
             sums = zip(window.variables[2:], objective.optimizers.trained)
             found.update({id(total): found[id(weight)].then(f"{objective.name} sum") for total, weight in sums})
