@@ -22,6 +22,7 @@ trainspec mutants --quick --skip-classic
 # The original settles the core level, and runs on the oldest Python.
 ci/test.sh tf_contrib -- --level core --quick -- --with-slow
 ci/test.sh torch lightning
+ci/example.sh
 
 if [ "$(git status --porcelain)" != "$before" ]; then
     echo "The tests wrote into the checkout:" >&2

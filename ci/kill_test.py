@@ -10,7 +10,8 @@ import random
 import sys
 import tempfile
 
-from trainspec.harness.loading import DEFAULT_TARGET, load_target
+from trainspec.harness.loading import load_target
+from trainspec.harness.options import DEFAULT_TARGET
 from trainspec.suite.api.interruptions import check_survives, random_kills
 from trainspec.suite.api.runs import ENTRIES, Run
 

@@ -13,7 +13,6 @@ import itertools
 import math
 import os
 import random
-import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -26,7 +25,6 @@ from cosmic_ray.ast import ast_nodes, get_ast
 from cosmic_ray.mutating import mutate_code
 
 from trainspec.mutants.trials import Trial, run_trials
-from trainspec.spec.requirement import SUITE, catalogue
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -60,32 +58,15 @@ def sites() -> Iterator[list[Mutation]]:
         yield from (by_place[place] for place in sorted(by_place))
 
 
-def requirement_by_test() -> dict[str, str]:
-    pattern = re.compile(r'@requirement\(\s*"([^"]+)".*?^def (\w+)', re.M | re.S)
-    paths = {entry.path for entry in catalogue().values()}
-    return {
-        f"{p.relative_to(SUITE).as_posix()}::{test}": id
-        for p in paths
-        for id, test in pattern.findall(p.read_text("utf-8"))
-    }
-
-
 def seconds_by_case() -> dict[str, float]:
-    seconds = {}
-    for test in ElementTree.parse(ROOT / "build" / "cases.xml").iter("testcase"):
-        (requirement,) = (found.attrib["value"] for found in test.iterfind(".//property[@name='requirement']"))
-        seconds[requirement + "".join(test.attrib["name"].partition("[")[1:])] = max(float(test.attrib["time"]), 0.05)
-    return seconds
+    tests = ElementTree.parse(ROOT / "build" / "cases.xml").iter("testcase")
+    return {test.attrib["name"]: max(float(test.attrib["time"]), 0.05) for test in tests}
 
 
-def cases_by_line(path: Path, data: Any, requirements: dict[str, str]) -> dict[int, set[str]]:
-    """An empty name stands for an import."""
-
-    def case(context: str) -> str:
-        test, bracket, name = context.rpartition("|")[0].partition("[")
-        return context and requirements[test] + bracket + name
-
-    return {line: set(map(case, contexts)) for line, contexts in data.contexts_by_lineno(str(path)).items()}
+def cases_by_line(path: Path, data: Any) -> dict[int, set[str]]:
+    """An empty name stands for an import. A context reads FILE::ID[CASE]|PHASE."""
+    by_line = data.contexts_by_lineno(str(path)).items()
+    return {line: {each.rpartition("|")[0].partition("::")[2] for each in contexts} for line, contexts in by_line}
 
 
 def cases_for(mutation: Mutation, by_line: dict[int, set[str]], seconds: dict[str, float]) -> list[str]:
@@ -125,7 +106,7 @@ def main() -> int:
 
     chance = random.Random(arguments.seed)
     sample = [chance.choice(site) for site in chance.sample(list(sites()), arguments.count)]
-    data, requirements = coverage.CoverageData(str(ROOT / "build" / "coverage")), requirement_by_test()
+    data = coverage.CoverageData(str(ROOT / "build" / "coverage"))
     data.read()
     seconds = seconds_by_case()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -141,7 +122,7 @@ def main() -> int:
             where = f"{mutation.path.relative_to(ROOT)}:{mutation.line}"
             line = mutated.splitlines()[mutation.line - 1].strip()
             name = f"{number} {where} {type(mutation.operator).__name__}: {line}"
-            cases = cases_for(mutation, cases_by_line(mutation.path, data, requirements), seconds)
+            cases = cases_for(mutation, cases_by_line(mutation.path, data), seconds)
             starts = itertools.accumulate([0.0, *(seconds[case] for case in cases)])
             cases = [case for case, start in zip(cases, starts) if start < arguments.seconds]
             time_limit = None if arguments.case else 10 + 3 * max((seconds[case] for case in cases), default=10)

@@ -6,29 +6,31 @@
     def implementation():
         return MyTrainer()
 
-Each test's name begins with its requirement, as in test_RESUME_001_..., so `-k RESUME` selects an area.
+Each test's name begins with its requirement, as in test_RESUME_001_..., so `-k RESUME` selects an area. The plugin
+adds what `trainspec run` has: variants, known deviations, the time limit and the verdict.
 """
 
 from __future__ import annotations
 
-import importlib
-from typing import Any, Iterator
+from typing import Iterator
 
-import pytest
-
-from trainspec.spec.requirement import catalogue
-from trainspec.suite.fixtures import checker, target, variant
+from trainspec.harness.collection import import_from_suite
+from trainspec.harness.without_hypothesis import stand_in_if_missing
+from trainspec.spec.requirement import SUITE, catalogue
 
 
-def _tests() -> Iterator[tuple[str, Any]]:
-    for stem in sorted({entry.path.stem for entry in catalogue().values() if entry.tier == "behaviour"}):
-        module = f"trainspec.suite.behaviour.{stem}"
-        pytest.register_assert_rewrite(module)
-        for name, test in vars(importlib.import_module(module)).items():
+def _exported() -> Iterator[tuple[str, object]]:
+    # For a run that loads no plugin by itself.
+    yield "pytest_plugins", ["trainspec.plugin"]
+    for name in ("checker", "target", "variant"):
+        yield name, getattr(import_from_suite(SUITE / "fixtures.py"), name)
+    stand_in_if_missing()
+    for path in sorted({entry.path for entry in catalogue().values() if entry.tier == "behaviour"}):
+        for name, test in vars(import_from_suite(path)).items():
             if hasattr(test, "requirement_id"):
                 yield name.replace("test", f"test_{test.requirement_id.replace('-', '_')}", 1), test
 
 
-_EXPORTED = {"checker": checker, "target": target, "variant": variant, **dict(_tests())}
+_EXPORTED = dict(_exported())
 globals().update(_EXPORTED)
 __all__ = list(_EXPORTED)

@@ -1,113 +1,135 @@
-"""The pytest plugin. `trainspec run` and this project's pytest settings load it; installing the package does not."""
+"""The pytest plugin, which `trainspec run` uses too.
+
+pytest loads it in every project that has trainspec installed. So it imports little, and changes nothing until a run
+names one of its options or the suite's folder, or collects a test from `trainspec.checks`.
+"""
 
 from __future__ import annotations
 
-import os
 import shutil
 import sys
-import tempfile
 from pathlib import Path
-from typing import Any, Callable, Generator, Iterator
+from types import FunctionType
+from typing import TYPE_CHECKING, Callable, Generator, Iterator
 
 import pytest
 
-from trainspec.harness import devices, supervisor
-from trainspec.harness.controller import Controller
-from trainspec.harness.options import (
-    DEFAULT_TIME_LIMIT,
-    add_run_options,
-    add_selection_options,
-    check_options,
-    check_selection,
-    device_of,
-    long_form,
-)
-from trainspec.harness.outputs import JUNIT, check_writable
-from trainspec.harness.quiet import quieten_tensorflow
-from trainspec.harness.worker import Worker
-from trainspec.report.matrix import write_report
+from trainspec.harness import exchange, frameworks, supervisor
+from trainspec.harness.options import OWNS_PROCESS, add_run_options, add_selection_options, long_form
+from trainspec.harness.selection import Selection, take_suite_paths
 from trainspec.spec.errors import BAD_INPUT, UsageError
-from trainspec.spec.requirement import SUITE
+
+if TYPE_CHECKING:
+    from pluggy import Result
+    from xdist.workermanage import WorkerController
+
+_CONTROLLER, _WORKER = "trainspec-controller", "trainspec-worker"
+_SELECTION = pytest.StashKey[Selection]()
+_EXCHANGE = pytest.StashKey[Path]()
 
 
-def pytest_addoption(parser: Any, pluginmanager: Any) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
     _add_options(parser, long_form)
+    parser.addini(OWNS_PROCESS, "hide the GPU and limit threads, though other tests share the process", "bool", False)
     # A conftest.py that names this plugin loads it too late for the hook below.
     if any(name.endswith("conftest.py") for name, _ in pluginmanager.list_name_plugin()):
-        _add_short_options(parser)
+        _add_options(parser, lambda option: option)
 
 
 @pytest.hookimpl(hookwrapper=True)
-def pytest_load_initial_conftests(parser: Any) -> Iterator[None]:
+def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Iterator[None]:
+    """Add a short option only if it is given and still free: pytest does not start if two plugins define one."""
     yield
-    _add_short_options(parser)
+    given = {word.partition("=")[0] for word in args}
+    _add_options(parser, lambda option: option if option in given else long_form(option))
 
 
-def _add_short_options(parser: Any) -> None:
-    """Once the other plugins have had their pick: pytest does not start if two define one option."""
-    _add_options(parser, lambda option: option)
-
-
-def _add_options(parser: Any, spelling: Callable[[str], str]) -> None:
+def _add_options(parser: pytest.Parser, spelling: Callable[[str], str]) -> None:
     # pytest has no public list of its options.
     taken = {name for group in [parser._anonymous, *parser._groups] for old in group.options for name in old.names()}
+    group = parser.getgroup("trainspec", "trainspec (leave out `trainspec-` if no other plugin has the option)")
 
-    def add(option: str, **settings: Any) -> None:
+    def add(option: str, **settings: object) -> None:
         if spelling(option) not in taken:
-            parser.getgroup("trainspec").addoption(spelling(option), **settings)
+            group.addoption(spelling(option), **settings)
 
     add_run_options(add)
     add_selection_options(add)
 
 
+def _selection(config: pytest.Config) -> Selection:
+    if _SELECTION not in config.stash:
+        config.stash[_SELECTION] = Selection(config.option, take_suite_paths(config))
+    return config.stash[_SELECTION]
+
+
 @pytest.hookimpl(hookwrapper=True)
-def pytest_cmdline_main(config: Any) -> Generator[None, Any, None]:
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Result[int], None]:
     """Supervise `pytest` as `trainspec run` is, unless another program has called it."""
-    is_the_program = list(config.invocation_params.args) == sys.argv[1:] and not hasattr(config, "workerinput")
-    if is_the_program and _includes_the_suite(config):
+    is_the_program = list(config.invocation_params.args) == sys.argv[1:] and not _is_xdist_worker(config)
+    # A conftest.py may have run a framework, which does not survive a fork.
+    if is_the_program and _selection(config).is_explicit and not frameworks.loaded():
         supervisor.supervise(end_strays=True)
     outcome = yield
     if is_the_program and not outcome.excinfo:
         supervisor.conclude(int(outcome.get_result()))
-    elif is_the_program and issubclass(outcome.excinfo[0], pytest.UsageError):
+    elif is_the_program and outcome.excinfo and issubclass(outcome.excinfo[0], pytest.UsageError):
         supervisor.conclude(pytest.ExitCode.USAGE_ERROR)
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_configure(config: Any) -> None:
-    is_xdist_worker = hasattr(config, "workerinput")
-    if is_xdist_worker:
-        exchange = Path(config.workerinput["trainspec_exchange"])
-        config.option.maxfail = 0  # Only the controller can tell a failure from a known deviation.
-    else:
+def pytest_configure(config: pytest.Config) -> None:
+    if not _is_xdist_worker(config):
+        folder = config.stash[_EXCHANGE] = exchange.new_folder()
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    elif "trainspec_exchange" in vars(config)["workerinput"]:
+        config.stash[_EXCHANGE] = Path(vars(config)["workerinput"]["trainspec_exchange"])
+    if _selection(config).is_explicit:
+        _start(config)
+    if config.getini(OWNS_PROCESS):
+        from trainspec.harness.environment import own_the_process
+
+        own_the_process(config.option, config.stash[_EXCHANGE])
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: WorkerController) -> None:
+    node.workerinput["trainspec_exchange"] = str(node.config.stash[_EXCHANGE])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> None:
+    if type(obj) is FunctionType and str(obj.__module__).startswith("trainspec.suite.behaviour."):
+        _start(collector.config)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node: WorkerController) -> None:
+    """xdist's main process collects nothing, so it learns of `trainspec.checks` from a worker."""
+    if node.config.stash[_EXCHANGE].exists():
+        _start(node.config)
+
+
+def _start(config: pytest.Config) -> None:
+    plugins = config.pluginmanager
+    if plugins.has_plugin(_CONTROLLER) or plugins.has_plugin(_WORKER):
+        return
+    from trainspec.harness.controller import Controller
+    from trainspec.harness.worker import Worker
+    from trainspec.report.matrix import write_report
+
+    if _EXCHANGE not in config.stash:
+        raise pytest.UsageError("Only xdist's workers have loaded trainspec's plugin. Add -p trainspec.plugin.")
+    folder = config.stash[_EXCHANGE]
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if not _is_xdist_worker(config):
         try:
-            check_options(config.option)
-            check_selection(config.option)
-            if getattr(config.option, "xmlpath", None):
-                check_writable(Path(config.option.xmlpath).expanduser(), JUNIT)
+            plugins.register(Controller(config, _selection(config), folder, write_report), _CONTROLLER)
         except UsageError as error:
             pytest.exit(f"trainspec: {error}", returncode=BAD_INPUT)
-        exchange = Path(tempfile.mkdtemp(prefix="trainspec-"))
-        config.add_cleanup(lambda: shutil.rmtree(exchange, ignore_errors=True))
-        config.pluginmanager.register(Controller(config, exchange, write_report), "trainspec-controller")
-        # A crash costs one case, however many there are.
-        if getattr(config.option, "maxworkerrestart", "") is None:
-            config.option.maxworkerrestart = 100_000
-    # The models are tiny, and each worker has a core: large thread pools only get in each other's way.
-    # Ops still run two at a time, so that races can happen.
-    settings = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "2", "OMP_NUM_THREADS": "1"}
-    settings.update(HYPOTHESIS_STORAGE_DIRECTORY=str(exchange / "hypothesis"))
-    for name, value in settings.items():
-        os.environ.setdefault(name, value)
-    quieten_tensorflow()
-    os.environ.update(devices.environment(device_of(config.option)))
-    runs_cases = is_xdist_worker or getattr(config.option, "dist", "no") == "no" or config.option.collectonly
-    if runs_cases and _includes_the_suite(config):
-        config.pluginmanager.register(Worker(config, exchange, DEFAULT_TIME_LIMIT), "trainspec-worker")
+    if _is_xdist_worker(config) or getattr(config.option, "dist", "no") == "no" or config.option.collectonly:
+        plugins.register(Worker(config, _selection(config), folder), _WORKER)
 
 
-def _includes_the_suite(config: Any) -> bool:
-    """Whether a target is needed. Other tests should not wait for its framework, nor fail for the lack of it."""
-    paths = [(config.invocation_params.dir / argument.partition("::")[0]).resolve() for argument in config.args]
-    named_by_module = config.option.pyargs and any(argument.startswith("trainspec") for argument in config.args)
-    return named_by_module or any(path in (SUITE, *SUITE.parents) or SUITE in path.parents for path in paths)
+def _is_xdist_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")

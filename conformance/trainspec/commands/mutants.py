@@ -15,8 +15,9 @@ from typing import Iterable, Iterator
 
 import pytest
 
+from trainspec.harness.command import pytest_arguments
 from trainspec.harness.loading import load_object
-from trainspec.harness.options import long_form, pytest_arguments
+from trainspec.harness.options import long_form
 from trainspec.harness.processes import in_new_process
 from trainspec.harness.quiet import quieten_tensorflow
 from trainspec.mutants import evidence, spy

@@ -6,20 +6,12 @@ Arguments after -- go to pytest, such as `-- -n 4` or `-- --case 'RESUME-*'`.
 from __future__ import annotations
 
 import argparse
-import importlib.util
 
 import pytest
 
+from trainspec.harness.command import pytest_arguments
 from trainspec.harness.devices import GPU
-from trainspec.harness.options import (
-    add_run_options,
-    as_pytest_options,
-    check_options,
-    device_of,
-    is_selection_option,
-    long_form,
-    pytest_arguments,
-)
+from trainspec.harness.options import add_run_options, as_words, device_of, is_selection_option, long_form
 from trainspec.harness.origins import search_current_folder
 from trainspec.spec.errors import BAD_INPUT, CRASH
 
@@ -31,17 +23,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_options(parser.add_argument)
 
 
+class _InParallel:
+    """A pytest plugin, since only pytest knows whether it has loaded xdist."""
+
+    def __init__(self, device: str) -> None:
+        # One case at a time, or a single worker would get all the slow ones, which stand side by side.
+        self._defaults = ["-n", "auto", "--maxschedchunk=1"]
+        if device == GPU:
+            self._defaults.append(f"--maxprocesses={_MOST_WORKERS_ON_A_GPU}")
+
+    def pytest_load_initial_conftests(self, early_config: pytest.Config, args: list[str]) -> None:
+        if hasattr(early_config.known_args_namespace, "numprocesses"):
+            args[:0] = self._defaults
+
+
 def main(arguments: argparse.Namespace) -> int:
     search_current_folder()
-    check_options(arguments)
-    defaults = ["-q", "--tb=short"]
-    if importlib.util.find_spec("xdist"):
-        # One case at a time, or a single worker would get all the slow ones, which stand side by side.
-        defaults += ["-n", "auto", "--maxschedchunk=1"]
-        if device_of(arguments) == GPU:
-            defaults.append(f"--maxprocesses={_MOST_WORKERS_ON_A_GPU}")
+    ours = map(long_form, as_words(arguments))
     passed_on = [long_form(word) if is_selection_option(word) else word for word in arguments.passed_on]
-    status = pytest.main([*pytest_arguments(), *defaults, *map(long_form, as_pytest_options(arguments)), *passed_on])
+    words = [*pytest_arguments(), "-q", "-rN", *ours, *passed_on]
+    status = pytest.main(words, plugins=[_InParallel(device_of(arguments))])
     codes = pytest.ExitCode
     statuses: dict[int, int] = {codes.OK: 0, codes.TESTS_FAILED: 1, codes.NO_TESTS_COLLECTED: 1}
     return BAD_INPUT if status in (codes.INTERRUPTED, codes.USAGE_ERROR) else statuses.get(status, CRASH)

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Collection, Sequence
 
 from trainspec.harness.completeness import check_cut, check_events, check_length, check_numbers
 from trainspec.harness.legs import run_leg
-from trainspec.harness.loading import load_target
-from trainspec.harness.target import Target
-from trainspec.oracle import epochs
-from trainspec.oracle.training import Leg, expected_trace
-from trainspec.spec import dialects
-from trainspec.spec.comparison import TraceMismatch, first_divergence
-from trainspec.spec.diagnosis import kind_of_update, place_of
-from trainspec.spec.errors import check_name
+from trainspec.harness.loading import as_target
+from trainspec.harness.replay import Replay, dialect_hint
+from trainspec.oracle.training import Leg
+from trainspec.spec import dialects, reduction
+from trainspec.spec.comparison import TraceMismatch
+from trainspec.spec.errors import AdapterError, check_name
 from trainspec.spec.events import Step
 from trainspec.spec.features import FEATURES
 from trainspec.spec.outcomes import NotRun, Unsupported
 from trainspec.spec.scenario import Scenario
-from trainspec.spec.settings import BATCH
-from trainspec.spec.tolerances import EXACT, TOLERANCES, Tolerance
 from trainspec.spec.traces import Trace
+
+# The runs that are kept for `diagnose`. No case makes more.
+_MOST_REPLAYS = 4
 
 
 class Checker:
@@ -32,10 +31,35 @@ class Checker:
     """
 
     def __init__(self, target: Any, device: str = "cpu") -> None:
-        target = load_target(target) if isinstance(target, str) else target
-        self._target = target if isinstance(target, Target) else Target(target, repr(target))
+        self._target = as_target(target)
         self._device = device
         self.dialect = dialects.complete(self._target.dialect)
+        self._optional: Collection[str] = ()
+        self._replays: list[Replay] = []
+
+    def optional(self, *features: str) -> None:
+        """From here on, a scenario does without any of these features that the target lacks.
+
+        For a kind of schedule, it takes another that the target has. Leave out "curve" if the rule needs one.
+        """
+        for feature in features:
+            check_name("optional feature", feature, reduction.OPTIONAL)
+        self._optional = features
+
+    def has(self, feature: str) -> bool:
+        return feature in self._target.features
+
+    def diagnose(self) -> str:
+        """A sentence on the mistake that explains one of the runs so far, or "", for a check that used no oracle."""
+        for replay in self._replays:
+            try:
+                replay.hold()
+            except TraceMismatch as mismatch:
+                if mismatch.cause:
+                    return mismatch.cause
+            except (AssertionError, AdapterError):
+                continue
+        return ""
 
     def needs(self, *features: str, **dialect: Any) -> None:
         """Raise `Unsupported` unless the target has these features, and these values in its dialect."""
@@ -49,17 +73,20 @@ class Checker:
     def run(self, *legs: Leg, new_process: bool = False) -> list[Step]:
         """Train each (scenario, until_step) in turn in one new workdir, and return the steps."""
         __tracebackhide__ = True
-        return self._run(legs, new_process).steps
+        legs = self._reduced(legs)
+        trace = self._run(legs, new_process)
+        self._keep(Replay(trace, self.dialect, legs))
+        return trace.steps
 
     def follows_oracle(self, *legs: Leg, new_process: bool = False) -> list[Step]:
         """As `run`, and assert that every step is the oracle's."""
         __tracebackhide__ = True
         self.needs_the_oracle()
+        legs = self._reduced(legs)
         trace = self._run(legs, new_process)
-        tolerance = max(TOLERANCES[scenario.dtype] for scenario, _ in legs)
         rows = [batch.rows for batch in trace.batches]
         assert len(rows) in (0, len(trace.steps)), f"{len(trace.steps)} steps were taken on {len(rows)} batches."
-        self._hold(trace, lambda dialect: (expected_trace(legs, dialect, rows), trace.steps), tolerance)
+        self._hold(Replay(trace, self.dialect, legs, rows))
         return trace.steps
 
     def fit(
@@ -67,26 +94,32 @@ class Checker:
     ) -> Trace:
         """Run a scenario with `data` to its end. Each of `cuts` ends one leg, after so many of its micro-batches."""
         __tracebackhide__ = True
+        trace = self._fit(scenario, until_step, cuts, new_process)
+        self._keep(Replay(trace, self.dialect))
+        return trace
+
+    def _fit(
+        self, scenario: Scenario, until_step: int | None, cuts: Sequence[int] = (), new_process: bool = False
+    ) -> Trace:
         if scenario.data is None or (scenario.data.epochs is None) == (until_step is None):
             raise ValueError("fit needs a scenario with `data`, and either its `epochs` or an `until_step`.")
         if cuts and scenario.saving is None:
             raise ValueError("A run that is cut off needs `saving`.")
+        scenario = reduction.reduced(scenario, self._optional, self._target.features)
         self.needs(*scenario.features, *["step_limit"] * (until_step is not None))
         # A resumed leg is built with other initial values, which it must ignore.
         starts = [scenario, *[scenario.but(problem=scenario.problem.with_other_start())] * len(cuts)]
         legs = [(start.but(cut_after=cut), until_step) for start, cut in zip(starts, [*cuts, None])]
-        trace = self._trace(legs, new_process)
-        check_events(trace, self._target.features)
-        return trace
+        return self._trace(legs, new_process)
 
     def fits_oracle(self, scenario: Scenario, until_step: int | None = None, **how: Any) -> Trace:
         """As `fit`, and assert that each replica makes the oracle's updates, after the right micro-batches."""
         __tracebackhide__ = True
         self.needs_the_oracle()
-        trace = self.fit(scenario, until_step, **how)
+        trace = self._fit(scenario, until_step, **how)
         check_length(trace, until_step, "resume_position" in self._target.features)
         for replica in trace.replicas:
-            self._hold(replica, lambda dialect, own=replica: _aligned(trace, own, dialect), TOLERANCES[scenario.dtype])
+            self._hold(Replay(replica, self.dialect))
         return trace
 
     def by_dialect(self, name: str, check: Callable[[Any], None]) -> None:
@@ -100,17 +133,25 @@ class Checker:
                     check(value)
                 except (AssertionError, NotRun, Unsupported):  # A skip here would hide the failure.
                     continue
-                raise AssertionError(f"{str(error).splitlines()[0]} {_hint({name: value})}") from None
+                raise AssertionError(f"{str(error).splitlines()[0]} {dialect_hint({name: value})}") from None
             raise
 
     def needs_the_oracle(self) -> None:
         if self._target.has_own_model:
             raise Unsupported("model that the oracle knows")
 
-    def _run(self, legs: Sequence[Leg], new_process: bool) -> Trace:
-        __tracebackhide__ = True
+    def _keep(self, replay: Replay) -> None:
+        if not self._target.has_own_model:
+            self._replays = [*self._replays, replay][-_MOST_REPLAYS:]
+
+    def _reduced(self, legs: Sequence[Leg]) -> tuple[Leg, ...]:
         if not (legs and all(isinstance(leg, (tuple, list)) and len(leg) == 2 for leg in legs)):
             raise TypeError("Give each leg as a pair, as in run((scenario, until_step)).")
+        if "resume" in self._optional and not self.has("resume"):
+            legs = [(legs[0][0], legs[-1][1])]
+        return tuple((reduction.reduced(each, self._optional, self._target.features), last) for each, last in legs)
+
+    def _run(self, legs: Sequence[Leg], new_process: bool) -> Trace:
         if any(scenario.data for scenario, _ in legs):
             raise ValueError("A scenario with `data` goes to `fit` or `fits_oracle`.")
         self.needs(*["resume"] * (len(legs) > 1), *(name for scenario, _ in legs for name in scenario.features))
@@ -130,59 +171,9 @@ class Checker:
                     given = [event.number for event in events if isinstance(event, Step)]
                     resumed_at = len(trace.steps) - len(given)
                     check_numbers(given, resumed_at, len(trace.steps) if scenario.data else until_step or 0)
+        if legs[0][0].data:
+            check_events(traces[0], self._target.features)
         return traces[0]
 
-    def _hold(self, trace: Trace, predict: Any, tolerance: Tolerance) -> None:
-        __tracebackhide__ = True
-
-        def outcome(change: dict[str, Any]) -> Any:
-            try:
-                return predict({**self.dialect, **change})
-            except _Misplaced as error:
-                return error
-
-        def matches(change: dict[str, Any]) -> bool:
-            found = outcome(change)
-            return isinstance(found, tuple) and first_divergence(found[0], found[1], tolerance) is None
-
-        def matters(change: dict[str, Any]) -> bool:
-            other = outcome(change)
-            if isinstance(own, tuple) and isinstance(other, tuple):
-                return first_divergence(other[0], own[0], EXACT) is not None
-            return str(other) != str(own)
-
-        own = outcome({})
-        divergence = first_divergence(own[0], own[1], tolerance) if isinstance(own, tuple) else None
-        if isinstance(own, tuple) and divergence is None:
-            return
-        # Keeping the settings that it was given is never a fault. A subclass of an adapter may see to that, and still
-        # inherit its dialect.
-        if self.dialect["restored_settings"] != "none" and matches({"restored_settings": "none"}):
-            return
-        change = next(filter(matches, dialects.changes_to(self.dialect, matters)), None)
-        hint = _hint(change) if change else ""
-        if divergence is None:
-            raise AssertionError(f"{own} {hint}".strip())
-        notes = [
-            place_of(trace, lambda event: isinstance(event, Step) and event.number == divergence.step),
-            kind_of_update(divergence, own[0], own[1], trace.scenario.problem.initial),
-            f"It is on replica {trace.replicas.index(trace)}." if len(trace.replicas) > 1 else "",
-        ]
-        raise TraceMismatch(divergence, " ".join(filter(None, [*notes, hint])))
-
-
-def _hint(change: dict[str, Any]) -> str:
-    return f"The run would match with the dialect {change}. If that is intended, declare it."
-
-
-class _Misplaced(Exception):
-    """Updates fell on other micro-batches than they should."""
-
-
-def _aligned(trace: Trace, replica: Trace, dialect: dict[str, Any]) -> tuple[list[Step], list[Step]]:
-    given = replica.counts_at(Step, BATCH)
-    # A framework may or may not call it a step when it skips an update.
-    windows = [each for each in epochs.expected_windows(trace, dialect) if each.end in given or not each.is_skipped]
-    if given != [window.end for window in windows]:
-        raise _Misplaced(f"Updates should follow the micro-batches {[w.end for w in windows]}, and followed {given}.")
-    return [Step(number, 0.0, window.step.variables) for number, window in enumerate(windows, 1)], replica.steps
+    def _hold(self, replay: Replay) -> None:
+        replay.hold()

@@ -1,286 +1,276 @@
-"""The plugin's half in the process that reports: it judges each case, and gives the verdict."""
+"""The plugin's half in the process that reports: it has each case judged, and gives the verdict."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
-import re
-import shlex
 import sys
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
 import pytest
 
-from trainspec.harness import exchange
-from trainspec.harness.budget import OverBudget, budget
-from trainspec.harness.deviations import LIMITS, Deviation
-from trainspec.harness.options import as_pytest_options, deviations_of, device_of, target_of
+from trainspec.harness import exchange, failures, junit, printing
+from trainspec.harness.cases import BY_OPTION
+from trainspec.harness.collection import ROOT_ID
+from trainspec.harness.exchange import Case, Collection, TargetInfo
+from trainspec.harness.failures import Failure
+from trainspec.harness.judge import Judge
+from trainspec.harness.options import target_of
+from trainspec.harness.orphans import adopt_orphans
+from trainspec.harness.preflight import check_options
 from trainspec.harness.results import FOR_GRAPHS, CaseResult, Results
-from trainspec.spec.dialects import EXCUSED_BY
-from trainspec.spec.errors import BAD_INPUT, CRASH, OutputError
-from trainspec.spec.outcomes import CRASHED, DEVIATION, ERRORED, FAILED, KINDS, NOT_RUN, PASSED, TIMEOUT, UNSUPPORTED
-from trainspec.spec.requirement import SUITE, case_name, catalogue
+from trainspec.harness.selection import Selection
+from trainspec.spec.errors import BAD_INPUT, CRASH, UsageError
+from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, NOT_RUN, PASSED, UNSUPPORTED
+from trainspec.spec.requirement import case_name, catalogue
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+    from xdist.workermanage import WorkerController
 
 
 class Controller:
-    def __init__(self, config: Any, folder: Path, write_report: Callable[[list[Results], Path], None]) -> None:
-        self._config, self._write_report = config, write_report
-        self._folder = folder
-        self._deviations = deviations_of(config.option)
-        self._collection: dict[str, Any] = {}
-        self._cases: dict[str, CaseResult] = {}
-        self._other_tests: set[str] = set()
-        self._closing_lines: list[str] = []
-        self._applicable: list[Deviation] | None = None
-        self._notes: set[str] = set()
-        self._complaints: list[str] = []
+    """Raises `UsageError` if the options are wrong."""
+
+    def __init__(
+        self,
+        config: pytest.Config,
+        selection: Selection,
+        folder: Path,
+        write_report: Callable[[list[Results], Path], None],
+    ) -> None:
+        self._config, self._selection, self._folder, self._write_report = config, selection, folder, write_report
+        self._junit = None if config.option.collectonly else junit.path_in(config)
+        if self._junit:
+            junit.begin(self._junit)
+        check_options(config.option)
+        # A crash costs one case, however many there are.
+        if getattr(config.option, "maxworkerrestart", "") is None:
+            config.option.maxworkerrestart = 100_000
+        adopt_orphans()  # Or the supervisor would end a server that the user's conftest.py starts.
+        self._collection: Collection | None = None
+        self._judges: dict[str, Judge] = {}
+        # For each node that has been reported on: itself and its spares, from the one that runs now.
+        self._turns: dict[str, list[str]] = {}
+        self._finished: set[str] = set()
+        self._others_failed = False
         self._crashed = False
-        self.results = Results(
-            target_of(config.option), device_of(config.option), quick=bool(config.option.trainspec_quick)
-        )
+        self._complaints: list[str] = []
+        self._closing_lines: list[str] = []
+        config.pluginmanager.register(_ShortSummary())
 
-    def _collected(self) -> dict[str, Any]:
-        self._collection = self._collection or exchange.read(self._folder, exchange.COLLECTION) or {}
-        return self._collection or collections.defaultdict(dict)
+    def _collected(self) -> Collection:
+        self._collection = self._collection or exchange.read(self._folder, exchange.COLLECTION)
+        return self._collection or Collection({}, [], {}, {}, [], [])
 
-    def pytest_sessionstart(self, session: Any) -> None:
-        self._session = session
+    def _judge_of(self, key: str) -> Judge:
+        """A target is unknown if its fixture has only failed or skipped."""
+        if key not in self._judges or not self._judges[key].target.versions:
+            target = exchange.read(self._folder, exchange.target_info(key))
+            if target or key not in self._judges:
+                unknown = TargetInfo(key or target_of(self._config.option), {}, {}, [], None, False, False)
+                earlier = self._judges[key].results().cases if key in self._judges else []
+                self._judges[key] = Judge(target or unknown, self._config.option)
+                for result in earlier:
+                    self._judges[key].add(result)
+        return self._judges[key]
+
+    @contextlib.contextmanager
+    def _complaining(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            self._complaints.append(str(error))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self) -> None:
+        if self._config.pluginmanager.has_plugin("dsession"):
+            adopt_orphans(False)  # What a lost worker leaves is for the supervisor to end.
 
     def pytest_internalerror(self) -> None:
         # xdist reports a worker's, and goes on.
         self._crashed = True
 
-    def pytest_collectreport(self, report: Any) -> None:
-        self._crashed |= report.failed and SUITE in (self._config.rootpath / report.fspath).resolve().parents
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            is_ours = report.nodeid == ROOT_ID or report.nodeid.startswith((f"{ROOT_ID}/behaviour", f"{ROOT_ID}/api"))
+            self._crashed |= is_ours
+            self._others_failed |= not is_ours
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["trainspec_exchange"] = str(self._folder)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any, error: Any) -> None:
+    def pytest_testnodedown(self, node: WorkerController, error: object) -> None:
         worker = node.gateway.id
         if error and exchange.loading_marker(self._folder, worker).exists():
             how = "hangs" if exchange.stack_dump(self._folder, worker).read_text() else "crashes its process"
-            exchange.post(self._folder, exchange.LOAD_ERROR, f"The target {self.results.target} {how} on import.")
+            name = exchange.loading_marker(self._folder, worker).read_text("utf-8", "replace")
+            exchange.post(self._folder, exchange.LOAD_ERROR, f"The target {name} {how} on import.")
             raise pytest.exit.Exception("the target would not load", returncode=BAD_INPUT)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_handlecrashitem(self, report: Any) -> None:
-        stacks = exchange.stack_dump(self._folder, report.node.gateway.id).read_text()
-        message = f"The time limit ran out. {stacks[:4000]}" if stacks else "The process crashed."
-        report.longrepr = message
-        report.trainspec_failure = {"kind": TIMEOUT if stacks else CRASHED, "message": message, "divergence": None}
+    def pytest_handlecrashitem(self, report: pytest.TestReport) -> None:
+        if report.nodeid in self._collected().cases:
+            stacks = exchange.stack_dump(self._folder, report.node.gateway.id).read_text()
+            vars(report)["trainspec_failure"] = failures.of_lost_worker(stacks)._asdict()
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_logreport(self, report: Any) -> Iterator[None]:
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Iterator[None]:
         """Judge a report before pytest counts or prints it."""
-        case = self._collected()["cases"].get(report.nodeid)
-        if case is None:
-            self._other_tests.add(report.nodeid)
+        if report.nodeid not in self._collected().cases:
+            self._others_failed |= report.failed
         else:
-            report.user_properties = [("requirement", case[0]), ("level", catalogue()[case[0]].level)]
+            self._give_a_spare_its_id(report)
             if report.when == "call" or not report.passed:
-                result = self._judge(report, *case)
-                earlier = self._cases.get(report.nodeid)
-                if earlier is None or earlier.outcome not in (FAILED, ERRORED):
-                    self._cases[report.nodeid] = result
+                with self._complaining():
+                    self._judge(report)
+        if self._complaints:
+            self._config.pluginmanager.getplugin("session").shouldfail = "the deviations file was refused"
         yield
-        if case and report.when not in ("setup", "call", "teardown"):
-            # A crashed case has no teardown, which is when JUnit XML takes a test's properties.
-            teardown = pytest.TestReport(
-                report.nodeid, report.location, {}, "passed", None, "teardown", node=report.node
-            )
-            self._config.hook.pytest_runtest_logreport(report=teardown)
 
-    def _judge(self, report: Any, requirement: str, case: str) -> CaseResult:
+    def _give_a_spare_its_id(self, report: pytest.TestReport) -> None:
+        node = report.nodeid
+        turns = self._turns.setdefault(node, [node, *self._collected().spares.get(node, ())])
+        report.nodeid = turns[0]
+        if report.when == "setup" and report.nodeid != node:
+            self._config.pluginmanager.getplugin("session").testscollected += 1
+        if report.when == "teardown" and len(turns) > 1:
+            del turns[0]
+
+    def _judge(self, report: pytest.TestReport) -> None:
+        case = self._collected().cases[report.nodeid]
+        judge = self._judge_of(case.target)
+        self._finished.add(report.nodeid)
         if report.skipped:
             why = str(report.longrepr[2] if isinstance(report.longrepr, tuple) else "").replace("Skipped: ", "", 1)
             outcome = UNSUPPORTED if why.startswith(UNSUPPORTED) else NOT_RUN
-            return CaseResult(requirement, case, outcome, message=why.partition(": ")[2] or why)
-        result = CaseResult(requirement, case, PASSED)
-        if report.failed:
-            failure = getattr(report, "trainspec_failure", {"kind": ERRORED, "message": str(report.longrepr)})
-            result = CaseResult(requirement, case, KINDS[failure["kind"]], **failure)
-        listed, expected = [], None
-        with self._matching_deviations():
-            listed = [d for d in self._applicable_deviations() if d.covers(requirement, case)]
-            expected = next((d for d in listed if d.expects(result.kind, result.message)), None)
-        if expected:
-            result.outcome, result.reason = DEVIATION, expected.reason
-            report.outcome, report.wasxfail = "skipped", expected.reason
-        elif listed and report.passed and EXCUSED_BY.get(requirement) in self._collected()["declared"]:
-            self._notes.add(f"The deviation {listed[0]} can go: the target declares {EXCUSED_BY[requirement]}.")
-        elif listed and report.passed:
-            result.outcome = report.outcome = FAILED
-            result.message = report.longrepr = (
-                f"It passes, but is listed as the deviation {listed[0]}. Remove that entry."
-            )
-        elif listed:
-            wanted = listed[0].kind + (f" matching {listed[0].match!r}" if listed[0].match else "")
-            result.message = (
-                f"The deviation {listed[0]} expects the kind {wanted}, but this is {result.kind}: {result.message}"
-            )
-        elif report.failed:
-            named = {name for d in self._deviations if d.requirement == requirement for name in d.versions}
-            for name in named - set(self._collected()["versions"]):
-                self._notes.add(
-                    f"No deviation for {name} applies: it is not installed, or the target does not declare it."
-                )
-        if result.outcome != PASSED:
-            result.rerun = self._rerun_command(case_name(requirement, case))
-        if report.failed:
-            entry = catalogue()[requirement]
-            message = result.message.partition("\nassert ")[0][:600]  # pytest's own account is in the traceback.
-            report.sections.insert(
-                0, (requirement, f"{entry.statement} ({entry.source})\n{message}\nRerun: {result.rerun}")
-            )
-        return result
-
-    @contextlib.contextmanager
-    def _matching_deviations(self) -> Iterator[None]:
-        """Whether a pattern backtracks without end shows only against the text at hand. If so, the run stops."""
-        try:
-            with budget(LIMITS.seconds, LIMITS.memory_megabytes):
-                yield
-        except OverBudget as error:
-            self._applicable = []
-            self._session.shouldfail = "the deviations file was refused"
-            self._complaints.append(
-                f"The deviations file {self._config.option.trainspec_deviations} is past a limit: "
-                f"matching its patterns takes {error}. Simplify its `match` or `cases`."
-            )
-
-    def _applicable_deviations(self) -> list[Deviation]:
-        if self._applicable is None:
-            self._applicable = [d for d in self._deviations if d.holds_for(self._collected()["versions"])]
-        return self._applicable
-
-    def _rerun_command(self, case: str) -> str:
-        options = as_pytest_options(self._config.option, ("target", "device", "deviations"))
-        limit = self._config.option.trainspec_time_limit
-        selection = ["--case", case, *([f"--time-limit={limit:g}"] if limit else [])]
-        return " ".join(map(shlex.quote, ["trainspec", "run", *options, "--", *selection]))
-
-    def _stale_deviations(self) -> Iterator[str]:
-        collected = self._collected()["cases"]
-        # Naming one case by pytest's node id hides the others from collection.
-        if any("::" in argument for argument in self._config.args):
+            judge.add(CaseResult(case.requirement, case.name, outcome, message=why.partition(": ")[2] or why))
             return
-        nodes_of: dict[str, list[str]] = {}
-        for node, (requirement, _) in collected.items():
-            nodes_of.setdefault(requirement, []).append(node)
-        for deviation in self._applicable_deviations():
-            known = nodes_of.get(deviation.requirement, [])
-            nodes = [node for node in known if deviation.covers(*collected[node])]
-            absent = [node in self._cases and self._cases[node].outcome == UNSUPPORTED for node in nodes]
-            if (known and all(absent)) or deviation.requirement in self._collected()["unsupported"]:
-                yield f"The deviation {deviation} matches no case that the target supports. Remove or correct it."
+        failure = None
+        if report.failed:
+            failure = Failure(
+                **getattr(report, "trainspec_failure", {"kind": ERRORED, "message": str(report.longrepr)})
+            )
+        result = judge.judge(case.requirement, case.name, failure)
+        judge.add(result)
+        if result.outcome == PASSED:
+            return
+        result.rerun = printing.rerun_command(self._config, report.nodeid, case)
+        report.longrepr = printing.failure_text(result, failure.frames if failure else "", report)
+        report.location = report.location[0], 0, case_name(case.requirement, case.name)
+        if result.outcome == DEVIATION:
+            report.outcome, report.wasxfail = "skipped", result.reason
+        else:
+            report.outcome = "failed"
+            setattr(report, printing.RESULT, result)
 
     @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self, session: Any) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        runs: list[Results] = []
         load_error = exchange.read(self._folder, exchange.LOAD_ERROR)
         if load_error:
             self._complaints.append(load_error)
-        else:
-            self._give_verdict(session)
+        elif not self._complaints and not self._config.option.collectonly:
+            with self._complaining():
+                runs = self._give_verdicts()
+        if self._junit:
+            problems = [problem for run in runs for problem in run.problems] + self._complaints
+            levels = {id: entry["level"] for run in runs for id, entry in run.requirements.items()}
+            with self._complaining():
+                junit.finish(self._junit, problems, levels)
         if self._complaints:
             session.exitstatus = BAD_INPUT
         elif self._crashed:
             session.exitstatus = CRASH
+        elif not all(run.ok for run in runs) and session.exitstatus in (0, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = 1
 
-    def _give_verdict(self, session: Any) -> None:
-        if self._config.option.collectonly or (self._other_tests and not self._cases):
-            return
-        results = self.results
-        results.versions, results.paths = self._collected()["versions"], self._collected()["paths"]
-        absent = [CaseResult(id, "", UNSUPPORTED, message=FOR_GRAPHS) for id in self._collected()["unsupported"]]
-        absent += [
-            CaseResult(id, "", NOT_RUN, message="what a quick run leaves out") for id in self._collected()["slow"]
+    def _give_verdicts(self) -> list[Results]:
+        collection = self._collected()
+        asked_for = [*(collection.cases[node] for node in collection.selected), *collection.left_out]
+        keys = list(dict.fromkeys(case.target for case in asked_for))
+        # With no option of ours, a run whose -k or -m leaves out all of `trainspec.checks` is not about the suite.
+        if not keys and self._selection.is_explicit:
+            keys = list(dict.fromkeys(case.target for case in collection.cases.values())) or [BY_OPTION]
+        runs = [self._results_of(key) for key in keys]
+        if runs and self._others_failed:
+            self._closing_lines.append("Tests outside the suite failed. They fail the run, and are not in its verdict.")
+        for key, run in zip(keys, runs):
+            self._closing_lines += self._judge_of(key).closing_lines(run)
+        outputs = [
+            (self._config.option.trainspec_json, functools.partial(_write_json, runs)),
+            (self._config.option.trainspec_html, functools.partial(self._write_report, runs)),
         ]
-        results.cases = sorted([*self._cases.values(), *absent], key=lambda case: (case.requirement, case.case))
-        for entry in (catalogue()[case.requirement] for case in results.cases):
-            results.requirements[entry.id] = {"level": entry.level, "statement": entry.statement}
-        results.problems = list(self._collected()["misspelt"])
-        with self._matching_deviations():
-            results.problems += self._stale_deviations()
-        if self._complaints:
-            return
-        unfinished = session.testscollected - len(self._cases) - len(self._other_tests)
+        for path, write in outputs:
+            if path:
+                with self._complaining():
+                    write(self._config.invocation_params.dir / path)
+        return runs
+
+    def _results_of(self, key: str) -> Results:
+        judge, collection = self._judge_of(key), self._collected()
+        own = {node: case for node, case in collection.cases.items() if case.target == key}
+        for result in self._not_run(key, judge, set(own.values())):
+            judge.add(result)
+        results = judge.results()
+        results.problems = list(collection.misspelt)
+        # Naming one test by pytest's node id hides the others from collection.
+        if not any("::" in argument for argument in self._config.args):
+            results.problems += judge.stale_deviations([case[1:] for case in own.values()])
+        unfinished = len(own.keys() & set(collection.selected) - self._finished)
         if self._crashed:
             results.problems.append("trainspec or pytest crashed, so this run says nothing about the target.")
-        elif unfinished > 0:
+        elif unfinished:
             results.problems.append(f"The run was cut short: {unfinished} of its tests did not finish.")
         elif not results.checked:
             why = "the target supports no selected case" if results.cases else "the options leave no case selected"
             results.problems.append(f"Nothing was checked: {why}.")
-        elif results.ok and session.exitstatus != 0:
-            results.problems.append("A file could not be collected, or a test outside the suite failed.")
-        if not results.ok and session.exitstatus in (0, pytest.ExitCode.NO_TESTS_COLLECTED):
-            session.exitstatus = 1
-        self._write_files()
-        not_run = sorted({f"Not run: {case.message}" for case in results.cases if case.outcome == NOT_RUN})
-        self._closing_lines = [
-            *not_run,
-            *_most_missed(results),
-            *sorted(self._notes),
-            *results.problems,
-            results.verdict(),
-        ]
+        return results
 
-    def _write_files(self) -> None:
-        outputs: list[tuple[str | None, Callable[[Path], None]]] = [
-            (self._config.option.trainspec_json, self.results.write),
-            (self._config.option.trainspec_html, functools.partial(self._write_report, [self.results])),
-        ]
-        for path, write in outputs:
-            try:
-                if path:
-                    write(Path(path))
-            except OutputError as error:
-                self._complaints.append(str(error))
+    def _not_run(self, key: str, judge: Judge, collected: set[Case]) -> Iterator[CaseResult]:
+        """What was asked for, and has no test in the run."""
+        collection = self._collected()
+        for case in collected & collection.unsupported.keys():
+            yield CaseResult(case.requirement, case.name, UNSUPPORTED, message=collection.unsupported[case])
+        picked = {collection.cases[node] for node in collection.selected}
+        slow = {
+            case.requirement for case in collected.intersection(collection.left_out) - collection.unsupported.keys()
+        }
+        for id in slow - {case.requirement for case in collected & picked}:
+            yield CaseResult(id, "", NOT_RUN, message="what a quick run leaves out")
+        absent = catalogue().keys() - {case.requirement for case in collected}
+        for entry in (catalogue()[id] for id in absent):
+            if entry.tier == "api" and self._selection.takes(entry) and not self._crashed:
+                if judge.target.is_api:
+                    yield CaseResult(entry.id, "", NOT_RUN, message="the API tier, which trainspec.checks lacks")
+                else:
+                    yield CaseResult(entry.id, "", UNSUPPORTED, message=FOR_GRAPHS)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_terminal_summary(self, terminalreporter: Any) -> Iterator[None]:
-        """Of the cases that fail for one reason, print the first, and name the rest under it."""
-        failed = terminalreporter.stats.get("failed", [])
-        alike: dict[str, list[Any]] = {}
-        for report in failed:
-            case = self._cases.get(report.nodeid)
-            alike.setdefault(_reason_of(case) if case else report.nodeid, []).append(report)
-        for first, *others in alike.values():
-            if others:
-                ids = dict.fromkeys(self._cases[report.nodeid].requirement for report in others)
-                first.sections.insert(1, (f"Cases that fail for the same reason: {len(others)} more", ", ".join(ids)))
-        shown, everything = [reports[0] for reports in alike.values()], failed[:]
-        failed[:] = shown
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> Iterator[None]:
+        stats = terminalreporter.stats
+        everything = {kind: stats[kind] for kind in (FAILED, "error") if kind in stats}
+        stats.update({kind: list(printing.one_for_each_reason(reports)) for kind, reports in everything.items()})
         yield
-        failed[:] = everything
+        stats.update(everything)
 
     def pytest_unconfigure(self) -> None:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
-        for line in self._closing_lines if terminal else ():
-            terminal.write_line(line)
+        if terminal:
+            for line in self._closing_lines:
+                terminal.write_line(line)
         for complaint in self._complaints:
             sys.stdout.flush()
             print(f"trainspec: {complaint}", file=sys.stderr)
 
 
-def _most_missed(results: Results) -> list[str]:
-    """A line on what the target would have to offer for more requirements to be checked."""
-    checked, lacking = results.checked, collections.defaultdict(set)
-    for case in results.cases:
-        if case.outcome == UNSUPPORTED and case.can_apply and case.requirement not in checked:
-            for name in case.message.partition("the target has no ")[2].split(" and no "):
-                lacking[name].add(case.requirement)
-    most = sorted(lacking, key=lambda name: (-len(lacking[name]), name))[:5]
-    listed = ", ".join(f"{name} ({len(lacking[name])})" for name in most)
-    return [f"Unchecked requirements most often need: {listed}."] if most else []
+class _ShortSummary:
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+        """pytest calls this after it has printed the failures, and before it lists them."""
+        printing.leave_only_names(terminalreporter.stats)
 
 
-def _reason_of(case: CaseResult) -> str:
-    """Equal for failures with one cause: an error but for its numbers, an undeclared dialect, or the same words."""
-    dialect = re.search("would match with the dialect .*", case.message)
-    return dialect[0] if dialect else re.sub(r"\d+", "", case.message) if case.outcome == ERRORED else case.message
+def _write_json(runs: list[Results], path: Path) -> None:
+    if len(runs) > 1:
+        names = ", ".join(run.target for run in runs)
+        raise UsageError(f"A results file holds one target, and this run has several: {names}. Select one with -k.")
+    runs[0].write(path)

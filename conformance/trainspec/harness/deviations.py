@@ -18,7 +18,7 @@ from packaging.version import InvalidVersion
 from trainspec.harness.discovery import known_packages
 from trainspec.harness.inputs import Limits, PastLimit, one_line, reading, validate
 from trainspec.spec.errors import UsageError
-from trainspec.spec.requirement import catalogue
+from trainspec.spec.requirement import SUITE, catalogue
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -40,13 +40,14 @@ class Deviation(NamedTuple):
     kind: str
     match: str
     reason: str
+    device: str | None = None
 
     def __str__(self) -> str:
         return self.requirement if self.cases == "*" else f"{self.requirement}[{self.cases}]"
 
-    def holds_for(self, versions: Mapping[str, str]) -> bool:
+    def holds_for(self, versions: Mapping[str, str], device: str = "cpu") -> bool:
         try:
-            return all(
+            return self.device in (None, device) and all(
                 name in versions and SpecifierSet(wanted).contains(versions[name], prereleases=True)
                 for name, wanted in self.versions.items()
             )
@@ -60,14 +61,26 @@ class Deviation(NamedTuple):
         return kind == self.kind and re.search(self.match, message) is not None
 
 
-def load_deviations(path: Path, trusted: bool = False) -> list[Deviation]:
+def is_built_in(path: Path) -> bool:
+    return path.resolve().parent == SUITE.parent / "targets"
+
+
+def holds_deviations(path: Path) -> bool:
+    """A file beside a module may as well be that module's settings. A misspelt table still counts."""
+    if not path.is_file():
+        return False
+    with reading(path, "deviations file", LIMITS) as raw:
+        return bool(re.search(rb"(?im)(^|\[)\s*deviations?\s*[]=]", raw.replace(b"\0", b"")))
+
+
+def load_deviations(path: Path) -> list[Deviation]:
     # Not a pipe, as a run reads it more than once.
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"Cannot read the deviations file {path}: it is not a plain file.")
     with reading(path, "deviations file", LIMITS) as raw:
         try:
             text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            return _parse(tomllib.loads(re.sub(r"\r\n?", "\n", text)), trusted)
+            return _parse(tomllib.loads(re.sub(r"\r\n?", "\n", text)), trusted=is_built_in(path))
         except UnicodeDecodeError as error:
             raise UsageError(f"The deviations file {path} is not UTF-8 text: {error}.") from error
         except ValueError as error:
@@ -82,6 +95,7 @@ def _parse(document: dict[str, Any], trusted: bool) -> list[Deviation]:
         )
     if version != FORMAT_VERSION:
         raise ValueError(f"it must begin with `version = {FORMAT_VERSION}`.")
+    # Our own files are known to be well formed, so a GPU image need not have the library that checks them.
     if not trusted:
         validate(document, _SCHEMA)
     deviations: list[Deviation] = []
@@ -117,4 +131,6 @@ def _expand(entry: dict[str, Any]) -> Iterator[Deviation]:
         if requirement not in catalogue():
             raise ValueError(f"there is no requirement {requirement!r}. `trainspec list` shows them all.")
     kind, reason = entry["kind"], entry["reason"].strip()
-    return (Deviation(id, cases, versions, kind, match, reason) for id in ids for cases in patterns)
+    return (
+        Deviation(id, cases, versions, kind, match, reason, entry.get("device")) for id in ids for cases in patterns
+    )

@@ -2,20 +2,78 @@
 
 from __future__ import annotations
 
-import json
+import hashlib
 import os
+import pickle
+import tempfile
+import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-# Written once a worker has collected: "cases" by node id, "versions", "paths", the "declared" dialects, the
-# "misspelt" --case options and the "unsupported" requirements.
-COLLECTION = "collection.json"
-# Why the target would not load.
-LOAD_ERROR = "load-error.json"
+# The `Collection`.
+COLLECTION = "collection"
+# Why a target would not load.
+LOAD_ERROR = "load-error"
+
+
+class Case(NamedTuple):
+    """`target` tells the run's targets apart. It is "" for the --target, and otherwise names the test module."""
+
+    target: str
+    requirement: str
+    name: str
+
+
+class Collection(NamedTuple):
+    """The suite's part of a run.
+
+    Attributes:
+        cases: By node id, all that were collected.
+        selected: The node ids of those that are to run.
+        spares: For a node of a quick run, those that run in turn in its place while each is unsupported.
+        unsupported: The cases that a quick run knows to be so without running them, and why.
+        left_out: The cases that a quick run has no time for.
+        misspelt: A sentence for each --case that matches no case.
+    """
+
+    cases: dict[str, Case]
+    selected: list[str]
+    spares: dict[str, list[str]]
+    unsupported: dict[Case, str]
+    left_out: list[Case]
+    misspelt: list[str]
+
+
+class TargetInfo(NamedTuple):
+    """What the controller knows of a target, which it never imports.
+
+    Attributes:
+        declared: The dialects in which it departs from the default.
+        deviations: The file that applies to it.
+        lacks_variants: Whether it has some, and was known too late to collect their cases.
+    """
+
+    name: str
+    versions: dict[str, str]
+    paths: dict[str, str]
+    declared: list[str]
+    deviations: Path | None
+    is_api: bool
+    lacks_variants: bool
+
+
+def new_folder() -> Path:
+    """A name alone. The first process that has to do with the suite makes the folder."""
+    return Path(tempfile.gettempdir(), f"trainspec-{uuid.uuid4().hex}")
+
+
+def target_info(target: str) -> str:
+    """The name under which the `TargetInfo` of a `Case.target` is posted."""
+    return f"target-{hashlib.sha256(os.fsencode(target)).hexdigest()}"
 
 
 def loading_marker(folder: Path, worker: str) -> Path:
-    """Exists while the worker imports the target."""
+    """Holds a target's name while the worker imports it."""
     return folder / f"{worker}.loading"
 
 
@@ -24,11 +82,11 @@ def stack_dump(folder: Path, worker: str) -> Path:
     return folder / f"{worker}.stacks"
 
 
-def post(folder: Path, name: str, content: Any) -> None:
+def post(folder: Path, name: str, content: Collection | TargetInfo | str) -> None:
     temporary = folder / f"{name}.{os.getpid()}"
-    temporary.write_text(json.dumps(content), encoding="utf-8")
+    temporary.write_bytes(pickle.dumps(content))
     temporary.replace(folder / name)
 
 
 def read(folder: Path, name: str) -> Any:
-    return json.loads((folder / name).read_text(encoding="utf-8")) if (folder / name).exists() else None
+    return pickle.loads((folder / name).read_bytes()) if (folder / name).exists() else None

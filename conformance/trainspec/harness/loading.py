@@ -14,12 +14,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Iterator, Sequence
 
+from trainspec.harness.deviations import holds_deviations
 from trainspec.harness.discovery import declared_in, named_targets, source_of
 from trainspec.harness.origins import search_before_installed, search_current_folder
 from trainspec.harness.target import Target, has_api_names, is_adapter
 from trainspec.spec.errors import UsageError, suggestion
-
-DEFAULT_TARGET = "trainlib"
 
 
 def split_attribute(spec: str) -> tuple[str, str]:
@@ -118,8 +117,30 @@ def load_object(spec: str) -> Any:
     return found
 
 
+def as_target(implementation: object) -> Target:
+    """From an adapter, its class, a module of graph-mode functions, or a name as for --target."""
+    if isinstance(implementation, Target):
+        return implementation
+    if isinstance(implementation, str):
+        return load_target(implementation)
+    if isinstance(implementation, ModuleType):
+        return Target(implementation, implementation.__name__)
+    kind = implementation if isinstance(implementation, type) else type(implementation)
+    return Target(implementation, f"{kind.__module__}:{kind.__qualname__}")
+
+
+def deviations_beside(target: Target) -> Path | None:
+    """The .toml file beside the module that the target is named by, or else beside the one that defines its adapter."""
+    source, _ = split_attribute(target.name)
+    files = [Path(source) if _is_file(source) else source_of(source)]
+    if not target.is_api:
+        files.append(getattr(inspect.getmodule(type(target.adapter)), "__file__", None))
+    beside = (Path(file).with_suffix(".toml") for file in files if file)
+    return next(filter(holds_deviations, beside), None)
+
+
 @functools.lru_cache(maxsize=None)
-def load_target(spec: str) -> Any:
+def load_target(spec: str) -> Target:
     """The `Target`. A module that defines exactly one adapter class stands for that class."""
     with command_line():
         found = load_object(spec)

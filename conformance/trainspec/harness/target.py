@@ -96,6 +96,10 @@ class Target:
             _declared(implementation if self.is_api else self.adapter, "variants", {})
         )
 
+    @property
+    def has_variants(self) -> bool:
+        return bool(self._variants)
+
     def paths(self) -> dict[str, str]:
         """Where the code under test is: the packages that the target declares, or else those that it uses."""
         own = self._implementation

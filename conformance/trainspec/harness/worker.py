@@ -1,56 +1,262 @@
-"""The plugin's half in a process that runs cases: it loads the target, selects cases and limits their time."""
+"""The plugin's half in a process that runs cases: it loads targets, selects cases and limits their time."""
 
 from __future__ import annotations
 
 import contextlib
 import faulthandler
-import fnmatch
 import functools
 import gc
 import os
-import re
-import sys
+import warnings
 from pathlib import Path
-from typing import Any, Callable, Collection, Generator, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Generator, Iterator
 
 import pytest
+from _pytest.runner import runtestprotocol
 
-from trainspec.harness import devices, exchange
-from trainspec.harness.discovery import versions
+from trainspec.harness import devices, exchange, failures, quick
+from trainspec.harness.cases import BY_OPTION, case_of, info_of, target_from_fixture, target_key
+from trainspec.harness.checker import Checker
+from trainspec.harness.collection import SuiteNode
+from trainspec.harness.environment import own_the_process
+from trainspec.harness.exchange import Case
 from trainspec.harness.loading import load_target
-from trainspec.harness.options import deviations_of, device_of, target_of
+from trainspec.harness.options import DEFAULT_TIME_LIMIT, device_of, target_of
 from trainspec.harness.orphans import adopt_orphans
+from trainspec.harness.selection import Selection
 from trainspec.harness.supervisor import Ending, if_the_process_ends
+from trainspec.harness.target import Target
 from trainspec.harness.without_hypothesis import stand_in_if_missing
-from trainspec.spec.dialects import complete
-from trainspec.spec.errors import BAD_INPUT, UsageError, suggestion
-from trainspec.spec.outcomes import ERRORED, FAILED
-from trainspec.spec.requirement import CORE, SUITE, Requirement, case_name, catalogue
+from trainspec.spec.diagnosis import CAUSE
+from trainspec.spec.errors import BAD_INPUT, UsageError
+from trainspec.spec.outcomes import FAILED
+from trainspec.spec.requirement import SUITE, case_name, catalogue
+
+if TYPE_CHECKING:
+    from pluggy import Result
 
 
-def case_of(item: Any) -> tuple[str, str] | None:
-    """The requirement's id and the case's name, for a test that checks a requirement."""
-    requirement = getattr(getattr(item, "function", None), "requirement_id", None)
-    case = item.callspec.id if hasattr(item, "callspec") else ""
-    # A variant comes last, as in "adam-mlp@fused", and the adapter's own way has no mark.
-    return (requirement, re.sub("-?@$", "", case).replace("-@", "@")) if requirement else None
+class Worker:
+    def __init__(self, config: pytest.Config, selection: Selection, folder: Path) -> None:
+        self._options, self._selection, self._folder = config.option, selection, folder
+        self._name = getattr(config, "workerinput", {}).get("workerid", "")
+        if self._name:
+            config.option.maxfail = 0  # Only the controller can tell a failure from a known deviation.
+        # Without xdist nobody is left to report a time limit, so the stacks go to the terminal.
+        self._stacks = exchange.stack_dump(folder, self._name).open("w") if self._name else open(os.dup(2), "w")  # noqa: SIM115
+        config.add_cleanup(self._stacks.close)
+        # By `Case.target`. None for one that would not load, or that only pytest can make.
+        self._targets: dict[str, Target | None] = {}
+        self._load_failed = False
+        # In the order of collection, which no other plugin has changed.
+        self._cases: dict[pytest.Function, Case] = {}
+        self._has_other_tests = False
+        self._collection = exchange.Collection({}, [], {}, {}, [], [])
+        self._spares: dict[pytest.Item, list[pytest.Function]] = {}
+        self._reported_as = ""
+        self._comparison: failures.Comparison | None = None
+        # What the target starts stays below this process while it lives, and then falls to the supervisor, to be ended.
+        adopt_orphans()
 
+    @pytest.fixture
+    def implementation(self) -> Target:
+        """For a module that imports `trainspec.checks`, and has no fixture of this name."""
+        return load_target(target_of(self._options))
 
-def _matches(pattern: str, id: str, case: str | None = None) -> bool:
-    """Whether a --case selects the case or, without one, any of the requirement's."""
-    id_pattern, bracket, rest = pattern.partition("[")
-    return fnmatch.fnmatchcase(id, id_pattern) and (
-        case is None or not bracket or case == rest[:-1] or fnmatch.fnmatchcase(case, rest[:-1])
-    )
+    @contextlib.contextmanager
+    def _time_limit(self, seconds: float, ending: Ending) -> Iterator[None]:
+        # This ends the process even if the target holds the interpreter's lock. xdist then starts another.
+        faulthandler.dump_traceback_later(seconds, exit=True, file=self._stacks)
+        try:
+            with if_the_process_ends(ending):
+                yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
+    def _target(self, key: str, load: Callable[[], Target | None]) -> Target | None:
+        """Load a target once, and tell the controller of it."""
+        if key in self._targets:
+            return self._targets[key]
+        self._targets[key] = None
+        marker = exchange.loading_marker(self._folder, self._name)
+        name = key or target_of(self._options)
+        marker.write_text(name, "utf-8", "replace")
+        ending = Ending(BAD_INPUT, f"The target {name} hangs or crashes its process on import")
+        # Importing a framework takes its time, however short the cases' limit is.
+        seconds = max(self._options.trainspec_time_limit or DEFAULT_TIME_LIMIT, 30)
+        if device_of(self._options) == devices.GPU:
+            os.environ.update(devices.environment(devices.GPU))
+        with self._time_limit(seconds, ending), self._reporting_bad_input(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            target = load()
+            if target:
+                self._announce(key, target, has_variant_cases=True)
+                self._targets[key] = target
+        marker.unlink()
+        gc.freeze()  # Or each full collection would walk all that the framework has imported.
+        return self._targets[key]
 
-def _quick_nodes(items: list[Any], with_slow: bool) -> set[str]:
-    first: dict[tuple[str, str], str] = {}
-    for item, (id, case) in ((item, case) for item, case in zip(items, map(case_of, items)) if case):
-        for pattern in (item.function.quick or ("*" if with_slow else "")).split():
-            if "@" not in case and fnmatch.fnmatchcase(case, pattern):
-                first.setdefault((id, pattern), item.nodeid)
-    return set(first.values())
+    def _announce(self, key: str, target: Target, has_variant_cases: bool) -> None:
+        target.check_variants([id for id, entry in catalogue().items() if entry.tier == "behaviour"])
+        if device_of(self._options) == devices.GPU:
+            devices.require_framework_gpu()
+        exchange.post(self._folder, exchange.target_info(key), info_of(target, self._options, has_variant_cases))
+
+    @contextlib.contextmanager
+    def _reporting_bad_input(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            self._load_failed = True
+            exchange.post(self._folder, exchange.LOAD_ERROR, str(error))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, Result[pytest.CollectReport], None]:
+        outcome = yield
+        if isinstance(collector, pytest.Session) and not outcome.excinfo:
+            # Last, so that it is known by then whether the user's tests hold the suite already.
+            outcome.get_result().result.append(SuiteNode.of(collector, SUITE, self._suite_files))
+
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        return True if SUITE in collection_path.resolve().parents else None
+
+    def _suite_files(self) -> set[Path]:
+        checked = {case.target for case in self._cases.values()}
+        is_asked_for = self._selection.paths or self._options.trainspec_target is not None
+        if BY_OPTION in checked or (checked and not is_asked_for):
+            return set()
+        if not self._has_other_tests:
+            own_the_process(self._options, self._folder)
+        stand_in_if_missing()
+        target = self._target(BY_OPTION, lambda: load_target(target_of(self._options)))
+        tiers = [] if target is None else ["behaviour", "api"] if target.is_api else ["behaviour"]
+        return {entry.path for entry in catalogue().values() if entry.tier in tiers and self._selection.takes(entry)}
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        requirement = getattr(metafunc.function, "requirement_id", None)
+        if requirement is None:
+            return
+        key = target_key(metafunc.definition)
+        target = self._target(key, functools.partial(self._load_for_checks, key, metafunc.definition))
+        names = target.variants_for(requirement) if target and "variant" in metafunc.fixturenames else []
+        if names:
+            metafunc.parametrize("variant", ["", *names], ids=[f"@{name}" for name in ["", *names]])
+
+    def _load_for_checks(self, key: str, test: pytest.Function) -> Target | None:
+        if key != BY_OPTION:
+            return target_from_fixture(test)
+        if self._options.trainspec_target is None:
+            module = test.nodeid.partition("::")[0]
+            raise UsageError(f"{module} imports trainspec.checks. Give it an `implementation` fixture, or a --target.")
+        return load_target(target_of(self._options))
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        case = case_of(item)
+        if case is None or not isinstance(item, pytest.Function):
+            self._has_other_tests = True
+            return
+        self._cases[item] = case
+        item.add_marker(pytest.mark.filterwarnings("ignore"))  # A project's filters are for its own tests.
+        item.extra_keyword_matches.add(item.function.__name__.replace("test", case.requirement.replace("-", "_"), 1))
+        vars(item)["location"] = item.nodeid.partition("::")[0], 0, case_name(case.requirement, case.name)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        takes = self._selection.takes
+        wanted = {item: case for item, case in self._cases.items() if takes(catalogue()[case.requirement], case.name)}
+        if self._load_failed:
+            wanted = {}
+        kept: set[pytest.Item] = self._quick_cases(wanted) if self._options.trainspec_quick else set(wanted)
+        if not self._options.trainspec_case:
+            kept.update(item for item in items if item not in self._cases)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+        gc.freeze()
+
+    def _quick_cases(self, wanted: dict[pytest.Function, Case]) -> set[pytest.Item]:
+        kept: set[pytest.Item] = set()
+        by_node = {item.nodeid: item for item in wanted}
+        for key in dict.fromkeys(case.target for case in wanted.values()):
+            cases = {item: case for item, case in wanted.items() if case.target == key}
+            plan = quick.plan(self._targets.get(key), cases, self._options.trainspec_with_slow)
+            kept.update(by_node[node] for node in plan.picked)
+            self._spares.update({by_node[node]: [by_node[n] for n in spares] for node, spares in plan.spares.items()})
+            self._collection.spares.update(plan.spares)
+            self._collection.unsupported.update({cases[by_node[node]]: why for node, why in plan.unsupported.items()})
+        self._collection.left_out.extend(case for item, case in wanted.items() if item not in kept)
+        return kept
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._collection.cases.update({item.nodeid: case for item, case in self._cases.items()})
+        self._collection.selected.extend(item.nodeid for item in session.items if item in self._cases)
+        self._collection.misspelt.extend(self._selection.misspelt({case[1:] for case in self._cases.values()}))
+        exchange.post(self._folder, exchange.COLLECTION, self._collection)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        """Run a case. In a quick run, one that turns out to be unsupported hands over to the next of its spares."""
+        if not isinstance(item, pytest.Function) or item not in self._cases:
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        self._reported_as = item.nodeid  # xdist knows of no other. The controller gives a spare its own id back.
+        for candidate in [item, *self._spares.get(item, ())]:
+            if not any(report.skipped for report in self._run_case(candidate, nextitem)):
+                break
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    def _run_case(self, item: pytest.Function, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
+        case, self._comparison = self._cases[item], None
+        vars(item)["runtest"] = functools.partial(_without_exit, item.runtest)
+        seconds = self._options.trainspec_time_limit or item.function.time_limit or DEFAULT_TIME_LIMIT
+        reason = f"In {case_name(case.requirement, case.name)}, the time limit ran out or the target ended the process"
+        target = self._targets.get(case.target)
+        with self._time_limit(
+            seconds, Ending(1, reason, f"\nFAIL {target.name if target else case.target} | cut short")
+        ):
+            return runtestprotocol(item, nextitem=nextitem)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        """A target whose fixture takes arguments is known only now."""
+        if not isinstance(item, pytest.Function) or item not in self._cases:
+            return
+        key, checker = self._cases[item].target, item.funcargs.get("checker")
+        if self._targets.get(key) is None:
+            self._targets[key] = target = vars(checker)["_target"]
+            with self._reporting_bad_input():
+                self._announce(key, target, has_variant_cases=False)
+
+    def pytest_assertrepr_compare(self, op: str, left: object, right: object) -> None:
+        self._comparison = failures.Comparison(left, op, right)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_report_to_serializable(self) -> Generator[None, Result[object], None]:
+        # xdist loses the whole worker over a message that is not valid Unicode, as a file's name can be.
+        outcome = yield
+        outcome.force_result(_encodable(outcome.get_result()))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Result[pytest.TestReport], None]:
+        outcome = yield
+        if not isinstance(item, pytest.Function) or item not in self._cases:
+            return
+        report = outcome.get_result()
+        report.nodeid = self._reported_as
+        if report.failed and call.excinfo:
+            failure, checker = failures.describe(call.excinfo.value, self._comparison), item.funcargs.get("checker")
+            if failure.kind == FAILED and isinstance(checker, Checker) and CAUSE not in failure.message:
+                failure = failure._replace(message=f"{failure.message}\n{checker.diagnose()}".strip())
+            # An attribute of the report, which xdist carries to the controller.
+            vars(report)["trainspec_failure"] = failure._asdict()
+        elif report.skipped and isinstance(report.longrepr, tuple):
+            report.longrepr = item.location[0], 1, report.longrepr[2]
 
 
 def _encodable(value: Any) -> Any:
@@ -67,173 +273,3 @@ def _without_exit(run_case: Callable[[], None]) -> None:
         run_case()
     except pytest.exit.Exception as error:
         raise RuntimeError(f"The target called pytest.exit: {error}") from error
-
-
-def _undo_prepending() -> None:
-    """To import the suite, pytest puts the folder that holds trainspec first. From a wheel that is site-packages."""
-    holder = SUITE.parents[1]
-    if Path(sys.path[0]).resolve() == holder and any(Path(entry).resolve() == holder for entry in sys.path[1:]):
-        del sys.path[0]
-
-
-class Worker:
-    def __init__(self, config: Any, folder: Path, default_time_limit: float) -> None:
-        self._options = config.option
-        self._folder = folder
-        self._name = getattr(config, "workerinput", {}).get("workerid", "")
-        self._default_time_limit = default_time_limit
-        # Without xdist nobody is left to report a time limit, so the stacks go to the terminal.
-        self._stacks = exchange.stack_dump(folder, self._name).open("w") if self._name else open(os.dup(2), "w")  # noqa: SIM115
-        config.add_cleanup(self._stacks.close)
-        self._target: Any = None
-        self._wanted_paths: set[Path] = set()
-        # What the target starts stays below this process while it lives, and then falls to the supervisor, to be ended.
-        adopt_orphans()
-
-    @contextlib.contextmanager
-    def _time_limit(self, seconds: float, ending: Ending) -> Iterator[None]:
-        # This ends the process even if the target holds the interpreter's lock. xdist then starts another.
-        faulthandler.dump_traceback_later(seconds, exit=True, file=self._stacks)
-        try:
-            with if_the_process_ends(ending):
-                yield
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self) -> None:
-        _undo_prepending()
-        stand_in_if_missing()
-        marker = exchange.loading_marker(self._folder, self._name)
-        marker.touch()
-        ending = Ending(BAD_INPUT, f"The target {target_of(self._options)} hangs or crashes its process on import")
-        try:
-            # Importing a framework takes its time, however short the cases' limit is.
-            with self._time_limit(max(self._options.trainspec_time_limit or self._default_time_limit, 30), ending):
-                target = load_target(target_of(self._options))
-                target.check_variants([id for id, entry in catalogue().items() if entry.tier == "behaviour"])
-                if device_of(self._options) == devices.GPU:
-                    devices.require_framework_gpu()
-            self._target = target
-            files = {entry.path for entry in catalogue().values() if self._selected(entry) and self._supported(entry)}
-            self._wanted_paths = files.union(*(file.parents for file in files))
-        except UsageError as error:
-            exchange.post(self._folder, exchange.LOAD_ERROR, str(error))
-        marker.unlink()
-        gc.freeze()  # Or each full collection would walk all that the framework has imported.
-
-    @contextlib.contextmanager
-    def _keeping_the_import_order(self, path: Path) -> Iterator[None]:
-        """Importing the suite must not change which copy of a package is found. Other tests keep pytest's way."""
-        mode = self._options.importmode
-        if mode == "prepend" and SUITE in (path, *path.parents):
-            self._options.importmode = "append"
-        yield
-        self._options.importmode = mode
-        _undo_prepending()
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_make_collect_report(self, collector: pytest.Collector) -> Iterator[None]:
-        with self._keeping_the_import_order(collector.path.resolve()):
-            yield
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Iterator[None]:
-        with self._keeping_the_import_order(item.path.resolve()):  # It imports the packages' __init__.py.
-            yield
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_generate_tests(self, metafunc: Any) -> None:
-        requirement = getattr(metafunc.function, "requirement_id", None)
-        names = self._target.variants_for(requirement) if requirement and "variant" in metafunc.fixturenames else []
-        if names:
-            metafunc.parametrize("variant", ["", *names], ids=[f"@{name}" for name in ["", *names]])
-
-    def _selected(self, entry: Requirement, case: str | None = None) -> bool:
-        if self._options.trainspec_level == CORE and entry.level != CORE:
-            return False
-        if device_of(self._options) == devices.GPU and entry.tier != "behaviour":
-            return False
-        return any(_matches(pattern, entry.id, case) for pattern in self._options.trainspec_cases or ["*"])
-
-    def _misspelt_cases(self, cases: Collection[tuple[str, str]]) -> Iterator[str]:
-        for pattern in self._options.trainspec_cases:
-            candidates = [(id, case) for id, case in cases if _matches(pattern, id)]
-            if candidates and not any(_matches(pattern, *candidate) for candidate in candidates):
-                yield f"--case {pattern} matches no case. {suggestion(pattern, [case_name(*c) for c in candidates])}"
-
-    def _supported(self, entry: Requirement) -> bool:
-        return entry.tier != "api" or self._target.is_api
-
-    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
-        if self._target is None:
-            return True
-        path = collection_path.resolve()
-        if path.is_dir() and SUITE not in path.parents:
-            return None
-        if SUITE not in path.parents:
-            # A run that names a target or a case is about the suite alone, not about the tests of the harness.
-            return True if self._options.trainspec_target or self._options.trainspec_cases else None
-        return None if path in self._wanted_paths else True
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_modifyitems(self, config: Any, items: list[Any]) -> None:
-        if self._target is None:
-            items.clear()
-            return
-        cases = {item.nodeid: case for item, case in zip(items, map(case_of, items)) if case}
-        selected = {node for node, (id, case) in cases.items() if self._selected(catalogue()[id], case)}
-        kept = selected
-        if self._options.trainspec_quick:
-            kept = selected & _quick_nodes(items, self._options.trainspec_with_slow)
-        asked_for = sorted({name for deviation in deviations_of(self._options) for name in deviation.versions})
-        dialect = complete(self._target.dialect)
-        paths = self._target.paths()
-        collection = {
-            "cases": cases,
-            "versions": {**versions([*self._target.packages, *paths], asked_for), **self._target.versions},
-            "paths": paths,
-            "declared": [name for name, default in complete({}).items() if dialect[name] != default],
-            "misspelt": list(self._misspelt_cases(cases.values())),
-            "unsupported": [e.id for e in catalogue().values() if self._selected(e) and not self._supported(e)],
-            "slow": sorted({cases[node][0] for node in selected} - {cases[node][0] for node in kept}),
-        }
-        exchange.post(self._folder, exchange.COLLECTION, collection)
-        dropped = cases.keys() - kept
-        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in dropped])
-        items[:] = [item for item in items if item.nodeid not in dropped]
-        gc.freeze()
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_protocol(self, item: Any) -> Iterator[None]:
-        case = case_of(item)
-        if case is None:
-            yield
-            return
-        item.runtest = functools.partial(_without_exit, item.runtest)
-        seconds = self._options.trainspec_time_limit or item.function.time_limit or self._default_time_limit
-        reason = f"In {case_name(*case)}, the time limit ran out or the target ended the process"
-        with self._time_limit(seconds, Ending(1, reason, f"\nFAIL {target_of(self._options)} | cut short")):
-            yield
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_report_to_serializable(self) -> Generator[None, Any, None]:
-        # xdist loses the whole worker over a message that is not valid Unicode, as a file's name can be.
-        outcome = yield
-        outcome.force_result(_encodable(outcome.get_result()))
-
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_runtest_makereport(self, item: Any, call: Any) -> Generator[None, Any, None]:
-        outcome = yield
-        report = outcome.get_result()
-        if report.failed and call.excinfo:
-            error = call.excinfo.value
-            divergence = getattr(error, "divergence", None)
-            checked = isinstance(error, (AssertionError, pytest.fail.Exception))
-            notes = getattr(error, "__notes__", [])
-            # An attribute of the report, which xdist carries to the controller.
-            report.trainspec_failure = {
-                "kind": FAILED if checked else ERRORED,
-                "message": "\n".join([str(error) if checked else f"{type(error).__name__}: {error}", *notes])[:4000],
-                "divergence": divergence and dict(divergence._asdict()),
-            }

@@ -26,7 +26,7 @@ class Evidence(NamedTuple):
 def by_originals() -> dict[str, str]:
     """A crash shows nothing about the requirement's own check, so it does not count."""
     files = sorted((SUITE.parent / "targets").glob("*.toml"), reverse=True)
-    listed = ((file.stem, deviation) for file in files for deviation in load_deviations(file, trusted=True))
+    listed = ((file.stem, deviation) for file in files for deviation in load_deviations(file))
     return {d.requirement: f"the target {name}: {d.reason}" for name, d in listed if d.kind in (FAILED, TIMEOUT)}
 
 

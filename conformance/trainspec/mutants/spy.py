@@ -15,8 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Mapping
 
-from trainspec.harness.worker import case_of
-from trainspec.spec.requirement import case_name
+from trainspec.harness.cases import name_of
 
 FOLDER_VARIABLE = "TRAINSPEC_SPY_FOLDER"
 
@@ -26,7 +25,7 @@ def _current_case_file() -> Path:
 
 
 def pytest_runtest_setup(item: Any) -> None:
-    _current_case_file().write_text(case_name(*case_of(item) or ("", "")))
+    _current_case_file().write_text(name_of(item))
 
 
 def note(names: list[str], values: Mapping[str, Any]) -> None:

@@ -13,12 +13,12 @@ from typing import Iterable, Iterator, NamedTuple, Sequence
 
 import pytest
 
-from trainspec.harness.options import long_form, pytest_arguments
+from trainspec.harness.cases import name_of
+from trainspec.harness.command import pytest_arguments
+from trainspec.harness.options import long_form
 from trainspec.harness.processes import Child
-from trainspec.harness.worker import case_of
 from trainspec.spec.errors import CRASH, UsageError
 from trainspec.spec.outcomes import ERRORED, FAILED
-from trainspec.spec.requirement import case_name
 
 # Begins a finding's error if the trial ended before its first case.
 NO_CASE_RAN = "no case ran"
@@ -54,7 +54,7 @@ class _StopWhenCaught:
         self._stop_on_error = stop_on_error
 
     def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
-        items.sort(key=lambda item: self._positions.get(case_name(*case_of(item) or ("", "")), 0))
+        items.sort(key=lambda item: self._positions.get(name_of(item), 0))
 
     def pytest_runtest_setup(self, item: pytest.Function) -> None:
         self._session = item.session

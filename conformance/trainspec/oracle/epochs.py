@@ -9,8 +9,7 @@ from typing import Any, Iterator, Mapping, Sequence
 import numpy as np
 
 from trainspec.oracle.network import Pass
-from trainspec.oracle.rates import factor_at, rate_at
-from trainspec.oracle.training import Update, descend, frozen_layers, update_from
+from trainspec.oracle.training import Cycle, Rule, Share, Update, are_finite, descend
 from trainspec.spec.events import Batch, Step, Validated
 from trainspec.spec.scenario import Scenario
 from trainspec.spec.settings import EPOCH, Data
@@ -25,6 +24,7 @@ class Window:
     Attributes:
         end: The number of micro-batches run by its end.
         epoch: The number of epochs finished before its last micro-batch.
+        resumes: The number of resumes before that.
         costs: The scores of the validations before that, signed so that lower is better.
         losses: The loss of each micro-batch.
         is_skipped: Whether a gradient overflows, so that nothing moves.
@@ -33,6 +33,7 @@ class Window:
     parts: list[Sequence[Batch]]
     end: int
     epoch: int
+    resumes: int
     costs: list[float]
     rate: float = 0.0
     losses: list[float] = dataclasses.field(default_factory=list)
@@ -40,26 +41,56 @@ class Window:
     step: Any = None
 
 
-def expected_windows(trace: Trace, dialect: Mapping[str, Any]) -> list[Window]:
+def expected_windows(
+    trace: Trace, dialect: Mapping[str, Any], rule: Rule = Cycle.update, last_micro_batch: int | None = None
+) -> list[Window]:
     scenario = trace.scenario
     windows = list(_windows(trace, dialect["short_window"] == "carried"))
+    if last_micro_batch is not None:
+        windows = [window for window in windows if window.end <= last_micro_batch]
+    made: list[Update] = []
 
     def update_at(variables: Arrays, finished: int) -> Update:
-        window, curve = windows[finished], scenario.curve
-        counted = window.end - 1 if dialect["schedule_counts"] == "micro_batches" else finished
-        if not dialect["schedule_counts_skips"]:
-            counted -= sum(each.is_skipped for each in windows[:finished])
-        window.rate = rate_at(scenario.optimizer.rate, scenario.schedule, counted)
-        if curve:
-            window.rate *= factor_at(curve, window.epoch if curve.unit == EPOCH else counted, window.costs)
+        window = windows[finished]
+        cycle = _cycle(scenario, dialect, variables, windows[: finished + 1])
+        window.rate = cycle.rate
         if scenario.rivals:
             return _rival_update(scenario, variables, window, scenario.rivals.role_after(finished), dialect)
         with np.errstate(invalid="ignore"):
-            return _update(scenario, variables, window, dialect)
+            backward = cycle.backward()
+            window.losses = [loss for share, loss in zip(cycle.shares, backward.losses) if share.replica == 0]
+            window.is_skipped = not are_finite(backward.gradients)
+            if made and cycle.resumed_at != finished:
+                cycle = cycle.but(previous=made[-1])
+            made.append(cycle.update(backward) if rule is Cycle.update else rule(cycle))
+        return made[-1]
 
     for window, step in zip(windows, descend(scenario.problem.initial, range(len(windows)), update_at, **dialect)):
         window.step = step
     return windows
+
+
+def _cycle(scenario: Scenario, dialect: Mapping[str, Any], variables: Arrays, so_far: Sequence[Window]) -> Cycle:
+    """That of the last of these windows."""
+    *earlier, window = so_far
+    position = window.end - 1 if dialect["schedule_counts"] == "micro_batches" else len(earlier)
+    if not dialect["schedule_counts_skips"]:
+        position -= sum(each.is_skipped for each in earlier)
+    if scenario.curve and scenario.curve.unit == EPOCH:
+        position = window.epoch
+    return Cycle(
+        scenario,
+        dialect,
+        variables,
+        _shares(scenario, window, dialect),
+        len(earlier),
+        position,
+        window.costs,
+        window.epoch,
+        resumed_at=sum(each.resumes < window.resumes for each in earlier) if window.resumes else None,
+        epoch_began_at=sum(each.epoch < window.epoch for each in earlier),
+        validated_at=sum(len(each.costs) < len(window.costs) for each in earlier) if window.costs else None,
+    )
 
 
 def _windows(trace: Trace, carried: bool) -> Iterator[Window]:
@@ -70,17 +101,18 @@ def _windows(trace: Trace, carried: bool) -> Iterator[Window]:
     parts: list[Sequence[Batch]] = []
     costs: list[float] = []
     seen = finished = 0
-    for event in trace.events:
+    for at, event in enumerate(trace.events):
         if isinstance(event, Validated):
             costs.append(sign * scenario.score_after(finished))
         elif trace.trains(event):
             parts, seen = [*parts, next(shares)], seen + 1
             if len(parts) == (scenario.data or Data()).accumulate or (seen in ends_of_epochs and not carried):
-                yield Window(parts, seen, sum(end < seen for end in ends_of_epochs), list(costs))
+                epoch, resumes = sum(end < seen for end in ends_of_epochs), sum(each <= at for each in trace.resumes)
+                yield Window(parts, seen, epoch, resumes, list(costs))
                 parts, finished = [], finished + 1
 
 
-def _shares_of(sizes: np.ndarray, rows: np.ndarray, accumulate: int, dialect: Mapping[str, Any]) -> np.ndarray:
+def _weights_of(sizes: np.ndarray, rows: np.ndarray, accumulate: int, dialect: Mapping[str, Any]) -> np.ndarray:
     """The weight of each part's mean loss, by micro-batch and replica. Its size is its tokens, or else its rows."""
     measures = {"by_size": sizes, "by_rows": rows, "equal": np.ones_like(sizes)}
     in_window, across = measures[dialect["window_weighting"]], measures[dialect["replica_weighting"]]
@@ -91,26 +123,14 @@ def _shares_of(sizes: np.ndarray, rows: np.ndarray, accumulate: int, dialect: Ma
     return shares * (len(sizes) / accumulate if dialect["short_window"] == "full_size" else 1)
 
 
-def _update(scenario: Scenario, variables: Arrays, window: Window, dialect: Mapping[str, Any]) -> Update:
-    problem = scenario.problem
-    batches = [[problem.rows(part.rows) for part in shares] for shares in window.parts]
+def _shares(scenario: Scenario, window: Window, dialect: Mapping[str, Any]) -> list[Share]:
+    """Those that are not empty."""
+    batches = [[scenario.problem.rows(part.rows) for part in shares] for shares in window.parts]
     sizes = np.array([[np.sum(batch.get("mask", len(batch["row"]))) for batch in shares] for shares in batches], float)
     rows = np.array([[len(part.rows) for part in shares] for shares in window.parts])
-    weights = _shares_of(sizes, rows, (scenario.data or Data()).accumulate, dialect)
-    gradients, loss, losses = dict.fromkeys(problem.trainable, 0.0), 0.0, np.zeros(sizes.shape)
-    statistics: Arrays = {}
-    for place in zip(*np.nonzero(sizes)):
-        one = Pass(problem, {**variables, **statistics}, dialect, frozen_layers(scenario, dialect))
-        kept = window.parts[place[0]][place[1]].kept
-        losses[place] = one.run(batches[place[0]][place[1]], kept, scenario.weight_penalty, scenario.activity_penalty)
-        gradients = {name: total + weights[place] * one.gradients[name] for name, total in gradients.items()}
-        loss += weights[place] * losses[place]
-        statistics.update(one.statistics)
-    window.losses = list(losses[:, 0])
-    window.is_skipped = not all(np.isfinite(gradient).all() for gradient in gradients.values())
-    if window.is_skipped and (scenario.skip_overflows or scenario.loss_scale):
-        return Update({}, scenario.optimizer, window.rate, loss)
-    return update_from(scenario, gradients, window.rate, dialect)._replace(loss=loss, statistics=statistics)
+    with np.errstate(invalid="ignore"):
+        weights = _weights_of(sizes, rows, (scenario.data or Data()).accumulate, dialect)
+    return [Share(batches[i][j], weights[i, j], window.parts[i][j].kept, i, j) for i, j in zip(*np.nonzero(sizes))]
 
 
 def _rival_update(scenario: Scenario, variables: Arrays, window: Window, role: str, dialect: Any) -> Update:

@@ -35,6 +35,17 @@ class Slots:
         self._settings = optimizer
         return self
 
+    def restart(self, first: bool = False, second: bool = False, updates: int | None = None) -> None:
+        """Lose the first or the second moment, or count another number of updates, as a mistake would."""
+        fresh = Slots(self._settings, self._dialect)
+        if first:
+            self._first = fresh._first
+        if second:
+            self._second, self._largest = fresh._second, fresh._largest
+        if updates is not None:
+            self._updates, self._momentum_product = updates, 1.0
+            self._beta_products = self._settings.beta1 ** (updates + 1), self._settings.beta2 ** (updates + 1)
+
     def apply(self, value: Any, gradient: Any, rate: float, looked_up: Any = True) -> Any:
         """The variable's next value. `looked_up` marks the rows that a sparse gradient holds."""
         self._updates += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
@@ -25,6 +26,7 @@ class Update(NamedTuple):
         statistics: Set as they are.
         looked_up: Marks the rows of sparse gradients.
         factors, decays, floors: By variable: a factor on the rate, a decoupled weight decay, and a least value.
+        tamper: Changes each variable's optimizer state first, as a mistake would.
     """
 
     gradients: Mapping[str, Any]
@@ -36,6 +38,89 @@ class Update(NamedTuple):
     factors: Mapping[str, float] = {}
     decays: Mapping[str, float] = {}
     floors: Mapping[str, float] = {}
+    tamper: Callable[[Slots], None] | None = None
+
+
+class Share(NamedTuple):
+    """One replica's part of a micro-batch. Its mean loss counts by `weight`, and `kept` is its dropout mask."""
+
+    batch: Arrays
+    weight: float = 1.0
+    kept: np.ndarray | None = None
+    micro_batch: int = 0
+    replica: int = 0
+
+
+class Backward(NamedTuple):
+    """The weighted sums over an accumulation cycle's shares, with the `losses` of each."""
+
+    gradients: Arrays
+    loss: float
+    losses: list[float]
+    statistics: Arrays
+    looked_up: Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Cycle:
+    """All that one update is made from.
+
+    Attributes:
+        finished: The number of updates before it. `position` is the schedule's, which a dialect may count otherwise.
+        costs: The metrics of the validations so far, signed so that lower is better.
+        resumed_at, epoch_began_at, validated_at: `finished` when that last happened, if it has.
+        previous: The update before this one, unless a resume came between them.
+    """
+
+    scenario: Scenario
+    dialect: Mapping[str, Any]
+    variables: Arrays
+    shares: Sequence[Share]
+    finished: int
+    position: int
+    costs: Sequence[float] = ()
+    epoch: int = 0
+    resumed_at: int | None = None
+    epoch_began_at: int = 0
+    validated_at: int | None = None
+    previous: Update | None = None
+
+    def but(self, **changes: Any) -> Cycle:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def rate(self) -> float:
+        rate, curve = rate_at(self.scenario.optimizer.rate, self.scenario.schedule, self.position), self.scenario.curve
+        return rate * factor_at(curve, self.position, self.costs) if curve else rate
+
+    def backward(self) -> Backward:
+        scenario, frozen = self.scenario, frozen_layers(self.scenario, self.dialect)
+        gradients = {name: np.zeros_like(self.variables[name]) for name in scenario.problem.trainable}
+        total = Backward(gradients, 0.0, [], {}, {})
+        for share in self.shares:
+            one = Pass(scenario.problem, {**self.variables, **total.statistics}, self.dialect, frozen)
+            total.losses.append(one.run(share.batch, share.kept, scenario.weight_penalty, scenario.activity_penalty))
+            gradients.update({name: each + share.weight * one.gradients[name] for name, each in gradients.items()})
+            total.statistics.update(one.statistics)
+            if scenario.data is None:
+                total.looked_up.update(one.looked_up)
+        return total._replace(loss=sum(share.weight * loss for share, loss in zip(self.shares, total.losses)))
+
+    def update(self, backward: Backward | None = None) -> Update:
+        gradients, loss, _, statistics, looked_up = backward or self.backward()
+        scenario = self.scenario
+        if (scenario.skip_overflows or scenario.loss_scale) and not are_finite(gradients):
+            return Update({}, scenario.optimizer, self.rate, loss)
+        update = update_from(scenario, gradients, self.rate, self.dialect)
+        return update._replace(loss=loss, statistics=statistics, looked_up=looked_up)
+
+
+# How a trainer makes an update. The right way is `Cycle.update`, and `mistakes` has others.
+Rule = Callable[[Cycle], Update]
+
+
+def are_finite(gradients: Arrays) -> bool:
+    return all(np.isfinite(gradient).all() for gradient in gradients.values())
 
 
 def descend(
@@ -50,6 +135,8 @@ def descend(
         variables = {**variables, **update.statistics}
         for name, gradient in update.gradients.items():
             slots[name] = slots.get(name) or Slots(update.optimizer, dialect)
+            if update.tamper:
+                update.tamper(slots[name])
             old, rate = variables[name], update.rate * update.factors.get(name, 1)
             new = slots[name].apply(old, gradient, rate, update.looked_up.get(name, True))
             new = new - rate * update.decays.get(name, 0) * old
@@ -59,25 +146,27 @@ def descend(
 
 
 def expected_trace(
-    legs: Sequence[Leg], declared_dialect: Mapping[str, Any] | None = None, rows: Sequence[Sequence[int]] = ()
+    legs: Sequence[Leg],
+    declared_dialect: Mapping[str, Any] | None = None,
+    rows: Sequence[Sequence[int]] = (),
+    rule: Rule = Cycle.update,
 ) -> list[Step]:
     """`rows` are those of each step, if the adapter has reported them."""
     dialect = complete(declared_dialect or {})
-    scenarios: list[Scenario] = []
+    plan: list[tuple[Scenario, int | None]] = []
     for asked, until_step in legs:
-        scenario = _resumed(asked, scenarios[-1], dialect["restored_settings"]) if scenarios else asked
-        scenarios += [scenario] * (until_step - len(scenarios))
+        scenario = _resumed(asked, plan[-1][0], dialect["restored_settings"]) if plan else asked
+        plan += [(scenario, len(plan) or None)] * (until_step - len(plan))
+    made: list[Update] = []
 
     def update_at(variables: Arrays, finished: int) -> Update:
-        scenario = scenarios[finished]
-        problem, curve = scenario.problem, scenario.curve
-        step = Pass(problem, variables, dialect, frozen_layers(scenario, dialect))
-        loss = step.run(problem.rows(rows[finished]) if rows else problem.batch(finished + 1))
-        rate = rate_at(scenario.optimizer.rate, scenario.schedule, finished)
-        update = update_from(scenario, step.gradients, rate * (factor_at(curve, finished) if curve else 1), dialect)
-        return update._replace(loss=loss, statistics=step.statistics, looked_up=step.looked_up)
+        scenario, resumed_at = plan[finished]
+        batch = scenario.problem.rows(rows[finished]) if rows else scenario.problem.batch(finished + 1)
+        cycle = Cycle(scenario, dialect, variables, [Share(batch)], finished, finished, resumed_at=resumed_at)
+        made.append(rule(cycle.but(previous=made[-1]) if made and resumed_at != finished else cycle))
+        return made[-1]
 
-    return descend(legs[0][0].problem.initial, range(len(scenarios)), update_at, **dialect)
+    return descend(legs[0][0].problem.initial, range(len(plan)), update_at, **dialect)
 
 
 def frozen_layers(scenario: Scenario, dialect: Mapping[str, Any]) -> set[str]:

@@ -34,6 +34,10 @@ def markdown_table(runs: Sequence[Results]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
+def printable(text: str) -> str:
+    """A file's text, without the characters that would steer a terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
 def _plain(text: str) -> str:
-    printable = "".join(character if character.isprintable() else " " for character in text)
-    return re.sub(r"[\\|<>\[\]*`&]", r"\\\g<0>", printable)
+    return re.sub(r"[\\|<>\[\]*`&]", r"\\\g<0>", printable(text))

@@ -33,9 +33,9 @@ class Divergence(NamedTuple):
 
 
 class TraceMismatch(AssertionError):
-    def __init__(self, divergence: Divergence, note: str = "") -> None:
-        super().__init__(f"{divergence} {note}".strip())
-        self.divergence = divergence
+    def __init__(self, divergence: Divergence, note: str = "", cause: str = "") -> None:
+        super().__init__(f"{divergence} {note}".strip() + (cause and f"\n{cause}"))
+        self.divergence, self.cause = divergence, cause
 
 
 def worst_entry(expected: Any, actual: Any, tolerance: Tolerance) -> tuple[int, ...] | None:

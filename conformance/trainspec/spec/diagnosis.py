@@ -12,6 +12,9 @@ from trainspec.spec.comparison import Divergence
 from trainspec.spec.events import EpochEnded, Step, Validated
 from trainspec.spec.traces import Trace
 
+# Begins the sentence that names the mistake behind a failure.
+CAUSE = "Cause: "
+
 
 def kind_of_update(
     found: Divergence, expected: Sequence[Step], actual: Sequence[Step], initial: Mapping[str, Any]

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import pytest
 
 from trainspec.harness.checker import Checker
-from trainspec.harness.loading import DEFAULT_TARGET, load_target
+from trainspec.harness.loading import as_target, load_target
+from trainspec.harness.options import target_of
 from trainspec.harness.target import Target
 
 
 @pytest.fixture
-def implementation(pytestconfig: Any) -> Any:
-    return load_target(pytestconfig.getoption("trainspec_target", None) or DEFAULT_TARGET)
+def implementation(pytestconfig: pytest.Config) -> Target:
+    return load_target(target_of(pytestconfig.option))
 
 
 @pytest.fixture
-def target(implementation: Any) -> Target:
-    return implementation if isinstance(implementation, Target) else Target(implementation, repr(implementation))
+def target(implementation: object) -> Target:
+    return as_target(implementation)
 
 
 @pytest.fixture
@@ -28,6 +27,6 @@ def variant() -> str:
 
 
 @pytest.fixture
-def checker(target: Target, variant: str, pytestconfig: Any) -> Checker:
+def checker(target: Target, variant: str, pytestconfig: pytest.Config) -> Checker:
     device = pytestconfig.getoption("trainspec_device", None) or "cpu"
     return Checker(target.variant(variant) if variant else target, device)

@@ -79,6 +79,7 @@ def test_windows_across_epochs(checker, window):
 @requirement("ACCUM-009", CORE, sources.report("keras-team/keras#19998"))
 def test_weight_decay_once_an_update(checker):
     """Weight decay is applied once an update, not once a micro-batch."""
+    checker.optional("no_decay")
     assert_equals_one_batch(checker, job("weight_decay-accumulate"))
 
 
@@ -92,6 +93,7 @@ def test_average_once_an_update(checker):
 @requirement("ACCUM-011", CORE, sources.ACCUMULATION)
 def test_schedule_once_an_update(checker):
     """A schedule counts updates, unless the dialect says that it counts micro-batches."""
+    checker.optional("linear")
     checker.fits_oracle(job("curve-accumulate"))
 
 
@@ -118,7 +120,10 @@ def test_penalty_counts_once(checker):
 def test_step_limit_counts_updates(checker):
     """A limit in steps counts updates, so that the last window is a whole one."""
     trace = checker.fit(job("accumulate", epochs=None), until_step=4)
-    assert (len(trace.steps), len(trace.batches)) == (4, 8), "4 updates should take 8 micro-batches."
+    found = len(trace.steps), len(trace.batches)
+    assert found == (4, 8), (
+        f"A limit of 4 steps should give 4 updates on 8 micro-batches, not {found[0]} on {found[1]}."
+    )
 
 
 @requirement("ACCUM-016", CORE, sources.ACCUMULATION)

@@ -1,5 +1,7 @@
 """The classic thresholds, and the same runs step by step."""
 
+from math import inf
+
 import pytest
 
 from trainspec.oracle.network import accuracy
@@ -33,40 +35,48 @@ DIGITS = Scenario(
 )
 
 
+def assert_loss(step, above=-inf, below=inf):
+    wrong = f"above {above}" if step.loss <= above else f"below {below}"
+    assert above < step.loss < below, f"The loss at step {step.number} is {step.loss:.4g}, and should be {wrong}."
+
+
 @requirement("CONVERGE-001", CORE, sources.TF_CONTRIB)
 def test_one_unit_converges(checker):
     """300 steps on the 16×4 problem give a loss below 0.015, and weights that classify every row rightly."""
     last = checker.run(*CLASSIC["plain"])[-1]
-    assert last.loss < 0.015
-    assert accuracy(PLAIN.problem, last.variables, PLAIN.problem.batch(1)) == 1
+    assert_loss(last, below=0.015)
+    right = accuracy(PLAIN.problem, last.variables, PLAIN.problem.batch(1))
+    assert right == 1, f"The last weights classify {right:.0%} of the examples rightly, and should all."
 
 
 @requirement("CONVERGE-002", CORE, sources.TF_CONTRIB)
 def test_batch_norm_converges(checker):
     """With batch norm before the unit, 300 steps give a loss below 0.1."""
-    assert checker.run(*CLASSIC["batch_norm"])[-1].loss < 0.1
+    assert_loss(checker.run(*CLASSIC["batch_norm"])[-1], below=0.1)
 
 
 @requirement("CONVERGE-003", CORE, sources.TF_CONTRIB)
 def test_loss_stays_low_across_restarts(checker):
     """After 300 steps, then 1, then 5, each built with other initial weights, the loss is below 0.015 each time."""
     trace = checker.run(*CLASSIC["resumed"])
-    assert max(trace[number - 1].loss for number in (300, 301, 306)) < 0.015
+    for number in (300, 301, 306):
+        assert_loss(trace[number - 1], below=0.015)
 
 
 @requirement("CONVERGE-004", CORE, sources.TF_CONTRIB)
 def test_multiplier_makes_up_for_a_small_rate(checker):
     """At rate 0.001, 10 steps leave the loss above 0.5 with multiplier 1, and take it below with 1000."""
-    assert checker.run(*CLASSIC["slow"])[-1].loss > 0.5 > checker.run(*CLASSIC["multiplied"])[-1].loss
+    assert_loss(checker.run(*CLASSIC["slow"])[-1], above=0.5)
+    assert_loss(checker.run(*CLASSIC["multiplied"])[-1], below=0.5)
 
 
 @requirement("CONVERGE-005", CORE, sources.TF_CONTRIB, quick=None)
 def test_training_in_stages(checker):
     """Training the weights, then the bias, leaves the loss between 0.015 and 0.05; then both take it below."""
     trace = checker.run(*CLASSIC["staged"])
-    assert 0.015 < trace[199].loss < 0.05
-    assert 0.015 < trace[499].loss < 0.05
-    assert trace[899].loss < 0.015
+    assert_loss(trace[199], above=0.015, below=0.05)
+    assert_loss(trace[499], above=0.015, below=0.05)
+    assert_loss(trace[899], below=0.015)
 
 
 @requirement("CONVERGE-006", CORE, sources.TF_CONTRIB)
@@ -80,7 +90,8 @@ def test_classic_runs_follow_the_oracle(checker, run):
 def test_digits_reach_95_percent(checker):
     """With decay, clipping and batch norm, 400 steps on the handwritten digits get 95% of held-out images right."""
     _, held_out = load_digits()
-    assert accuracy(DIGITS.problem, checker.run((DIGITS, 400))[-1].variables, held_out) >= 0.95
+    right = accuracy(DIGITS.problem, checker.run((DIGITS, 400))[-1].variables, held_out)
+    assert right >= 0.95, f"It gets {right:.1%} of the held-out images right, and should get 95%."
 
 
 @requirement("CONVERGE-008", CORE, sources.TF_CONTRIB, quick=None)

@@ -88,12 +88,14 @@ def test_decay_takes_over_from_the_warm_up(checker, kind):
 @pytest.mark.parametrize("case", ["plain", "accumulate"])
 def test_schedule_by_epoch(checker, case):
     """A schedule that counts epochs holds its rate through each, and steps once at its end."""
+    checker.optional("linear")
     checker.fits_oracle(job(f"epoch_curve-{case}", epochs=3))
 
 
 @requirement("SCHEDULE-014", CORE, sources.report("Lightning-AI/pytorch-lightning#21307"))
 def test_short_epochs_count(checker):
     """An epoch that is ended early counts as one for the schedule."""
+    checker.optional("linear")
     checker.fits_oracle(job("epoch_curve", epochs=3, batches_per_epoch=2))
 
 
@@ -125,6 +127,7 @@ def test_nan_is_a_plateau(checker):
 @requirement("SCHEDULE-019", CORE, sources.LOOPS)
 def test_schedule_runs_on_across_epochs(checker):
     """A schedule that counts updates runs on across epochs, and counts a partial batch's update too."""
+    checker.optional("cosine", "warmup")
     checker.fits_oracle(job("partial", curve=Curve("cosine", length=9, warmup=3)))
 
 

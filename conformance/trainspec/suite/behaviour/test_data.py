@@ -30,15 +30,16 @@ def test_each_row_once_an_epoch(checker, case):
 def test_order_is_kept(checker):
     """Without shuffling, every epoch has the table's order."""
     orders = checker.fit(job("partial")).orders
-    assert orders == [list(range(22))] * 2, f"The rows came as {orders}."
+    assert orders == [list(range(22))] * 2, f"Without shuffling, the rows came as {orders}, and not as 0 to 21."
 
 
 @requirement("DATA-003", CORE, sources.LOADERS)
 @pytest.mark.parametrize(("size", "sizes"), [(5, [5, 5, 5, 5, 4]), (32, [24])], ids=["5", "32"])
 def test_batches_have_their_size(checker, size, sizes):
     """All batches but an epoch's last have the size that is asked for, even one larger than the table."""
+    checker.optional("shuffle")
     found = sizes_of(checker.fit(job("shuffle", batch_size=size)))
-    assert found == [sizes] * 2, f"The batches held {found} rows."
+    assert found == [sizes] * 2, f"The batches held {found} rows, and should hold {sizes} in each epoch."
 
 
 @requirement("DATA-004", CORE, sources.LOADERS)
@@ -53,21 +54,23 @@ def test_partial_batch_is_its_own_mean(checker, case):
 def test_drop_last_drops_only_a_partial_batch(checker, case, batches):
     """`drop_last` leaves out a partial last batch, and never a full one."""
     found = sizes_of(checker.fit(job(f"{case}-drop_last")))
-    assert found == [[4] * batches] * 2, f"The batches held {found} rows."
+    assert found == [[4] * batches] * 2, f"With drop_last, the batches held {found} rows, not {[[4] * batches] * 2}."
 
 
 @requirement("DATA-006", CORE, sources.LOADERS)
 def test_shuffle_differs_by_epoch(checker):
     """A shuffle gives each epoch an order of its own, and none is the table's."""
     orders = checker.fit(job("shuffle", epochs=3)).orders
-    assert all_differ([*orders, list(range(24))]), f"The rows came as {orders}."
+    assert all_differ([*orders, list(range(24))]), (
+        f"The shuffle gave two epochs one order, or left the table's. The rows came as {orders}."
+    )
 
 
 @requirement("DATA-007", SAFETY, sources.OURS)
 def test_shuffle_differs_by_seed(checker):
     """Runs with other seeds begin with other orders."""
     orders = [checker.fit(job("shuffle", epochs=1, seed=seed)).orders[0] for seed in (0, 1, 2)]
-    assert all_differ(orders), f"Seeds 0, 1 and 2 gave {orders}."
+    assert all_differ(orders), f"Seeds 0, 1 and 2 gave {orders}. The shuffle does not follow the seed."
 
 
 @requirement("DATA-008", CORE, sources.SEEDS)
@@ -102,7 +105,7 @@ def test_dropped_rows_differ_by_epoch(checker):
 def test_short_epochs(checker):
     """An epoch that is limited to n batches holds n, and the next one goes on training."""
     found = sizes_of(checker.fit(job("plain", batches_per_epoch=2, epochs=3)))
-    assert found == [[4, 4]] * 3, f"The batches held {found} rows."
+    assert found == [[4, 4]] * 3, f"The batches held {found} rows, and each of 3 epochs should hold two of 4."
 
 
 @requirement("DATA-013", CORE, sources.DROPOUT)

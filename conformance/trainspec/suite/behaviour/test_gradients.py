@@ -99,6 +99,7 @@ def test_options_work_in_pairs(checker, case):
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_missing_feature_hides_no_pair(checker, optimizer):
     """All the options that a target has work together, and so do the pairs that COMBINE-001 cannot reach on it."""
+    checker.optional("resume")
 
     def is_offered(word):
         try:
@@ -119,4 +120,5 @@ def test_a_missing_feature_hides_no_pair(checker, optimizer):
 @pytest.mark.parametrize("clip", CLIPS)
 def test_multipliers_come_before_clipping(checker, clip):
     """Gradients are multiplied first and clipped second, and the global norm counts trained variables only."""
+    checker.optional("train_only")
     checker.follows_oracle((scenario_of(f"mlp-multiplied-subset-{clip}"), STEPS))

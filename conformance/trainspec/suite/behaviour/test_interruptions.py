@@ -67,6 +67,7 @@ def test_work_since_the_checkpoint_is_done_again(checker):
 @pytest.mark.parametrize("case", ["momentum", "adam-batch_norm-curve"])
 def test_mid_epoch_checkpoint_holds_the_state(checker, case):
     """A checkpoint from mid-epoch holds the weights, slots, statistics and schedule of its update."""
+    checker.optional("batch_norm", "linear", "curve")
     checker.fits_oracle(job(f"{case}-save_by_update", epochs=3), cuts=[8])
 
 
@@ -100,6 +101,7 @@ def test_dropout_resumes(checker, place):
 @each_place
 def test_schedule_resumes(checker, place):
     """A schedule goes on at the right update, past the end of its warm-up too."""
+    checker.optional("cosine", "warmup")
     assert_resumes_at(checker, place, "plain", curve=Curve("cosine", length=9, warmup=9))
 
 
@@ -107,6 +109,7 @@ def test_schedule_resumes(checker, place):
 @pytest.mark.parametrize(("saving", "cut"), [PLACES["epoch_end"], ("save_by_update", 6), PLACES["mid_epoch"]], ids=str)
 def test_schedule_by_epoch_resumes(checker, saving, cut):
     """A schedule that counts epochs steps once for the epoch in which a run was resumed."""
+    checker.optional("linear")
     checker.fits_oracle(job(f"epoch_curve-{saving}", epochs=3), cuts=[cut])
 
 
@@ -172,6 +175,7 @@ def test_average_resumes(checker):
 @pytest.mark.parametrize("saving", ["save_by_epoch", "save_by_update"])
 def test_saving_changes_nothing(checker, saving):
     """A run that saves equals one that does not, in its order and its draws too."""
+    checker.optional("batch_norm", "dropout", "shuffle", "accumulate")
     case = "adam-batch_norm-dropout-shuffle-accumulate"
     assert_same_run(checker.fit(job(case)), checker.fit(job(f"{case}-{saving}")))
 
@@ -182,6 +186,7 @@ def test_saving_changes_nothing(checker, saving):
 )
 def test_a_resumed_run_resumes(checker, saving, cuts):
     """A checkpoint that a resumed run wrote is as good as any, even from the epoch in which it was resumed."""
+    checker.optional("linear", "curve")
     checker.needs(*["resume_position"] * (saving == "save_by_update"))
     assert_resumes(checker, job(f"momentum-curve-{saving}", epochs=3), *cuts)
 
@@ -196,6 +201,7 @@ def test_checkpoint_at_an_epochs_last_update(checker, case):
 @requirement("RESUME-025", CORE, sources.CHECKPOINTS)
 def test_cut_off_run_resumes_in_a_new_process(checker):
     """A run that has died goes on in a new process, from its files alone."""
+    checker.optional("linear", "curve")
     assert_resumes(checker, job("adam-curve-save_by_epoch"), 6, new_process=True)
 
 
@@ -223,7 +229,8 @@ def test_logs_resume(checker):
 def test_checkpoints_come_when_due(checker, unit, due):
     """Checkpoints are written at every multiple of their interval, which counts updates and not micro-batches."""
     checker.needs("save_events")
-    trace = checker.fit(job("accumulate", epochs=4, saving=Every(2, unit)))
+    window = 2 if checker.has("accumulate") else 1
+    trace = checker.fit(job("plain", batch_size=8 // window, accumulate=window, epochs=4, saving=Every(2, unit)))
     saved = sorted(set(trace.counts_at(Saved, UPDATE)) - {0})  # One before the first update is a matter of taste.
     assert saved == due, f"Checkpoints should follow the updates {due}, and followed {saved}."
 

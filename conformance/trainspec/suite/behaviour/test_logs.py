@@ -69,6 +69,7 @@ def test_logged_loss_is_the_objective(checker, case):
 @pytest.mark.parametrize("case", ["curve", "curve-accumulate"])
 def test_logged_rate(checker, case):
     """The logged rate is the one that the update used, not the next one's."""
+    checker.optional("linear")
     checker.needs("logged_rate")
     _, logs, windows, due = logs_and_windows(checker, job(case, log_every=1))
     wanted = {step: windows[step - 1].rate for step in due}
@@ -78,6 +79,7 @@ def test_logged_rate(checker, case):
 @requirement("LOG-005", CORE, sources.LOGGING)
 def test_logging_changes_nothing(checker):
     """How often a run logs, or whether it does at all, changes none of its updates."""
+    checker.optional("linear", "curve", "dropout", "accumulate")
     case = "adam-curve-dropout-accumulate"
     silent = checker.fit(job(case))
     for log_every in (1, 4):

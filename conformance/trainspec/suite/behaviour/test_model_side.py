@@ -31,6 +31,7 @@ def frozen_norm(case):
 @pytest.mark.parametrize("case", ["weight_decay", "accumulate", "average"])
 def test_frozen_variables_stay(checker, case):
     """Frozen variables stay to the bit, under weight decay, accumulation and averaging too."""
+    checker.optional("no_decay")
     scenario = job(f"{case}-subset")
     assert_still(checker.fits_oracle(scenario), set(scenario.problem.trainable) - set(scenario.trained))
 
@@ -107,6 +108,7 @@ def test_averaging_leaves_training_alone(checker, case):
 @pytest.mark.parametrize("case", ["adam", "clip_global", "weight_decay"])
 def test_tied_weights(checker, case):
     """A variable that two layers share is updated, clipped and decayed once, by the sum of their gradients."""
+    checker.optional("no_decay")
     checker.fits_oracle(job(f"tied-{case}"))
 
 

@@ -16,6 +16,7 @@ PARTS = "accumulate partial shuffle curve clip_global weight_decay penalty subse
 @pytest.mark.parametrize("case", [f"{a}-{b}" for a, b in itertools.combinations([*PARTS, "validate_by_epoch"], 2)])
 def test_machinery_works_in_pairs(checker, case):
     """Any two of accumulation, data, schedule, clipping, decay, penalty, layers, scaling and validation agree."""
+    checker.optional("linear", "no_decay")
     checker.fits_oracle(job(f"momentum-{case}"))
 
 
@@ -23,6 +24,7 @@ def test_machinery_works_in_pairs(checker, case):
 @pytest.mark.parametrize("case", [*(part for part in PARTS if part not in ("shuffle", "dropout")), "validate_by_epoch"])
 def test_each_part_resumes(checker, case):
     """Each of those parts comes through a resume at an epoch's end."""
+    checker.optional("linear", "no_decay")
     assert_resumes(checker, job(f"momentum-{case}-save_by_epoch"), 6)
 
 

@@ -74,6 +74,7 @@ def test_all_of_the_gradient_is_unscaled_once(checker, case):
 @each_way
 def test_overflow_spares_the_weights_from_decay(checker, way):
     """A skipped update applies no weight decay either."""
+    checker.optional("no_decay")
     checker.fits_oracle(overflowing("weight_decay", way, 9))
 
 
@@ -119,4 +120,5 @@ def test_scale_backs_off(checker):
 @each_way
 def test_schedule_across_an_overflow(checker, way):
     """A skipped update leaves the schedule where it is, unless the dialect says that it counts."""
+    checker.optional("linear")
     checker.fits_oracle(overflowing("curve", way, 9))

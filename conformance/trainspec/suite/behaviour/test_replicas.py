@@ -47,6 +47,7 @@ def test_replicas_equal_one(checker, optimizer):
 @requirement("REPLICA-002", CORE, sources.report("Lightning-AI/pytorch-lightning#21251"))
 def test_replicas_stay_identical(checker):
     """After every update all replicas hold the very same weights, whatever each has drawn."""
+    checker.optional("dropout", "shuffle")
     first, second = checker.fit(job("momentum-dropout-shuffle-replicas")).replicas
     assert first.steps, "There was no update."
     assert_same_updates(first, second, EXACT)
@@ -56,6 +57,7 @@ def test_replicas_stay_identical(checker):
 @pytest.mark.parametrize("penalty", ["penalty", "activity", "weight_decay"])
 def test_penalty_counts_once(checker, penalty):
     """A penalty, or weight decay, counts once however many replicas there are."""
+    checker.optional("no_decay")
     assert_equals_one(checker, job(penalty))
 
 
@@ -90,6 +92,7 @@ def test_replicas_share_out_each_epoch(checker, case):
 @requirement("REPLICA-008", CORE, sources.DATA_PARALLEL)
 def test_no_row_is_lost_to_uneven_shards(checker):
     """Rows that do not divide evenly are all trained on. A dialect may repeat some, but less than a batch."""
+    checker.optional("shuffle")
     orders = orders_of_all(checker.fit(job("last_3-shuffle-replicas")))
 
     def check(dialect):
@@ -127,9 +130,10 @@ def test_early_stop_reaches_every_replica(checker):
 def test_only_the_chief_writes(checker):
     """The first replica alone writes the weights and the log."""
     checker.needs("save_events")
-    trace = checker.fit(job("replicas-save_by_epoch", log_every=1))
+    logs = checker.has("log_every")
+    trace = checker.fit(job("replicas-save_by_epoch", log_every=1 if logs else None))
     writing = [(bool(replica.of(Saved)), bool(replica.of(Logged))) for replica in trace.replicas]
-    assert writing == [(True, True), (False, False)], f"Whether each replica saved, and logged: {writing}."
+    assert writing == [(True, logs), (False, False)], f"Whether each replica saved, and logged: {writing}."
 
 
 @requirement("REPLICA-013", CORE, sources.CHECKPOINTS)
@@ -160,6 +164,7 @@ def test_validation_covers_every_shard(checker):
 @requirement("REPLICA-015", SAFETY, sources.OURS)
 def test_schedule_counts_updates_once(checker):
     """A schedule advances once an update, not once for each replica."""
+    checker.optional("linear")
     assert_equals_one(checker, job("curve"))
 
 

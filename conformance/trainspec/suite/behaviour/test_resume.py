@@ -20,10 +20,11 @@ def interrupted(scenario, *splits):
     return [(scenario, splits[0]), *((restarted, step) for step in [*splits[1:], STEPS])]
 
 
-@requirement("RESUME-001", CORE, sources.TF_CONTRIB, quick="momentum")
+@requirement("RESUME-001", CORE, sources.TF_CONTRIB)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_optimizer_state_resumes(checker, optimizer):
     """Wherever a run is split, it resumes with its weights, optimizer state, moving statistics and schedule."""
+    checker.optional("batch_norm", "schedule")
     # Between them, the optimizers are split after every step.
     splits = sorted({1, *range(1 + OPTIMIZERS.index(optimizer), STEPS, len(OPTIMIZERS))})
     checker.follows_oracle(*interrupted(scenario_of(f"{optimizer}-batch_norm-decay"), *splits))

@@ -36,6 +36,7 @@ def assert_own_turn(trace, is_counted):
 @each_ratio
 def test_each_update_moves_its_own_weights(checker, ratio):
     """The networks take their steps in the given ratio, across epochs too, and none touches the other's weights."""
+    checker.optional("batch_norm")
     assert_own_turn(checker.fit(gan(ratio, "momentum")), lambda name: "moving_" not in name)
 
 
@@ -48,6 +49,7 @@ def test_each_update_moves_its_own_statistics(checker):
 @requirement("RIVALS-003", CORE, sources.TF_GAN)
 def test_no_gradient_leaks(checker):
     """The gradient that passes through the critic in the generator's update does not reach the critic's next one."""
+    checker.optional("batch_norm")
     checker.fits_oracle(gan())
 
 
@@ -55,4 +57,5 @@ def test_no_gradient_leaks(checker):
 @each_ratio
 def test_each_optimizer_keeps_its_own_count(checker, ratio):
     """Each network's optimizer corrects its bias by its own number of updates."""
+    checker.optional("batch_norm")
     checker.fits_oracle(gan(ratio, "adam"))

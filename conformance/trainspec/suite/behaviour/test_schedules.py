@@ -27,6 +27,7 @@ def test_each_step_uses_its_rate(checker, kind, shape):
 @pytest.mark.parametrize("window", WINDOWS)
 def test_schedule_hands_over_on_time(checker, window):
     """The rate begins to fall, stops falling and meets its floor at the right steps, across a resume too."""
+    checker.optional("resume")
     scenario = scenario_of("mlp").but(schedule=Schedule(**WINDOWS[window]))
     checker.follows_oracle((scenario, 4), (scenario, STEPS))
 

@@ -71,7 +71,10 @@ def holds(content, array):
 def test_epoch_limit(checker, epochs):
     """A limit of n epochs gives n whole epochs, with an update for each batch."""
     trace = checker.fit(job("plain", epochs=epochs))
-    assert (len(trace.epochs), len(trace.steps)) == (epochs, 6 * epochs), "Each epoch should have 6 updates."
+    found = len(trace.epochs), len(trace.steps)
+    assert found == (epochs, 6 * epochs), (
+        f"A limit of {epochs} epochs should give {6 * epochs} updates, and gave {found[1]} in {found[0]} epochs."
+    )
 
 
 @requirement("STOP-002", CORE, sources.LOOPS)
@@ -79,7 +82,9 @@ def test_epoch_limit(checker, epochs):
 def test_step_limit(checker, limit):
     """A limit of n steps gives n updates, within an epoch, at its end, and over as many epochs as that takes."""
     trace = checker.fit(job("plain", epochs=None), until_step=limit)
-    assert len(trace.steps) == len(trace.batches) == limit, f"{len(trace.steps)} updates were made."
+    assert len(trace.steps) == len(trace.batches) == limit, (
+        f"With a limit of {limit} steps, it made {len(trace.steps)} updates on {len(trace.batches)} batches."
+    )
 
 
 @requirement("STOP-003", CORE, sources.CALLBACKS)
@@ -132,9 +137,11 @@ def test_min_delta(checker, mode):
 @each_mode
 def test_zero_is_a_score(checker, mode):
     """A best score of exactly 0 counts as any other, for patience and for the best checkpoint."""
+    checker.optional("keep_best")
     trace = checker.fit(scored(*better_by(mode, [1, 0, 3, 2, 1, 1]), stopping=Stopping(2), keep_best=True))
     assert len(trace.epochs) == 4, f"It should stop after epoch 4, and did after {len(trace.epochs)}."
-    assert_from_epoch(trace, trace.end.best, 2, "the best checkpoint")
+    if checker.has("keep_best"):
+        assert_from_epoch(trace, trace.end.best, 2, "the best checkpoint")
 
 
 @requirement("STOP-010", CORE, sources.CALLBACKS)
@@ -166,6 +173,7 @@ def test_nan_is_never_best(checker, scores, epoch):
 @each_mode
 def test_early_stop_restores_the_best(checker, mode):
     """A run that stops early and restores its best ends with that epoch's weights and statistics."""
+    checker.optional("batch_norm")
     scenario = scored(*better_by(mode, [3, 1, 2, 2, 0]), "batch_norm", stopping=Stopping(2), restore_best=True)
     trace = checker.fit(scenario)
     assert_from_epoch(trace, trace.end.variables, 2, "the final model")
@@ -181,6 +189,7 @@ def test_full_run_restores_the_best(checker):
 @requirement("STOP-015", CORE, sources.LOOPS)
 def test_final_weights_are_the_last(checker):
     """Unless it is asked to restore the best, a run ends with its last update's weights."""
+    checker.optional("keep_best")
     trace = checker.fit(scored([3, 1, 2, 2, 0], stopping=Stopping(2), keep_best=True))
     assert_from_epoch(trace, trace.end.variables, 4, "the final model")
 
@@ -217,6 +226,7 @@ def test_second_fit_has_its_own_best(checker):
 @requirement("STOP-019", CORE, sources.report("keras-team/keras#4709"))
 def test_second_fit_goes_on_from_the_first(checker):
     """A second fit starts from the weights that the first one left."""
+    checker.optional("accumulate")
     trace = checker.fits_oracle(job("accumulate", request_stop=3, second_fit=True))
     assert len(trace.steps) > 3, "The second fit made no update."
 
@@ -276,6 +286,7 @@ def test_best_weights_are_those_that_were_validated(checker, use):
 @pytest.mark.parametrize("way", ["validate_by_epoch", "validate_by_update"])
 def test_best_checkpoint_holds_no_examples(checker, way):
     """The best checkpoint, which is the one that gets shared, holds no training example, even from mid-epoch."""
+    checker.optional("shuffle")
     checker.needs("best_files")
     scenario = job(f"shuffle-{way}", epochs=1, keep_best=True)
     # The first validation is the best, when a shuffle buffer is at its fullest.

@@ -1,0 +1,38 @@
+"""What can be known to be wrong with a run's options before it starts."""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+from os.path import realpath
+from pathlib import Path
+
+from trainspec.harness import devices
+from trainspec.harness.deviations import load_deviations
+from trainspec.harness.loading import check_exists
+from trainspec.harness.options import device_of
+from trainspec.harness.outputs import PAGE, RESULTS, check_writable
+from trainspec.spec.errors import UsageError, needed
+from trainspec.spec.requirement import catalogue
+
+
+def check_options(options: argparse.Namespace) -> None:
+    """Raise `UsageError` for the first mistake."""
+    if options.trainspec_target is not None:
+        check_exists(options.trainspec_target)
+    if options.trainspec_deviations is not None:
+        load_deviations(Path(options.trainspec_deviations))
+    for output, kind in [(options.trainspec_json, RESULTS), (options.trainspec_html, PAGE)]:
+        if output:
+            check_writable(Path(output), kind)
+    if options.trainspec_html:
+        needed("jinja2")
+    if options.trainspec_json and realpath(options.trainspec_json) == realpath(options.trainspec_html or ""):
+        raise UsageError(f"--json and --html both name {options.trainspec_json}.")
+    if device_of(options) == devices.GPU:
+        devices.require_driver_gpu()
+    for pattern in options.trainspec_case or ():
+        if not any(fnmatch.fnmatchcase(id, pattern.partition("[")[0]) for id in catalogue()):
+            raise UsageError(f"--case {pattern} matches no requirement. `trainspec list` shows them all.")
+    if options.trainspec_time_limit is not None and not 0 < options.trainspec_time_limit < 1e6:
+        raise UsageError(f"--time-limit must be between 0 and a million seconds, not {options.trainspec_time_limit:g}.")

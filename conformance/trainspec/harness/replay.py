@@ -1,0 +1,152 @@
+"""Holds a finished run against the oracle. If they differ, it looks for a dialect or a mistake that explains it."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+from trainspec.oracle import epochs
+from trainspec.oracle.mistakes import usual_mistakes
+from trainspec.oracle.training import Cycle, Leg, Rule, Share, expected_trace
+from trainspec.spec import dialects
+from trainspec.spec.comparison import LOSS, Divergence, TraceMismatch, first_divergence
+from trainspec.spec.diagnosis import CAUSE, kind_of_update, place_of
+from trainspec.spec.events import Step
+from trainspec.spec.settings import BATCH
+from trainspec.spec.tolerances import EXACT, TOLERANCES
+from trainspec.spec.traces import Trace
+
+# A mistake must also explain so many steps after the first wrong one.
+_FURTHER_STEPS = 12
+
+
+class _Misplaced(AssertionError):
+    """Updates fell on other micro-batches than they should."""
+
+
+class Replay:
+    """`trace` is one replica's. A run on given batches has its `legs`, and the `rows` that the oracle is to use."""
+
+    def __init__(
+        self, trace: Trace, dialect: Mapping[str, Any], legs: Sequence[Leg] = (), rows: Sequence[Sequence[int]] = ()
+    ) -> None:
+        self._trace, self._dialect, self._legs, self._rows = trace, dialect, legs, rows
+        self._tolerance = max(TOLERANCES[each.dtype] for each in [trace.scenario, *(leg[0] for leg in legs)])
+        self._predictions: dict[str, list[Step]] = {}
+
+    def hold(self) -> None:
+        """Raise an `AssertionError` unless every step is the oracle's."""
+        if self._matches({}):
+            return
+        # Keeping the settings that it was given is never a fault. A subclass of an adapter may see to that, and still
+        # inherit its dialect.
+        if self._dialect["restored_settings"] != "none" and self._matches({"restored_settings": "none"}):
+            return
+        change = next(filter(self._matches, dialects.changes_to(self._dialect, self._matters)), None)
+        hint = dialect_hint(change) if change else ""
+        try:
+            expected = self._expected({})
+        except _Misplaced as error:
+            raise AssertionError(f"{error} {hint}".strip()) from None
+        trace = self._trace
+        divergence = first_divergence(expected, trace.steps, self._tolerance)
+        assert divergence is not None
+        notes = [
+            place_of(trace, lambda event: isinstance(event, Step) and event.number == divergence.step),
+            kind_of_update(divergence, expected, trace.steps, trace.scenario.problem.initial),
+            f"It is on replica {trace.replicas.index(trace)}." if len(trace.replicas) > 1 else "",
+            hint,
+        ]
+        cause = "" if change else self._cause(divergence)
+        raise TraceMismatch(divergence, " ".join(filter(None, notes)), cause and f"{CAUSE}{cause}.")
+
+    def _expected(self, change: Mapping[str, Any]) -> list[Step]:
+        """Under the dialect with these changes."""
+        key = str(change)
+        if key not in self._predictions:
+            self._predictions[key] = self._predict({**self._dialect, **change})
+        return self._predictions[key]
+
+    def _predict(self, dialect: Mapping[str, Any], rule: Rule = Cycle.update, until: int | None = None) -> list[Step]:
+        if self._legs:
+            legs = [(scenario, min(last, until or last)) for scenario, last in self._legs]
+            return expected_trace(legs, dialect, self._rows, rule)
+        given = self._trace.counts_at(Step, BATCH)[:until]
+        windows = epochs.expected_windows(self._trace.replicas[0], dialect, rule, given[-1] if until else None)
+        # A framework may or may not call it a step when it skips an update.
+        windows = [each for each in windows if each.end in given or not each.is_skipped]
+        ends = [window.end for window in windows]
+        if given != ends:
+            raise _Misplaced(f"Updates should follow the micro-batches {ends}, and followed {given}.")
+        return [Step(number, 0.0, window.step.variables) for number, window in enumerate(windows, 1)]
+
+    def _matches(self, change: Mapping[str, Any]) -> bool:
+        try:
+            return first_divergence(self._expected(change), self._trace.steps, self._tolerance) is None
+        except _Misplaced:
+            return False
+
+    def _matters(self, change: Mapping[str, Any]) -> bool:
+        outcomes: list[list[Step] | str] = []
+        for each in ({}, change):
+            try:
+                outcomes.append(self._expected(each))
+            except _Misplaced as error:
+                outcomes.append(str(error))
+        own, other = outcomes
+        if isinstance(own, str) or isinstance(other, str):
+            return type(own) is not type(other) or own != other
+        return first_divergence(own, other, EXACT) is not None
+
+    def _cause(self, divergence: Divergence) -> str:
+        """The mistake whose replay is nearest to the trace, if that is within the tolerance."""
+        # Without the losses, since a mistake in the gradient may or may not be in the loss that is reported.
+        actual = _without_losses(self._trace.steps)
+        first = first_divergence(_without_losses(self._expected({})), actual, self._tolerance)
+        if first is None:
+            return self._cause_of_the_loss() if divergence.variable == LOSS else ""
+        cause, least = "", np.inf
+        for mistake in usual_mistakes(self._trace.scenario, bool(self._trace.resumes)):
+            # The shorter replay rules out nearly all of them.
+            if self._distance(mistake.rule, actual[: first.step]) < np.inf:
+                distance = self._distance(mistake.rule, actual[: first.step + _FURTHER_STEPS])
+                # Clearly nearer, or rounding would choose between mistakes that are the same here.
+                if distance < least / 4:
+                    cause, least = mistake.cause, distance
+        return cause
+
+    def _distance(self, rule: Rule, actual: Sequence[Step]) -> float:
+        """Infinite unless the replay is within the tolerance."""
+        try:
+            with np.errstate(all="ignore"):
+                replayed = _without_losses(self._predict(self._dialect, rule, len(actual)))
+        except (ArithmeticError, _Misplaced):  # A mistake may well divide by zero.
+            return np.inf
+        if first_divergence(replayed, actual, self._tolerance):
+            return np.inf
+        pairs = ((one.variables, other.variables) for one, other in zip(replayed, actual))
+        return float(sum(np.abs(one[name] - other[name]).sum() for one, other in pairs for name in one))
+
+    def _cause_of_the_loss(self) -> str:
+        """For a run whose weights are right."""
+        scenario, first = self._trace.scenario, self._trace.steps[0]
+        batch = scenario.problem.rows(self._rows[0]) if self._rows else scenario.problem.batch(1)
+        before, after = (
+            Cycle(scenario, self._dialect, dict(variables), [Share(batch)], 0, 0).backward().loss
+            for variables in (scenario.problem.initial, first.variables)
+        )
+        causes = {
+            "the reported loss is from after the update": after,
+            "the reported loss is the batch's sum, and not its mean": before * len(batch["inputs"]),
+        }
+        fitting = (cause for cause, loss in causes.items() if np.isclose(first.loss, loss, self._tolerance.relative))
+        return next(fitting, "the weights are right, and only the reported loss is wrong")
+
+
+def dialect_hint(change: Mapping[str, Any]) -> str:
+    return f"The run would match with the dialect {change}. If that is intended, declare it."
+
+
+def _without_losses(steps: Sequence[Step]) -> list[Step]:
+    return [step._replace(loss=0.0) for step in steps]

@@ -1,3 +1,0 @@
-from trainspec.suite.fixtures import checker, implementation, target, variant
-
-__all__ = ["checker", "implementation", "target", "variant"]
