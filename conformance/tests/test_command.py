@@ -46,10 +46,11 @@ def test_run_writes_the_report(unruly):
     assert "&lt;script&gt;document.title" in page and "<script>document.title" not in page
 
 
-def test_junit_xml_carries_requirement_ids_under_xdist(unruly):
-    tests = ElementTree.parse(unruly[0] / "junit.xml").iter("testcase")
-    ids = [[entry.get("value") for entry in test.iter("property")] for test in tests]
-    assert sorted(ids) == [["CLIP-001", "core"]] * 2 + [["SCHEDULE-001", "core"]] * 6
+def test_junit_xml_names_each_case_and_its_level(unruly):
+    root = ElementTree.parse(unruly[0] / "junit.xml")
+    names = sorted(test.get("name").partition("[")[0] for test in root.iter("testcase"))
+    assert names == ["CLIP-001"] * 2 + ["SCHEDULE-001"] * 6
+    assert {entry.get("name"): entry.get("value") for entry in root.iter("property")}["CLIP-001"] == "core"
 
 
 def test_a_hang_costs_one_case(tmp_path):

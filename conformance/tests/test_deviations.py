@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from command_line import adapter, trainspec
+from command_line import TESTS, adapter, trainspec
 from parameterized import parameterized
 
 from trainspec import targets
@@ -13,6 +13,7 @@ from trainspec.harness.deviations import load_deviations
 from trainspec.harness.results import Results
 from trainspec.spec.errors import UsageError
 
+BUILT_IN = Path(targets.__file__).with_name("torch.toml")
 VALID = """version = 1
 
 [[deviation]]
@@ -60,6 +61,7 @@ class TestReading:
             ("'KeyError'", "3", "regular expression"),
             ('">=3"', '"3"', "`versions` must look like"),
             ('{ python = ">=3" }', '">=3"', "versions is '>=3', but must be like"),
+            ('kind = "errored"', 'kind = "errored"\ndevice = "cuda"', "device is 'cuda'"),
             ("python", "tensorfow", "Did you mean 'tensorflow'"),
             ("It has no Adam,\nnor β₂.", " ", "reason is .*, but must be why"),
         ]
@@ -73,8 +75,10 @@ class TestReading:
             loaded(VALID.replace("β₂", "é").encode("cp1252"))
 
     def test_the_built_in_files_are_well_formed(self):
-        files = list(Path(targets.__file__).parent.glob("*.toml"))
-        assert {"keras", "tf_slim"} <= {path.stem for path in files if load_deviations(path)}
+        # As copies, since a run takes the originals on trust.
+        assert {"keras", "tf_slim"} <= {
+            path.stem for path in BUILT_IN.parent.glob("*.toml") if loaded(path.read_bytes())
+        }
 
 
 def entry(requirement, cases, kind, more=""):
@@ -135,6 +139,66 @@ def test_an_entry_that_matches_nothing_fails_the_run(tmp_path):
     ]
     done, results = run(tmp_path, "Correct", entries, "STEP-001[sgd-mlp]", "CLIP-001", "DECAY-001")
     assert done.returncode == 1 and done.stdout.count("matches no case") == len(results.problems) == 3
+
+
+@pytest.mark.parametrize(("device", "status"), [("cpu", 0), ("gpu", 1)])
+def test_an_entry_holds_on_its_device_alone(tmp_path, device, status):
+    done, _ = run(
+        tmp_path, "LateSchedule", [entry("SCHEDULE-001", "*", "failed", f"device = '{device}'")], "SCHEDULE-001"
+    )
+    assert done.returncode == status
+
+
+def test_a_match_may_quote_pytests_account_of_an_assert(tmp_path):
+    listed = entry("CONVERGE-001", "*", "failed", "match = 'assert .* < 0.015'")
+    (tmp_path / "known.toml").write_text(f"version = 1\n{listed}")
+    (tmp_path / "mine.py").write_text(
+        "class Mine:\n def run(self, s, last, _): return [(n + 1, 1.0, s.problem.initial) for n in range(last)]"
+    )
+    options = ["--target", "mine.py", "--deviations", "known.toml", "--", "-n0", "--case", "CONVERGE-001"]
+    assert "1 known deviation" in trainspec("run", *options, cwd=tmp_path).stdout
+
+
+MINE = "from numpy_adapters import LateSchedule\nclass Mine(LateSchedule): pass\n"
+
+
+@pytest.mark.parametrize("target", ["mine/adapter.py", "mine.adapter", "mine.adapter:Mine", "mine:Mine"])
+def test_the_file_beside_a_target_is_read(tmp_path, target):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/__init__.py").write_text("from mine.adapter import Mine")
+    (tmp_path / "mine/adapter.py").write_text(MINE)
+    (tmp_path / "mine/adapter.toml").write_text("version = 1\n" + entry("SCHEDULE-001", "*", "failed"), "utf-16")
+    done = trainspec("run", "--target", target, "--", "-n0", "--case=SCHEDULE-001", cwd=tmp_path, PYTHONPATH=str(TESTS))
+    assert done.returncode == 0 and "6 known deviation" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "said"),
+    [("standard_deviation = 2\n[model]\nwidth = 3", 0, "PASS"), ("version = 1\n[[deviations]]", 2, "mine.toml")],
+)
+def test_a_modules_own_settings_are_no_deviations_file(tmp_path, content, status, said):
+    (tmp_path / "mine.py").write_text(MINE)
+    (tmp_path / "mine.toml").write_text(content)
+    done = trainspec(
+        "run", "--target", "mine.py", "--", "--case=STEP-001[sgd-mlp]", cwd=tmp_path, PYTHONPATH=str(TESTS)
+    )
+    assert done.returncode == status and said in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("strict", "status"), [([], 0), (["--strict-deviations"], 1)])
+def test_a_built_in_deviation_that_was_mended_fails_only_a_strict_run(tmp_path, strict, status):
+    # The file lists PRECISION-006 for some releases of PyTorch, and this trainer has no such fault.
+    (listed,) = [each for each in load_deviations(BUILT_IN) if each.requirement == "PRECISION-006"]
+    version = next(f"2.{minor}" for minor in range(99) if listed.holds_for({"torch": f"2.{minor}"}))
+    (tmp_path / "mine.py").write_text(
+        "from trainspec.mutants.trainer import Faulty\n"
+        "mine, fused = Faulty(), Faulty()\nfused.requirements = '*'\n"
+        f"mine.variants, mine.versions = {{'fused': fused}}, {{'torch': '{version}'}}"
+    )
+    options = ["--target", "mine.py:mine", "--deviations", BUILT_IN, *strict, "--", "-n0", "--case=PRECISION-006"]
+    done = trainspec("run", *options, cwd=tmp_path)
+    said = "It passes, but is listed" if strict else "Mended in this release"
+    assert done.returncode == status and said in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_a_crash_of_a_command_exits_3(monkeypatch, capsys):
     ("fault", "workers"),
     [
         ("def pytest_runtest_logstart(): 1 / 0", "-n0"),
-        ("def pytest_runtest_protocol(): 1 / 0", "-n1"),
+        ("def pytest_runtest_makereport(): 1 / 0", "-n1"),
         ("def pytest_sessionfinish(): 1 / 0", "-n0"),
         ("def pytest_generate_tests(): 1 / 0", "-n0"),
         ("def pytest_generate_tests(): 1 / 0", "-n1"),
@@ -128,7 +128,7 @@ def test_a_crash_inside_pytest_exits_3(tmp_path, fault, workers):
     "fault",
     [
         "from trainspec.mutants.registry import _MUTANTS as m; m[name] = m[name]._replace(plant=lambda: os.absent)",
-        "from trainspec.harness import worker; worker.Worker._selected = lambda *_: 1 / 0",
+        "from trainspec.harness.selection import Selection; Selection.takes = lambda *_: 1 / 0",
     ],
     ids=["planting", "harness"],
 )

@@ -26,14 +26,14 @@ def clone(tmp_path):
     for name in filter(lambda name: (ROOT / name).is_file(), listed.split("\0")):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
-    commit = "git init -q && git add -A && git -c user.name=test -c user.email=test@localhost commit -qm copy"
-    subprocess.run(commit, shell=True, cwd=tmp_path, check=True)
+    commit = "git -c user.name=test -c user.email=test@localhost commit --allow-empty -qm copy"
+    subprocess.run(f"git init -q && git add -A && {commit} && {commit}", shell=True, cwd=tmp_path, check=True)
     return tmp_path
 
 
 def shell(command, clone, status=0, **variables):
     """Returns what it printed."""
-    if re.search(r"trainspec run|pytest -n", command) and "--case" not in command:
+    if re.search(r"trainspec run|pytest -n|pytest --target", command) and "--case" not in command:
         variables["PYTEST_ADDOPTS"] = ONE_CASE
     roots = os.pathsep.join(str(clone / root) for root in ("", "conformance", "fixtures"))
     env = environment(**variables, PYTHONPATH=roots)
@@ -55,10 +55,12 @@ def shell(command, clone, status=0, **variables):
 def run_job(workflow, clone):
     import yaml
 
-    (job,) = yaml.safe_load(workflow.replace("${{ vars.TRAINSPEC_URL }}", clone.as_uri()))["jobs"].values()
+    (job,) = yaml.safe_load(workflow.replace("https://example.com/trainlib-conformance.git", clone.as_uri()))[
+        "jobs"
+    ].values()
     for step in job["steps"]:
         if "run" in step:
-            shell(step["run"], clone, **job["env"])
+            shell(step["run"], clone, RUNNER_TEMP=str(clone / "build"), **job["env"])
         elif "upload-artifact" in step["uses"]:
             assert list(clone.glob(step["with"]["path"]))
 

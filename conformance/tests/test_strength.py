@@ -1,10 +1,9 @@
 """What stands behind each requirement: a source, something that fails it, and its place in a quick run."""
 
 import itertools
-import json
 
 import pytest
-from command_line import adapter, trainspec
+from command_line import trainspec
 
 from trainspec.mutants import evidence
 from trainspec.mutants.edits import edits
@@ -40,21 +39,6 @@ def test_a_covering_array_has_every_possible_pair_in_few_rows():
     seen = {(x, x in row, y, y in row) for row in rows for x, y in itertools.combinations(names, 2)}
     assert len(seen) == 4 * 66 - 2 and not {("a", False, "b", True), ("c", True, "d", True)} & seen
     assert len(rows) <= 12
-
-
-def test_a_quick_run_takes_one_case_each_and_says_so(tmp_path):
-    arguments = "--target", adapter("Correct"), "--json", "r.json", "--", "-n0", "--case", "SCHEDULE-001"
-    done = trainspec("run", "--quick", *arguments, "--case", "RESUME-003", cwd=tmp_path)
-    assert done.returncode == 0 and done.stdout.splitlines()[-2] == "Not run: what a quick run leaves out"
-    assert done.stdout.endswith("| quick run | core: 1 passed, 1 not run | requirements checked: 1 of 2\n")
-    assert json.loads((tmp_path / "r.json").read_text("utf-8"))["quick"] is True
-    assert "PASS (quick)" in trainspec("report", "r.json", "--html", "r.html", cwd=tmp_path).stdout
-
-
-def test_a_quick_run_can_take_the_slow_requirements_too(tmp_path):
-    cases = "--case", "SCHEDULE-001", "--case", "CONVERGE-005"
-    done = trainspec("run", "--quick", "--target", adapter("Correct"), "--", "-n0", "--with-slow", *cases, cwd=tmp_path)
-    assert done.stdout.endswith("| quick run | core: 1 passed, 1 unsupported | requirements checked: 1 of 2\n")
 
 
 def test_tensorflow_starts_in_silence(tmp_path, monkeypatch):

@@ -99,8 +99,28 @@ def pytest_configure_node(node: WorkerController) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> None:
-    if type(obj) is FunctionType and str(obj.__module__).startswith("trainspec.suite.behaviour."):
+    if _is_a_check(obj):
         _start(collector.config)
+
+
+@pytest.hookimpl(hookwrapper=True, trylast=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Result[pytest.CollectReport], None]:
+    """A project's settings can hide every test of `trainspec.checks`, and the run would be green without them."""
+    outcome = yield
+    if "trainspec.checks" not in sys.modules or type(collector) is not pytest.Module or outcome.excinfo:
+        return
+    report = outcome.get_result()
+    if report.passed and vars(collector.obj).get("pytest_plugins") is sys.modules["trainspec.checks"].pytest_plugins:
+        if not any(_is_a_check(getattr(node, "function", None)) for node in report.result):
+            report.outcome = "failed"
+            report.longrepr = (
+                "It imports trainspec.checks, and pytest's `python_functions` or `collect_imported_tests` hides them "
+                "all. Change that setting, or name the adapter with --target."
+            )
+
+
+def _is_a_check(test: object) -> bool:
+    return type(test) is FunctionType and str(test.__module__).startswith("trainspec.suite.behaviour.")
 
 
 @pytest.hookimpl(optionalhook=True)

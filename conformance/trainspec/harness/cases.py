@@ -85,7 +85,7 @@ def info_of(target: Target, options: argparse.Namespace, has_variant_cases: bool
         versions={**versions([*target.packages, *paths], asked_for), **target.versions},
         paths=paths,
         declared=[name for name, default in complete({}).items() if dialect[name] != default],
-        deviations=file,
+        deviations=file and file.absolute(),
         is_api=target.is_api,
         lacks_variants=target.has_variants and not has_variant_cases,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
 from pathlib import Path
 from typing import Any, Callable, Collection, Sequence
@@ -12,7 +13,6 @@ from trainspec.harness.loading import as_target
 from trainspec.harness.replay import Replay, dialect_hint
 from trainspec.oracle.training import Leg
 from trainspec.spec import dialects, reduction
-from trainspec.spec.comparison import TraceMismatch
 from trainspec.spec.errors import AdapterError, check_name
 from trainspec.spec.events import Step
 from trainspec.spec.features import FEATURES
@@ -51,14 +51,8 @@ class Checker:
 
     def diagnose(self) -> str:
         """A sentence on the mistake that explains one of the runs so far, or "", for a check that used no oracle."""
-        for replay in self._replays:
-            try:
-                replay.hold()
-            except TraceMismatch as mismatch:
-                if mismatch.cause:
-                    return mismatch.cause
-            except (AssertionError, AdapterError):
-                continue
+        with contextlib.suppress(AdapterError):  # The oracle may ask for more than the check did.
+            return next(filter(None, (replay.cause() for replay in self._replays)), "")
         return ""
 
     def needs(self, *features: str, **dialect: Any) -> None:

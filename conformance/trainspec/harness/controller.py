@@ -203,7 +203,7 @@ class Controller:
         for path, write in outputs:
             if path:
                 with self._complaining():
-                    write(self._config.invocation_params.dir / path)
+                    write(Path(path))
         return runs
 
     def _results_of(self, key: str) -> Results:

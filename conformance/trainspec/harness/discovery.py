@@ -47,8 +47,8 @@ def named_targets() -> dict[str, str]:
 
 
 def source_of(name: str) -> Path | None:
-    """The file of a named target or a module, if it can be found. If not, loading the target says why."""
-    return _file_of(named_targets().get(name, name))
+    """The file of a named target, if it can be found. If not, loading the target says why."""
+    return _file_of(named_targets()[name]) if name in named_targets() else None
 
 
 def declared_in(path: Path | None, name: str, default: Any) -> Any:

@@ -81,8 +81,8 @@ class _Frame(NamedTuple):
 
 
 def describe(error: BaseException, comparison: Comparison | None) -> Failure:
-    # From text, since that is how a traceback comes from another process.
-    frames = _frames_in("".join(traceback.format_exception(type(error), error, error.__traceback__)))
+    # A traceback from another process comes as the text of the error's cause.
+    frames = _frames_in("".join([*traceback.format_tb(error.__traceback__), str(error.__cause__)]))
     shown = [frame for frame in frames if frame.is_under_test][-_MOST_FRAMES:]
     if isinstance(error, (AssertionError, pytest.fail.Exception)):
         kind, raw = FAILED, str(error).strip()

@@ -132,7 +132,7 @@ def as_target(implementation: object) -> Target:
 def deviations_beside(target: Target) -> Path | None:
     """The .toml file beside the module that the target is named by, or else beside the one that defines its adapter."""
     source, _ = split_attribute(target.name)
-    files = [Path(source) if _is_file(source) else source_of(source)]
+    files = [source if _is_file(source) else source_of(source) or getattr(sys.modules.get(source), "__file__", None)]
     if not target.is_api:
         files.append(getattr(inspect.getmodule(type(target.adapter)), "__file__", None))
     beside = (Path(file).with_suffix(".toml") for file in files if file)

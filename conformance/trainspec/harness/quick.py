@@ -1,4 +1,4 @@
-"""The cases of a quick run: few, all supported by the target, and between them using each of its features."""
+"""The cases of a quick run: few, all supported by the target, and between them using each feature and value."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import io
 import unittest
 import warnings
 from fnmatch import fnmatchcase
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 from unittest import mock
 
 import pytest
@@ -18,6 +18,7 @@ from trainspec.harness.checker import Checker
 from trainspec.harness.exchange import Case
 from trainspec.harness.target import Target
 from trainspec.spec.outcomes import Unsupported
+from trainspec.spec.requirement import catalogue
 from trainspec.spec.scenario import Scenario
 
 
@@ -30,9 +31,12 @@ class Plan(NamedTuple):
 
 
 class _Candidate(NamedTuple):
+    """`values` are those of its parameters, which are the words of its name."""
+
     node: str
     name: str
-    uses: frozenset[str]
+    features: frozenset[str]
+    values: frozenset[str]
 
     @property
     def is_variant(self) -> bool:
@@ -40,30 +44,33 @@ class _Candidate(NamedTuple):
 
 
 def plan(target: Target | None, cases: Mapping[pytest.Function, Case], with_slow: bool) -> Plan:
-    """`cases` are one target's, in the order of collection. Without a target to ask, no case can be spared."""
-    found = Plan(set(), {}, {})
-    supported: dict[pytest.Function, list[_Candidate]] = collections.defaultdict(list)
+    """`cases` are one target's, in the order of collection. With no target to ask, it picks all that are not slow."""
+    unsupported = {}
+    by_test: dict[object, list[_Candidate]] = collections.defaultdict(list)
     variant_of = functools.lru_cache(maxsize=None)(lambda name: target.variant(name) if target and name else target)
     for item, case in cases.items():
+        name, _, variant = case.name.partition("@")
         try:
-            uses = _dry_run(item, variant_of(case.name.partition("@")[2]))
+            features = _dry_run(item, variant_of(variant))
         except Unsupported as lack:
-            found.unsupported[item.nodeid] = str(lack).partition(": ")[2]
+            unsupported[item.nodeid] = str(lack).partition(": ")[2]
             continue
+        # The API tier has too many cases, and too slow ones, for each value to get its own.
+        values = name.split("-") if catalogue()[case.requirement].tier == "behaviour" else []
         if item.function.quick is not None or with_slow:
-            supported[item.function].append(_Candidate(item.nodeid, case.name, uses))
+            by_test[item.function].append(_Candidate(item.nodeid, case.name, features, frozenset(values)))
     picked: list[_Candidate] = []
-    for test, candidates in supported.items():
+    alternatives = {}
+    for test, candidates in by_test.items():
         candidates.sort(key=lambda each: each.is_variant)
         own = _pick(candidates, vars(test)["quick"]) if target else candidates
-        found.spares[own[0].node] = [each.node for each in candidates if each not in own]
+        alternatives[own[0].node] = candidates
         picked += own
     # What only a variant offers is used once, and not again for each requirement.
-    picked = _covering([each for candidates in supported.values() for each in candidates], picked)
-    found.picked.update(each.node for each in picked)
-    for spares in found.spares.values():
-        spares[:] = [node for node in spares if node not in found.picked]
-    return found
+    everything = [each for candidates in by_test.values() for each in candidates]
+    nodes = {each.node for each in _covering(everything, picked, lambda each: each.features)}
+    spares = {node: [each.node for each in others if each.node not in nodes] for node, others in alternatives.items()}
+    return Plan(nodes, spares, unsupported)
 
 
 def _pick(candidates: list[_Candidate], patterns: str | None) -> list[_Candidate]:
@@ -72,20 +79,23 @@ def _pick(candidates: list[_Candidate], patterns: str | None) -> list[_Candidate
     preferred = [found[0] for found in matches if found] or candidates[:1]
     if patterns is None:
         return preferred
-    return _covering([each for each in candidates if not each.is_variant], preferred)
+    own = [each for each in candidates if not each.is_variant]
+    return _covering(own, preferred, lambda each: each.features | each.values)
 
 
-def _covering(candidates: Sequence[_Candidate], picked: Sequence[_Candidate]) -> list[_Candidate]:
+def _covering(
+    candidates: Sequence[_Candidate], picked: Sequence[_Candidate], uses: Callable[[_Candidate], frozenset[str]]
+) -> list[_Candidate]:
     picked = list(picked)
-    missing = {name for each in candidates for name in each.uses}.difference(*(each.uses for each in picked))
+    missing = {name for each in candidates for name in uses(each)}.difference(*map(uses, picked))
     while missing:
-        picked.append(max(candidates, key=lambda each: len(each.uses & missing)))
-        missing -= picked[-1].uses
+        picked.append(max(candidates, key=lambda each: len(uses(each) & missing)))
+        missing -= uses(picked[-1])
     return picked
 
 
 def _dry_run(item: pytest.Function, target: Target | None) -> frozenset[str]:
-    """What a case would ask of the target, found without training. Raises `Unsupported` as the case would."""
+    """The features that a case would need, found without training. Raises `Unsupported` as the case would."""
     if target is None or "checker" not in item.fixturenames:
         return frozenset()
     checker = _DryChecker(target)
@@ -112,19 +122,7 @@ class _DryChecker(Checker):
         self.uses.update(features)
 
     def _trace(self, legs: Sequence[tuple[Scenario, int | None]], new_process: bool) -> Any:
-        for scenario, _ in legs:
-            self.uses.update(_choices(scenario))
         return mock.MagicMock(scenario=legs[0][0])
 
     def _hold(self, *_: Any) -> None:
         """There is no trace to hold against the oracle."""
-
-
-def _choices(scenario: Scenario) -> list[str]:
-    """What is no feature, and still takes a trainer through other code."""
-    found = [f"optimizer {scenario.optimizer.name}"]
-    if scenario.schedule:
-        found += [scenario.schedule.kind, f"staircase {scenario.schedule.staircase}"]
-    if scenario.validation:
-        found.append(f"mode {scenario.validation.mode}")
-    return found

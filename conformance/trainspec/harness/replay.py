@@ -10,7 +10,7 @@ from trainspec.oracle import epochs
 from trainspec.oracle.mistakes import usual_mistakes
 from trainspec.oracle.training import Cycle, Leg, Rule, Share, expected_trace
 from trainspec.spec import dialects
-from trainspec.spec.comparison import LOSS, Divergence, TraceMismatch, first_divergence
+from trainspec.spec.comparison import TraceMismatch, first_divergence
 from trainspec.spec.diagnosis import CAUSE, kind_of_update, place_of
 from trainspec.spec.events import Step
 from trainspec.spec.settings import BATCH
@@ -34,16 +34,14 @@ class Replay:
         self._trace, self._dialect, self._legs, self._rows = trace, dialect, legs, rows
         self._tolerance = max(TOLERANCES[each.dtype] for each in [trace.scenario, *(leg[0] for leg in legs)])
         self._predictions: dict[str, list[Step]] = {}
+        self._first_wrong_step = 0
 
     def hold(self) -> None:
         """Raise an `AssertionError` unless every step is the oracle's."""
-        if self._matches({}):
+        if self._is_right():
             return
-        # Keeping the settings that it was given is never a fault. A subclass of an adapter may see to that, and still
-        # inherit its dialect.
-        if self._dialect["restored_settings"] != "none" and self._matches({"restored_settings": "none"}):
-            return
-        change = next(filter(self._matches, dialects.changes_to(self._dialect, self._matters)), None)
+        cause = self.cause()
+        change = None if cause else next(filter(self._matches, dialects.changes_to(self._dialect, self._matters)), None)
         hint = dialect_hint(change) if change else ""
         try:
             expected = self._expected({})
@@ -58,8 +56,23 @@ class Replay:
             f"It is on replica {trace.replicas.index(trace)}." if len(trace.replicas) > 1 else "",
             hint,
         ]
-        cause = "" if change else self._cause(divergence)
-        raise TraceMismatch(divergence, " ".join(filter(None, notes)), cause and f"{CAUSE}{cause}.")
+        raise TraceMismatch(divergence, " ".join(filter(None, notes)), cause)
+
+    def cause(self) -> str:
+        """A sentence on the mistake that explains the run. It is "" if none does, or if a dialect does too."""
+        try:
+            found = "" if self._is_right() else self._nearest_mistake()
+        except _Misplaced:
+            return ""
+        if not found or any(map(self._matches, dialects.changes_to(self._dialect, lambda _: True, most=1))):
+            return ""
+        return f"{CAUSE}{found}."
+
+    def _is_right(self) -> bool:
+        # Keeping the settings that it was given is never a fault. A subclass of an adapter may see to that, and still
+        # inherit its dialect.
+        restores = self._dialect["restored_settings"] != "none"
+        return self._matches({}) or (restores and self._matches({"restored_settings": "none"}))
 
     def _expected(self, change: Mapping[str, Any]) -> list[Step]:
         """Under the dialect with these changes."""
@@ -82,10 +95,19 @@ class Replay:
         return [Step(number, 0.0, window.step.variables) for number, window in enumerate(windows, 1)]
 
     def _matches(self, change: Mapping[str, Any]) -> bool:
+        steps, until = self._trace.steps, self._first_wrong_step
         try:
-            return first_divergence(self._expected(change), self._trace.steps, self._tolerance) is None
+            # A short replay rules out most changes.
+            if until and first_divergence(
+                self._predict({**self._dialect, **change}, until=until), steps[:until], self._tolerance
+            ):
+                return False
+            divergence = first_divergence(self._expected(change), steps, self._tolerance)
         except _Misplaced:
             return False
+        if divergence and not change:
+            self._first_wrong_step = min(divergence.step, len(steps))
+        return divergence is None
 
     def _matters(self, change: Mapping[str, Any]) -> bool:
         outcomes: list[list[Step] | str] = []
@@ -99,13 +121,13 @@ class Replay:
             return type(own) is not type(other) or own != other
         return first_divergence(own, other, EXACT) is not None
 
-    def _cause(self, divergence: Divergence) -> str:
-        """The mistake whose replay is nearest to the trace, if that is within the tolerance."""
+    def _nearest_mistake(self) -> str:
+        """The one whose replay is nearest to the trace, if that is within the tolerance."""
         # Without the losses, since a mistake in the gradient may or may not be in the loss that is reported.
         actual = _without_losses(self._trace.steps)
         first = first_divergence(_without_losses(self._expected({})), actual, self._tolerance)
         if first is None:
-            return self._cause_of_the_loss() if divergence.variable == LOSS else ""
+            return self._cause_of_the_loss()
         cause, least = "", np.inf
         for mistake in usual_mistakes(self._trace.scenario, bool(self._trace.resumes)):
             # The shorter replay rules out nearly all of them.

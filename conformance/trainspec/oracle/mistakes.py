@@ -239,8 +239,10 @@ def _of_the_optimizer(scenario: Scenario) -> Iterator[Mistake]:
         update = c.update()
         return update._replace(gradients={n: (1 - settings.momentum) * each for n, each in update.gradients.items()})
 
-    yield Mistake("the optimizer's step count does not advance", _restarting(updates=0))
-    yield Mistake("the optimizer does not correct its moments' bias", _restarting(updates=_MANY_UPDATES))
+    # One sentence, since the two are the same where 1 - beta1 is the root of 1 - beta2, as it is by default.
+    for count in (_MANY_UPDATES, 0):
+        cause = "the optimizer does not correct its moments' bias, or its step count does not advance"
+        yield Mistake(cause, _restarting(updates=count))
     yield Mistake(
         "the optimizer's step count, which corrects its bias, is one too high",
         lambda c: _restarting(updates=c.finished + 1)(c),
@@ -293,7 +295,7 @@ def _of_the_schedule(scenario: Scenario) -> Iterator[Mistake]:
         yield Mistake(cause, at(lambda c: c.position + warmup * (c.position >= warmup)))
     yield Mistake("the schedule is one step ahead: it is stepped before the update", _shifted(1))
     yield Mistake("the schedule is one step behind", _shifted(-1))
-    yield Mistake("the schedule never advances", at(lambda c: 0))
+    yield Mistake("the schedule is never stepped, or its learning rate is not used", at(lambda c: 0))
     yield Mistake("the schedule's factor is applied to the last learning rate, and not to the base one", compounded)
     if scenario.replicas > 1:
         yield Mistake("the schedule advances once for each replica", at(lambda c: scenario.replicas * c.position))

@@ -83,9 +83,11 @@ def complete(declared: Mapping[str, Any]) -> dict[str, Any]:
     return {name: declared.get(name, values[0]) for name, values in DIALECTS.items()}
 
 
-def changes_to(dialect: Mapping[str, Any], matters: Callable[[dict[str, Any]], bool]) -> Iterator[dict[str, Any]]:
+def changes_to(
+    dialect: Mapping[str, Any], matters: Callable[[dict[str, Any]], bool], most: int = _MOST_CHANGES
+) -> Iterator[dict[str, Any]]:
     """The combinations of a few of the single changes that matter, the smallest first."""
     others = [(name, value) for name, values in DIALECTS.items() for value in values if value != dialect[name]]
     others = [other for other in others if matters(dict([other]))]
-    for count in range(1, min(len(others), _MOST_CHANGES) + 1):
+    for count in range(1, min(len(others), most) + 1):
         yield from map(dict, itertools.combinations(others, count))

@@ -48,7 +48,7 @@ def test_multiplier_zero_freezes(checker, case):
     assert_unchanged(scenario, checker.follows_oracle((scenario, 4)), scenario.multipliers)
 
 
-@requirement("CLIP-001", CORE, sources.TF_CONTRIB, quick="sparse")
+@requirement("CLIP-001", CORE, sources.TF_CONTRIB)
 @pytest.mark.parametrize("model", ["mlp", "sparse"])
 def test_each_gradient_is_clipped_alone(checker, model):
     """Clipping by norm scales each gradient on its own, and only if its norm is above the limit."""
@@ -116,7 +116,7 @@ def test_a_missing_feature_hides_no_pair(checker, optimizer):
         assert_resumes_as_oracle(checker, case)
 
 
-@requirement("COMBINE-002", CORE, sources.TF_CONTRIB, quick="clip_global")
+@requirement("COMBINE-002", CORE, sources.TF_CONTRIB)
 @pytest.mark.parametrize("clip", CLIPS)
 def test_multipliers_come_before_clipping(checker, clip):
     """Gradients are multiplied first and clipped second, and the global norm counts trained variables only."""

@@ -1,0 +1,129 @@
+"""A failure says what differed and, where the oracle can tell, which mistake explains it."""
+
+import ast
+import re
+
+import pytest
+from command_line import trainspec
+from project import TARGET, copy_project
+
+from trainspec import Curve, Schedule, Step
+from trainspec.checker import Checker, TraceMismatch
+from trainspec.harness import failures
+from trainspec.oracle.mistakes import usual_mistakes
+from trainspec.oracle.training import expected_trace
+from trainspec.spec.features import FEATURES
+from trainspec.spec.requirement import SUITE
+from trainspec.suite.behaviour.scenarios import scenario_of
+
+STATE = '("step_count", "first_moments", "second_moments")'
+FAULTS = [
+    (STATE, '("first_moments", "second_moments")', "step count restarted at the resume"),
+    (
+        "        vars(self.optimizer).update(optimizer_state)",
+        "        if self.optimizer.name != 'adagrad': vars(self.optimizer).update(optimizer_state)",
+        "optimizer's state was not restored at the resume",
+    ),
+    ("self.model.weights, optimizer_state, self", "_, optimizer_state, self", "weights were not restored"),
+    (
+        "settings, step = self.settings, self.progress.step",
+        "settings, step = self.settings, self.progress.step + 1",
+        "ahead",
+    ),
+    ('len(batch["inputs"]) / examples', "1.0", "accumulated gradients are summed"),
+    ("gradients[name] += share", "gradients[name] = share", "only the last micro-batch"),
+    ("max(norm, self.settings.max_norm)", "norm", "rescales every gradient to the limit"),
+    (
+        "(direction + self.weight_decay * weights[name])",
+        "direction - self.weight_decay * weights[name]",
+        "not multiplied",
+    ),
+    ("self.settings.seed, self.progress.epoch]", "self.settings.seed]", "gave two epochs one order"),
+    ("slope = slope / len(inputs)", "pass", "summed over the batch"),
+]
+
+
+@pytest.mark.parametrize(("old", "new", "said"), FAULTS, ids=[fault[2] for fault in FAULTS])
+def test_a_quick_run_names_a_fault_in_the_example(tmp_path, old, new, said):
+    done = trainspec("run", "--target", TARGET, "--quick", "--", "-n0", cwd=copy_project(tmp_path, old, new))
+    printed = done.stdout.partition("= FAILURES =")[2].partition("Not run:")[0]
+    blocks = re.split(r"\n_+ \S+ _+\n", printed.rpartition("\n")[0].rpartition("\n")[0])[1:]
+    assert done.returncode == 1 and any(said in block for block in blocks), done.stdout
+    assert all(block.splitlines()[-1].startswith("Rerun: ") for block in blocks)
+    assert not re.search(r"assert |site-packages|trainspec/", printed)
+
+
+class Mistaken:
+    """The oracle itself, with a mistake."""
+
+    features = set(FEATURES)
+
+    def __init__(self, rule):
+        self.rule, self.legs = rule, []
+
+    def run(self, scenario, until_step, workdir):
+        finished = self.legs[-1][1] if self.legs else 0
+        self.legs.append((scenario, until_step))
+        return expected_trace(self.legs, rule=self.rule)[finished:]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "same_as_another"),
+    [
+        (
+            scenario_of("adam-batch_norm-clip_global-multiplied-subset").but(schedule=Schedule(start=2, floor=0.02)),
+            # Clipping hides the first in the weights, and the second is a schedule that is never stepped.
+            ["the loss is summed over the batch, and not averaged", "the learning rate schedule is ignored"],
+        ),
+        (
+            scenario_of("adamw-sparse").but(weight_decay=2.0, curve=Curve("cosine", 8, warmup=3, end=0.25)),
+            # A warm-up starts at 0, where that leaves it.
+            ["the schedule's factor is applied to the last learning rate, and not to the base one"],
+        ),
+    ],
+    ids=["clipped", "decayed"],
+)
+def test_each_mistake_is_told_from_the_others(scenario, same_as_another):
+    wrong, named = {}, 0
+    for cause, rule in usual_mistakes(scenario, is_resumed=True):
+        try:
+            Checker(Mistaken(rule)).follows_oracle((scenario, 5), (scenario, 12))
+        except TraceMismatch as mismatch:
+            named += mismatch.cause == f"Cause: {cause}."
+            wrong[cause] = mismatch.cause
+        except ZeroDivisionError:
+            continue
+    assert named > 40 and [cause for cause, found in wrong.items() if cause not in found] == same_as_another
+
+
+def test_no_cause_is_named_for_a_fault_that_is_none_of_them():
+    class Odd(Mistaken):
+        def run(self, *arguments):
+            return [Step(n, loss, {k: v + 0.01 * n for k, v in w.items()}) for n, loss, w, _ in super().run(*arguments)]
+
+    with pytest.raises(TraceMismatch) as caught:
+        Checker(Odd(lambda cycle: cycle.update())).follows_oracle((scenario_of("adam-mlp-decay"), 12))
+    assert "Cause" not in str(caught.value)
+
+
+def test_an_error_shows_the_targets_frames_alone(tmp_path):
+    copy_project(tmp_path, "        self.step_count += 1", "        np.linalg.inv([1])")
+    done = trainspec("run", "--target", TARGET, "--", "--case=STEP-001[sgd-mlp]", cwd=tmp_path)
+    paths = re.findall(r"^(\S+):\d+: in ", done.stdout, re.M)
+    assert paths[:2] == ["tests/adapter.py", "tinytrainer.py"] and paths[-1].startswith("numpy/linalg/")
+
+
+def test_a_bare_assert_is_put_into_words():
+    try:
+        steps = [1, 2]
+        assert len(steps) == 2 * (1 + 1)
+    except AssertionError as error:
+        failure = failures.describe(error, failures.Comparison(2, "==", 4))
+    assert failure.message == "Expected 4, got 2. This does not hold: len(steps) == 2 * (1 + 1)"
+    assert failure.raw.startswith("assert 2 == ")
+
+
+def test_every_assert_of_the_behaviour_tier_has_a_message():
+    for path in SUITE.glob("behaviour/*.py"):
+        asserts = [node for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.Assert)]
+        assert [node.lineno for node in asserts if node.msg is None] == [], path.name
