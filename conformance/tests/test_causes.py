@@ -106,6 +106,25 @@ def test_no_cause_is_named_for_a_fault_that_is_none_of_them():
     assert "Cause" not in str(caught.value)
 
 
+def test_one_fault_is_not_named_as_the_cause_of_another(tmp_path):
+    source = copy_project(tmp_path, "slope = slope / len(inputs)", "pass") / "tinytrainer.py"
+    source.write_text(source.read_text("utf-8").replace(STATE, "()"), "utf-8")
+    done = trainspec("run", "--target", TARGET, "--", "-n0", "--case=RESUME-006[momentum]", cwd=tmp_path)
+    assert done.returncode == 1 and "Cause" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("reported", "said"),
+    [
+        ('self.model.loss_and_gradients(batch["inputs"], batch["labels"])[0]', "from after the update"),
+        ("loss if self.progress.step == 1 else 0.5", "only the reported loss is wrong"),
+    ],
+)
+def test_a_wrong_loss_is_judged_where_it_is_wrong(tmp_path, reported, said):
+    copy_project(tmp_path, "self.on_update(loss)", f"self.on_update({reported})")
+    assert said in trainspec("run", "--target", TARGET, "--", "-n0", "--case=SCHEDULE-004[4]", cwd=tmp_path).stdout
+
+
 def test_an_error_shows_the_targets_frames_alone(tmp_path):
     copy_project(tmp_path, "        self.step_count += 1", "        np.linalg.inv([1])")
     done = trainspec("run", "--target", TARGET, "--", "--case=STEP-001[sgd-mlp]", cwd=tmp_path)

@@ -74,6 +74,15 @@ def test_a_working_tree_wins_over_its_installed_release(installed, tmp_path, whe
     assert Results.read(tmp_path / "r.json").origins == [origin]
 
 
+def test_a_file_in_a_package_brings_that_copy_of_it(installed, tmp_path):
+    write_packages(tmp_path / "src", "COPY = 'tree'")
+    write_adapter(tmp_path)
+    (tmp_path / "ci/mine.py").rename(tmp_path / "src/mytrainer/mine.py")
+    options = "--target", "src/mytrainer/mine.py", "--", "-n0", "--case", IN_A_NEW_PROCESS
+    done = python("-c", f"import sys; sys.path.append({str(installed)!r})\n{COMMAND}", "run", *options, cwd=tmp_path)
+    assert done.returncode == 0 and f"in {tmp_path / 'src/mytrainer'}" in done.stdout, done
+
+
 def test_pytest_itself_leaves_the_order_of_the_path_alone(installed, tmp_path):
     write_packages(tmp_path / "src", "COPY = 'tree'")
     write_adapter(tmp_path, declaration="")

@@ -24,7 +24,8 @@ def outcomes(path):
 
 def with_checks(folder, fixture, decorator="@pytest.fixture"):
     (folder / "test_mine.py").write_text(
-        f"import numpy_adapters, pytest\nfrom trainspec.checks import *\n{decorator}\n{fixture}\ndef test_own(): pass\n"
+        f"import numpy_adapters, pytest, trainspec\nfrom trainspec.checks import *\n"
+        f"{decorator}\n{fixture}\ndef test_own(): pass\n"
     )
     return {"cwd": folder, "PYTHONPATH": str(TESTS)}
 
@@ -54,14 +55,15 @@ def test_a_failure_prints_once_and_its_command_repeats_it(tmp_path, route):
 
 @pytest.mark.parametrize(("options", "variables"), [(["-n2"], {}), ([], {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})])
 def test_checks_that_all_skip_fail_the_run_with_no_option(tmp_path, options, variables):
-    where = with_checks(tmp_path, "def implementation(): return numpy_adapters.Correct()")
-    done = python("-m", "pytest", *options, "-k", "CLIP or test_own", **where, **variables)
+    fixture = "def implementation(): return Idle\nclass Idle:\n  def run(self, *_): raise trainspec.Unsupported('it')"
+    done = python("-m", "pytest", *options, **with_checks(tmp_path, fixture), **variables)
     assert done.returncode == 1 and "Nothing was checked" in done.stdout, done.stdout + done.stderr
 
 
-def test_a_run_of_the_projects_own_tests_gets_no_verdict(tmp_path):
+@pytest.mark.parametrize("selection", ["test_own", "test_own or CLIP"])
+def test_a_run_of_the_projects_own_tests_gets_no_verdict(tmp_path, selection):
     where = with_checks(tmp_path, "def implementation(): return numpy_adapters.Correct()")
-    done = python("-m", "pytest", "-q", "-k", "test_own", **where)
+    done = python("-m", "pytest", "-q", "-k", selection, **where)
     assert done.returncode == 0 and done.stdout.splitlines()[-1].startswith("1 passed")
 
 
@@ -69,6 +71,73 @@ def test_a_target_whose_cases_are_all_deselected_fails(tmp_path):
     (tmp_path / "test_mine.py").write_text("def test_own(): pass")
     done = pytest_in(tmp_path, f"--target={adapter('Correct')}", "-k", "test_own")
     assert done.returncode == 1 and "Nothing was checked" in done.stdout
+
+
+def test_checks_whose_target_ends_the_process_fail_with_no_option(tmp_path):
+    fixture = "def implementation(): return Ends\nimport os\nclass Ends:\n  def run(self, *_): os._exit(0)"
+    done = python("-m", "pytest", **with_checks(tmp_path, fixture))
+    assert done.returncode == 1 and "FAIL test_mine:Ends | cut short" in done.stderr
+
+
+def test_an_adapter_that_pytest_loaded_from_its_file_reaches_a_new_process(tmp_path):
+    (tmp_path / "deep").mkdir()
+    where = with_checks(
+        tmp_path / "deep", "def implementation(): return Mine\nclass Mine(numpy_adapters.Correct): pass"
+    )
+    with (tmp_path / "deep/test_mine.py").open("a") as module:
+        module.write(
+            "def test_resume(checker):\n  from trainspec_fixtures.problems import mlp\n"
+            "  scenario = trainspec.Scenario(mlp())\n  checker.run((scenario, 1), (scenario, 2), new_process=True)"
+        )
+    options = ["--import-mode=importlib", f"--rootdir={tmp_path}", "test_mine.py::test_resume"]
+    done = python("-m", "pytest", *options, **where)
+    assert done.returncode == 0, done.stdout
+
+
+def test_both_ways_in_at_once_are_two_targets(tmp_path):
+    options = ["--target=adapter:Adapter", "-k", "STOP_007", "--trainspec-json=r.json"]
+    done = pytest_in(copy_project(tmp_path), *options, PYTHONPATH="tests")
+    names = [line.partition(" |")[0] for line in done.stdout.splitlines()[-2:]]
+    assert names == ["PASS adapter:Adapter", "PASS adapter:Adapter of tests/test_conformance.py"]
+    assert done.returncode == 0 and Results.read(tmp_path / "r.json").target == "adapter:Adapter"
+
+
+def test_a_printed_node_id_selects_its_case(tmp_path):
+    done = pytest_in(tmp_path, f"--target={adapter('Correct')}", "trainspec/behaviour/test_resume.py::RESUME-001[sgd]")
+    assert done.returncode == 0 and "| core: 1 passed | requirements checked: 1 of 1" in done.stdout
+
+
+def test_an_option_without_a_target_checks_no_other(tmp_path):
+    (tmp_path / "test_mine.py").write_text("def test_own(): pass")
+    done = pytest_in(tmp_path, "--quick")
+    assert done.returncode == 1 and "no --target is given" in done.stdout and "trainlib" not in done.stdout
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_projects_parameters_rename_no_case(tmp_path, route):
+    conftest = "import pytest\n@pytest.fixture(autouse=True, params='ab')\ndef backend(): pass"
+    (copy_project(tmp_path) / "conftest.py").write_text(conftest)
+    done = pytest_in(tmp_path, *ROUTES[route], "--case=STOP-007", PYTHONPATH="tests")
+    assert (
+        done.returncode == 0 and "2 passed" in done.stdout and "| safety: 1 passed, 1 known deviation |" in done.stdout
+    )
+
+
+def test_the_last_failures_make_no_deviation_stale(tmp_path):
+    cache = copy_project(tmp_path) / ".pytest_cache/v/cache"
+    cache.mkdir(parents=True)
+    node = "tests/test_conformance.py::test_STOP_007_nan_is_no_improvement[later]"
+    (cache / "lastfailed").write_text(json.dumps({node: True}))
+    done = pytest_in(tmp_path, "--lf")
+    assert done.returncode == 0 and "| safety: 1 passed |" in done.stdout, done.stdout
+
+
+def test_an_xfail_mark_is_a_known_deviation(tmp_path):
+    fixture = (
+        "def implementation(): return numpy_adapters.LateSchedule()\npytestmark = pytest.mark.xfail(reason='late')"
+    )
+    done = python("-m", "pytest", "-k", "SCHEDULE_001", **with_checks(tmp_path, fixture))
+    assert done.returncode == 0 and "| core: 6 known deviation |" in done.stdout
 
 
 def test_a_failing_test_of_the_project_is_not_the_targets_fault(tmp_path):
@@ -225,7 +294,7 @@ def test_a_run_that_fails_leaves_no_green_junit_file(tmp_path, target, options, 
     (tmp_path / "junit.xml").write_text('<testsuites><testsuite tests="1"><testcase/></testsuite></testsuites>')
     assert trainspec("run", "--target", target, "--", "--junitxml=junit.xml", *options, cwd=tmp_path).returncode
     root = ElementTree.parse(tmp_path / "junit.xml").getroot()
-    assert said in root.find(".//error").get("message") and root[0].get("errors") == "1"
+    assert said in root.find(".//failure").get("message") and root[0].get("failures") == "1"
     assert int(root[0].get("tests")) == len(root.findall(".//testcase"))
     assert all({child.tag for child in element} <= CHILDREN.get(element.tag, set()) for element in root.iter())
 

@@ -64,6 +64,15 @@ def test_a_small_trainer_resumes_each_of_its_optimizers(tmp_path):
     assert cases_of(results, "passed") == {("RESUME-001", name) for name in OPTIMIZERS if name != "ftrl"}
 
 
+def test_a_resume_is_checked_with_the_schedule_that_the_trainer_has(tmp_path):
+    copy_project(tmp_path, "self.settings, self.progress.step", "self.settings, self.optimizer.updates")
+    with (tmp_path / "tinytrainer.py").open("a") as source:
+        source.write("Optimizer.updates = 0\nstep = Optimizer.step\n")
+        source.write("Optimizer.step = lambda o, *a: (step(o, *a), setattr(o, 'updates', o.updates + 1))\n")
+    done, _ = run(tmp_path, TARGET, "--", "-n0", "--case=RESUME-001[sgd]")
+    assert "Cause: the learning rate schedule restarted at the resume." in done.stdout
+
+
 def test_the_order_of_the_tests_changes_no_pick(tmp_path):
     (copy_project(tmp_path) / "shuffling.py").write_text(SHUFFLING)
     _, plain = run(tmp_path, TARGET, "--quick", "--", "-n0")

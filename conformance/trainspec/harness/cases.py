@@ -30,15 +30,23 @@ def case_of(item: pytest.Item) -> Case | None:
     """None for a test that is not the suite's."""
     if not (isinstance(item, pytest.Function) and hasattr(item.function, "requirement_id")):
         return None
-    ids = list(item.callspec._idlist) if hasattr(item, "callspec") else []
+    ids = _ids(item)[len(fixture_ids(item)) :]
     # A variant comes last, as in "adam-mlp@fused", and the adapter's own way has no mark.
     variant = ids.pop().rstrip("@") if ids and ids[-1].startswith("@") else ""
-    target = target_key(item)
-    if target != BY_OPTION:
-        # The parameters of the user's fixtures come first. They make other targets, not other cases.
-        theirs = len(ids) - sum(mark.name == "parametrize" for mark in getattr(item.function, "pytestmark", ()))
-        target, ids = "-".join([target, *ids[:theirs]]), ids[theirs:]
-    return Case(target, item.function.requirement_id, "-".join(ids) + variant)
+    return Case(target_key(item), item.function.requirement_id, "-".join(ids) + variant)
+
+
+def _ids(item: pytest.Function) -> list[str]:
+    return list(item.callspec._idlist) if hasattr(item, "callspec") else []
+
+
+def fixture_ids(item: pytest.Function) -> list[str]:
+    """The ids of the parameters that the user has given their fixtures. They come first, and name no case."""
+    ids, definitions = _ids(item), item._fixtureinfo.name2fixturedefs.values()
+    ours = sum(mark.name == "parametrize" for mark in getattr(item.function, "pytestmark", ()))
+    ours += sum(bool(each[-1].params) and each[-1].func.__module__.startswith("trainspec.") for each in definitions)
+    ours += any(id.startswith("@") for id in ids)
+    return ids[: len(ids) - ours]
 
 
 def name_of(item: pytest.Item) -> str:
@@ -48,7 +56,7 @@ def name_of(item: pytest.Item) -> str:
 
 
 def target_key(item: pytest.Function) -> str:
-    """The `Case.target` of a test, but for the parameters of fixtures."""
+    """The `Case.target` of a test."""
     if is_in_the_suites_own_nodes(item) or getattr(_implementation_fixture(item), "__module__", "") == _DEFAULT_HOME:
         return BY_OPTION
     return item.nodeid.partition("::")[0]

@@ -50,9 +50,11 @@ class Checker:
         return feature in self._target.features
 
     def diagnose(self) -> str:
-        """A sentence on the mistake that explains one of the runs so far, or "", for a check that used no oracle."""
+        """Why two runs differ: a sentence on the mistake of one, if the other is right, or else no text."""
         with contextlib.suppress(AdapterError):  # The oracle may ask for more than the check did.
-            return next(filter(None, (replay.cause() for replay in self._replays)), "")
+            wrong = [replay for replay in self._replays if not replay.is_right()]
+            if 0 < len(wrong) < len(self._replays):
+                return wrong[0].cause()
         return ""
 
     def needs(self, *features: str, **dialect: Any) -> None:

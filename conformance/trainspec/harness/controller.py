@@ -16,7 +16,6 @@ from trainspec.harness.collection import ROOT_ID
 from trainspec.harness.exchange import Case, Collection, TargetInfo
 from trainspec.harness.failures import Failure
 from trainspec.harness.judge import Judge
-from trainspec.harness.options import target_of
 from trainspec.harness.orphans import adopt_orphans
 from trainspec.harness.preflight import check_options
 from trainspec.harness.results import FOR_GRAPHS, CaseResult, Results
@@ -28,6 +27,8 @@ from trainspec.spec.requirement import case_name, catalogue
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
     from xdist.workermanage import WorkerController
+
+_MOST_RESTARTS = 100_000
 
 
 class Controller:
@@ -47,14 +48,16 @@ class Controller:
         check_options(config.option)
         # A crash costs one case, however many there are.
         if getattr(config.option, "maxworkerrestart", "") is None:
-            config.option.maxworkerrestart = 100_000
+            config.option.maxworkerrestart = _MOST_RESTARTS
+            if config.pluginmanager.has_plugin("dsession"):  # Then xdist has read that option already.
+                config.pluginmanager.getplugin("dsession")._max_worker_restart = _MOST_RESTARTS
         adopt_orphans()  # Or the supervisor would end a server that the user's conftest.py starts.
         self._collection: Collection | None = None
         self._judges: dict[str, Judge] = {}
         # For each node that has been reported on: itself and its spares, from the one that runs now.
         self._turns: dict[str, list[str]] = {}
         self._finished: set[str] = set()
-        self._others_failed = False
+        self._others_ran = self._others_failed = False
         self._crashed = False
         self._complaints: list[str] = []
         self._closing_lines: list[str] = []
@@ -62,14 +65,16 @@ class Controller:
 
     def _collected(self) -> Collection:
         self._collection = self._collection or exchange.read(self._folder, exchange.COLLECTION)
-        return self._collection or Collection({}, [], {}, {}, [], [])
+        return self._collection or Collection.empty()
 
     def _judge_of(self, key: str) -> Judge:
         """A target is unknown if its fixture has only failed or skipped."""
         if key not in self._judges or not self._judges[key].target.versions:
             target = exchange.read(self._folder, exchange.target_info(key))
             if target or key not in self._judges:
-                unknown = TargetInfo(key or target_of(self._config.option), {}, {}, [], None, False, False)
+                unknown = TargetInfo(
+                    key or self._config.option.trainspec_target or "(no target)", {}, {}, [], None, False, False
+                )
                 earlier = self._judges[key].results().cases if key in self._judges else []
                 self._judges[key] = Judge(target or unknown, self._config.option)
                 for result in earlier:
@@ -117,6 +122,7 @@ class Controller:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Iterator[None]:
         """Judge a report before pytest counts or prints it."""
         if report.nodeid not in self._collected().cases:
+            self._others_ran = True
             self._others_failed |= report.failed
         else:
             self._give_a_spare_its_id(report)
@@ -140,6 +146,9 @@ class Controller:
         case = self._collected().cases[report.nodeid]
         judge = self._judge_of(case.target)
         self._finished.add(report.nodeid)
+        if report.skipped and hasattr(report, "wasxfail"):  # By a mark of the user's.
+            judge.add(CaseResult(case.requirement, case.name, DEVIATION, FAILED, reason=report.wasxfail))
+            return
         if report.skipped:
             why = str(report.longrepr[2] if isinstance(report.longrepr, tuple) else "").replace("Skipped: ", "", 1)
             outcome = UNSUPPORTED if why.startswith(UNSUPPORTED) else NOT_RUN
@@ -186,18 +195,29 @@ class Controller:
 
     def _give_verdicts(self) -> list[Results]:
         collection = self._collected()
-        asked_for = [*(collection.cases[node] for node in collection.selected), *collection.left_out]
-        keys = list(dict.fromkeys(case.target for case in asked_for))
+        keys = sorted({*(collection.cases[node].target for node in collection.selected), *collection.left_out})
         # With no option of ours, a run whose -k or -m leaves out all of `trainspec.checks` is not about the suite.
         if not keys and self._selection.is_explicit:
-            keys = list(dict.fromkeys(case.target for case in collection.cases.values())) or [BY_OPTION]
+            keys = sorted({case.target for case in collection.cases.values()}) or [BY_OPTION]
         runs = [self._results_of(key) for key in keys]
+        # Nor is one whose -k is meant for other tests, and happens to match only unsupported cases besides.
+        is_filtered = self._config.option.keyword or self._config.option.markexpr
+        if is_filtered and self._others_ran and not self._selection.is_explicit:
+            if all(case.outcome == UNSUPPORTED for run in runs for case in run.cases):
+                return []
+        names = [run.target for run in runs]
+        for key, run in zip(keys, runs):
+            if key != BY_OPTION and names.count(run.target) > 1:
+                run.target += f" of {key}"
         if runs and self._others_failed:
             self._closing_lines.append("Tests outside the suite failed. They fail the run, and are not in its verdict.")
         for key, run in zip(keys, runs):
             self._closing_lines += self._judge_of(key).closing_lines(run)
         outputs = [
-            (self._config.option.trainspec_json, functools.partial(_write_json, runs)),
+            (
+                self._config.option.trainspec_json,
+                functools.partial(_write_json, runs[:1] if BY_OPTION in keys else runs),
+            ),
             (self._config.option.trainspec_html, functools.partial(self._write_report, runs)),
         ]
         for path, write in outputs:
@@ -213,30 +233,25 @@ class Controller:
             judge.add(result)
         results = judge.results()
         results.problems = list(collection.misspelt)
-        # Naming one test by pytest's node id hides the others from collection.
-        if not any("::" in argument for argument in self._config.args):
+        # Naming one test by pytest's node id hides the others from collection, and so does --lf.
+        if not (any("::" in argument for argument in self._config.args) or self._config.getoption("lf", False)):
             results.problems += judge.stale_deviations([case[1:] for case in own.values()])
         unfinished = len(own.keys() & set(collection.selected) - self._finished)
         if self._crashed:
             results.problems.append("trainspec or pytest crashed, so this run says nothing about the target.")
         elif unfinished:
             results.problems.append(f"The run was cut short: {unfinished} of its tests did not finish.")
+        elif not results.checked and not (own or judge.target.versions):
+            results.problems.append("Nothing was checked: no --target is given, and no test imports trainspec.checks.")
         elif not results.checked:
-            why = "the target supports no selected case" if results.cases else "the options leave no case selected"
+            is_selected = any(case.can_apply for case in results.cases) or (results.cases and not own)
+            why = "the target supports no selected case" if is_selected else "the options leave no case selected"
             results.problems.append(f"Nothing was checked: {why}.")
         return results
 
     def _not_run(self, key: str, judge: Judge, collected: set[Case]) -> Iterator[CaseResult]:
         """What was asked for, and has no test in the run."""
-        collection = self._collected()
-        for case in collected & collection.unsupported.keys():
-            yield CaseResult(case.requirement, case.name, UNSUPPORTED, message=collection.unsupported[case])
-        picked = {collection.cases[node] for node in collection.selected}
-        slow = {
-            case.requirement for case in collected.intersection(collection.left_out) - collection.unsupported.keys()
-        }
-        for id in slow - {case.requirement for case in collected & picked}:
-            yield CaseResult(id, "", NOT_RUN, message="what a quick run leaves out")
+        yield from self._collected().left_out.get(key, ())
         absent = catalogue().keys() - {case.requirement for case in collected}
         for entry in (catalogue()[id] for id in absent):
             if entry.tier == "api" and self._selection.takes(entry) and not self._crashed:

@@ -8,7 +8,10 @@ import pickle
 import tempfile
 import uuid
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from trainspec.harness.results import CaseResult
 
 # The `Collection`.
 COLLECTION = "collection"
@@ -31,17 +34,19 @@ class Collection(NamedTuple):
         cases: By node id, all that were collected.
         selected: The node ids of those that are to run.
         spares: For a node of a quick run, those that run in turn in its place while each is unsupported.
-        unsupported: The cases that a quick run knows to be so without running them, and why.
-        left_out: The cases that a quick run has no time for.
+        left_out: By `Case.target`, what a quick run knows to be unsupported, and the requirements that are too slow.
         misspelt: A sentence for each --case that matches no case.
     """
 
     cases: dict[str, Case]
     selected: list[str]
     spares: dict[str, list[str]]
-    unsupported: dict[Case, str]
-    left_out: list[Case]
+    left_out: dict[str, list[CaseResult]]
     misspelt: list[str]
+
+    @staticmethod
+    def empty() -> Collection:
+        return Collection({}, [], {}, {}, [])
 
 
 class TargetInfo(NamedTuple):

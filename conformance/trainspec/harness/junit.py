@@ -27,7 +27,7 @@ def begin(path: Path) -> None:
         root = ElementTree.fromstring(
             '<testsuites><testsuite name="pytest" tests="0" failures="0" errors="0"/></testsuites>'
         )
-        _add_error(root[0], "The run ended before there was a verdict.")
+        _add_failure(root[0], "The run ended before there was a verdict.")
         _write(root, path)
 
 
@@ -42,15 +42,15 @@ def finish(path: Path, problems: Sequence[str], levels: Mapping[str, str]) -> No
     for id, level in levels.items():
         ElementTree.SubElement(suite[0], "property", name=id, value=level)
     if problems:
-        _add_error(suite, "\n".join(problems))
+        _add_failure(suite, "\n".join(problems))
     _write(root, path)
 
 
-def _add_error(suite: ElementTree.Element, message: str) -> None:
+def _add_failure(suite: ElementTree.Element, message: str) -> None:
     message = _NOT_IN_XML.sub("?", message)
     test = ElementTree.SubElement(suite, "testcase", classname="trainspec", name="verdict", time="0.000")
-    ElementTree.SubElement(test, "error", message=message).text = message
-    for count in ("tests", "errors"):
+    ElementTree.SubElement(test, "failure", message=message).text = message
+    for count in ("tests", "failures"):
         suite.set(count, str(int(suite.attrib[count]) + 1))
 
 

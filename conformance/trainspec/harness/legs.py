@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import multiprocessing.connection
 import numbers
 import os
@@ -14,7 +15,7 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from trainspec.harness import devices, frameworks
+from trainspec.harness import devices, frameworks, origins
 from trainspec.harness.processes import Child, in_new_process
 from trainspec.harness.target import Target
 from trainspec.spec.errors import AdapterError
@@ -37,9 +38,12 @@ def run_leg(
         raise NotRun("replicas are run on the CPU")
     if new_process or in_processes:
         _require_picklable(target)
-    if in_processes:
-        return _in_processes(scenario.replicas, arguments, target.modules)
-    events = in_new_process(_events_of, *arguments, preload=target.modules) if new_process else _events_of(*arguments)
+        with origins.importable(inspect.getmodule(type(target.adapter))):
+            if in_processes:
+                return _in_processes(scenario.replicas, arguments, target.modules)
+            events = in_new_process(_events_of, *arguments, preload=target.modules)
+    else:
+        events = _events_of(*arguments)
     placed = [event if isinstance(event, OnReplica) else OnReplica(0, event) for event in events]
     return [[each.event for each in placed if each.index == index] for index in range(scenario.replicas)]
 

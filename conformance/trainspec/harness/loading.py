@@ -46,7 +46,7 @@ def check_exists(spec: str) -> None:
     ):
         raise UsageError(
             f"Unknown target {spec!r}: it is no built-in or registered target, importable module or .py file. "
-            + suggestion(source, named_targets())
+            + f"{suggestion(source, named_targets())} Install a package of your own first, or put it on PYTHONPATH."
         )
 
 
@@ -78,6 +78,9 @@ def describe_error(error: BaseException) -> str:
 
 def _import_file(path: Path) -> ModuleType:
     search_before_installed(path.resolve().parent)  # As for a script, the file's neighbours can be imported.
+    # So can the package that it lies in, which must win over an installed copy.
+    above_packages = next(parent for parent in path.resolve().parents if not (parent / "__init__.py").exists())
+    search_before_installed(above_packages)
     spec = importlib.util.spec_from_file_location(f"_trainspec_user_{path.stem}", path)
     if spec is None or spec.loader is None:
         raise ImportError("it is not a Python file")

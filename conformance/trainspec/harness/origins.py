@@ -15,7 +15,8 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Iterable, Sequence
+from typing import Iterable, Iterator, Sequence
+from unittest import mock
 
 if sys.version_info >= (3, 8):
     from importlib import metadata
@@ -55,6 +56,18 @@ def search_current_folder() -> None:
     """As `python -m trainspec` does, and with the same way out."""
     if not os.environ.get("PYTHONSAFEPATH"):
         search_before_installed(Path.cwd())
+
+
+@contextlib.contextmanager
+def importable(module: ModuleType | None) -> Iterator[None]:
+    """Let a new process import a module by its name, though it was loaded from its file, as pytest may load a test."""
+    path = list(sys.path)
+    if module and getattr(module, "__file__", None):
+        path.append(
+            os.path.normpath(os.path.join(str(module.__file__), *[os.pardir] * len(module.__name__.split("."))))
+        )
+    with mock.patch.object(sys, "path", path):
+        yield
 
 
 def path_of(name: str) -> str | None:

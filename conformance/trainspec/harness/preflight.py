@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
+import sys
 from os.path import realpath
 from pathlib import Path
+from unittest import mock
 
 from trainspec.harness import devices
 from trainspec.harness.deviations import load_deviations
@@ -19,7 +21,9 @@ from trainspec.spec.requirement import catalogue
 def check_options(options: argparse.Namespace) -> None:
     """Raise `UsageError` for the first mistake."""
     if options.trainspec_target is not None:
-        check_exists(options.trainspec_target)
+        # The user's own tests are yet to be imported, and must find what they would without the suite.
+        with mock.patch.object(sys, "path", list(sys.path)):
+            check_exists(options.trainspec_target)
     if options.trainspec_deviations is not None:
         load_deviations(Path(options.trainspec_deviations))
     for output, kind in [(options.trainspec_json, RESULTS), (options.trainspec_html, PAGE)]:

@@ -16,18 +16,19 @@ import pytest
 
 from trainspec.harness.checker import Checker
 from trainspec.harness.exchange import Case
+from trainspec.harness.results import CaseResult
 from trainspec.harness.target import Target
-from trainspec.spec.outcomes import Unsupported
+from trainspec.spec.outcomes import NOT_RUN, UNSUPPORTED, Unsupported
 from trainspec.spec.requirement import catalogue
 from trainspec.spec.scenario import Scenario
 
 
 class Plan(NamedTuple):
-    """By node id. `exchange.Collection` describes the last two."""
+    """`picked` are node ids. `exchange.Collection` describes the rest."""
 
     picked: set[str]
     spares: dict[str, list[str]]
-    unsupported: dict[str, str]
+    left_out: list[CaseResult]
 
 
 class _Candidate(NamedTuple):
@@ -39,13 +40,20 @@ class _Candidate(NamedTuple):
     values: frozenset[str]
 
     @property
+    def uses(self) -> frozenset[str]:
+        return self.features | self.values
+
+    def likeness(self, other: _Candidate) -> int:
+        return len(self.uses & other.uses)
+
+    @property
     def is_variant(self) -> bool:
         return "@" in self.name
 
 
 def plan(target: Target | None, cases: Mapping[pytest.Function, Case], with_slow: bool) -> Plan:
     """`cases` are one target's, in the order of collection. With no target to ask, it picks all that are not slow."""
-    unsupported = {}
+    left_out, slow = [], set()
     by_test: dict[object, list[_Candidate]] = collections.defaultdict(list)
     variant_of = functools.lru_cache(maxsize=None)(lambda name: target.variant(name) if target and name else target)
     for item, case in cases.items():
@@ -53,24 +61,29 @@ def plan(target: Target | None, cases: Mapping[pytest.Function, Case], with_slow
         try:
             features = _dry_run(item, variant_of(variant))
         except Unsupported as lack:
-            unsupported[item.nodeid] = str(lack).partition(": ")[2]
+            left_out.append(CaseResult(case.requirement, case.name, UNSUPPORTED, message=lack.reason))
             continue
         # The API tier has too many cases, and too slow ones, for each value to get its own.
         values = name.split("-") if catalogue()[case.requirement].tier == "behaviour" else []
         if item.function.quick is not None or with_slow:
             by_test[item.function].append(_Candidate(item.nodeid, case.name, features, frozenset(values)))
+        else:
+            slow.add(case.requirement)
+    left_out += [CaseResult(id, "", NOT_RUN, message="what a quick run leaves out") for id in slow]
     picked: list[_Candidate] = []
-    alternatives = {}
+    alternatives = collections.defaultdict(list)
     for test, candidates in by_test.items():
         candidates.sort(key=lambda each: each.is_variant)
         own = _pick(candidates, vars(test)["quick"]) if target else candidates
-        alternatives[own[0].node] = candidates
+        for each in candidates:
+            # It is a spare of the one pick that is most like it.
+            alternatives[max(own, key=each.likeness).node].append(each)
         picked += own
     # What only a variant offers is used once, and not again for each requirement.
     everything = [each for candidates in by_test.values() for each in candidates]
     nodes = {each.node for each in _covering(everything, picked, lambda each: each.features)}
     spares = {node: [each.node for each in others if each.node not in nodes] for node, others in alternatives.items()}
-    return Plan(nodes, spares, unsupported)
+    return Plan(nodes, spares, left_out)
 
 
 def _pick(candidates: list[_Candidate], patterns: str | None) -> list[_Candidate]:
@@ -80,7 +93,7 @@ def _pick(candidates: list[_Candidate], patterns: str | None) -> list[_Candidate
     if patterns is None:
         return preferred
     own = [each for each in candidates if not each.is_variant]
-    return _covering(own, preferred, lambda each: each.features | each.values)
+    return _covering(own, preferred, lambda each: each.uses)
 
 
 def _covering(

@@ -38,7 +38,7 @@ class Replay:
 
     def hold(self) -> None:
         """Raise an `AssertionError` unless every step is the oracle's."""
-        if self._is_right():
+        if self.is_right():
             return
         cause = self.cause()
         change = None if cause else next(filter(self._matches, dialects.changes_to(self._dialect, self._matters)), None)
@@ -61,14 +61,14 @@ class Replay:
     def cause(self) -> str:
         """A sentence on the mistake that explains the run. It is "" if none does, or if a dialect does too."""
         try:
-            found = "" if self._is_right() else self._nearest_mistake()
+            found = "" if self.is_right() else self._nearest_mistake()
         except _Misplaced:
             return ""
         if not found or any(map(self._matches, dialects.changes_to(self._dialect, lambda _: True, most=1))):
             return ""
         return f"{CAUSE}{found}."
 
-    def _is_right(self) -> bool:
+    def is_right(self) -> bool:
         # Keeping the settings that it was given is never a fault. A subclass of an adapter may see to that, and still
         # inherit its dialect.
         restores = self._dialect["restored_settings"] != "none"
@@ -151,18 +151,18 @@ class Replay:
         return float(sum(np.abs(one[name] - other[name]).sum() for one, other in pairs for name in one))
 
     def _cause_of_the_loss(self) -> str:
-        """For a run whose weights are right."""
-        scenario, first = self._trace.scenario, self._trace.steps[0]
-        batch = scenario.problem.rows(self._rows[0]) if self._rows else scenario.problem.batch(1)
-        before, after = (
-            Cycle(scenario, self._dialect, dict(variables), [Share(batch)], 0, 0).backward().loss
-            for variables in (scenario.problem.initial, first.variables)
-        )
+        """For a run on given batches whose weights are right."""
+        scenario, steps, at = self._trace.scenario, self._trace.steps, self._first_wrong_step - 1
+        batch = scenario.problem.rows(self._rows[at]) if self._rows else scenario.problem.batch(at + 1)
+        after = Cycle(scenario, self._dialect, dict(steps[at].variables), [Share(batch)], at, at).backward().loss
         causes = {
             "the reported loss is from after the update": after,
-            "the reported loss is the batch's sum, and not its mean": before * len(batch["inputs"]),
+            "the reported loss is the batch's sum, and not its mean": self._expected({})[at].loss
+            * len(batch["inputs"]),
         }
-        fitting = (cause for cause, loss in causes.items() if np.isclose(first.loss, loss, self._tolerance.relative))
+        fitting = (
+            cause for cause, loss in causes.items() if np.isclose(steps[at].loss, loss, self._tolerance.relative)
+        )
         return next(fitting, "the weights are right, and only the reported loss is wrong")
 
 

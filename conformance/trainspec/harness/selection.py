@@ -52,13 +52,19 @@ def take_suite_paths(config: pytest.Config) -> list[Path]:
     found, others = [], []
     is_a_checkout = SUITE.parents[1].name == "conformance"
     for argument in config.args:
-        name = argument.partition("::")[0]
+        name, _, test = argument.partition("::")
         path = (config.invocation_params.dir / name).resolve()
+        if name.startswith("trainspec/") and not path.exists():  # A node id, as a run prints it.
+            path = SUITE / name.partition("/")[2]
         if config.option.pyargs and f"{name}.".startswith("trainspec."):
             path = SUITE.parents[1].joinpath(*name.split("."))
             path = path if path.exists() else path.with_suffix(".py")
         if SUITE in (path, *path.parents) and path.exists():
             found.append(path)
+            if test:
+                # In a node id, pytest has put a hyphen before the variant, and the adapter's own way has an empty one.
+                case = test.replace("-@", "@").replace("@]", "]")
+                config.option.trainspec_case = [*(config.option.trainspec_case or ()), case]
             continue
         others.append(argument)
         # Not a project's folder that merely holds a virtual environment.

@@ -42,7 +42,7 @@ def supervise(end_strays: bool) -> None:
     With `end_strays`, a descendant is killed as soon as no process above it has adopted it.
     """
     _replace_note(_NO_VERDICT)
-    if sys.platform != "linux" or threading.active_count() > 1 or os.getpid() in _notes:
+    if sys.platform != "linux" or threading.active_count() > 1 or is_supervised():
         return
     note = mmap.mmap(-1, _NOTE_BYTES)
     _write(note, _NO_VERDICT)
@@ -72,6 +72,10 @@ def if_the_process_ends(ending: Ending) -> Iterator[None]:
         yield
     finally:
         _replace_note(before)
+
+
+def is_supervised() -> bool:
+    return os.getpid() in _notes
 
 
 def conclude(status: int) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import functools
 import gc
 import os
@@ -15,21 +14,21 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from trainspec.harness import devices, exchange, failures, quick
-from trainspec.harness.cases import BY_OPTION, case_of, info_of, target_from_fixture, target_key
+from trainspec.harness.cases import BY_OPTION, case_of, fixture_ids, info_of, target_from_fixture, target_key
 from trainspec.harness.checker import Checker
-from trainspec.harness.collection import SuiteNode
+from trainspec.harness.collection import ROOT_ID, SuiteNode
 from trainspec.harness.environment import own_the_process
 from trainspec.harness.exchange import Case
 from trainspec.harness.loading import load_target
 from trainspec.harness.options import DEFAULT_TIME_LIMIT, device_of, target_of
 from trainspec.harness.orphans import adopt_orphans
 from trainspec.harness.selection import Selection
-from trainspec.harness.supervisor import Ending, if_the_process_ends
+from trainspec.harness.supervisor import Ending
 from trainspec.harness.target import Target
+from trainspec.harness.time_limit import TimeLimit
 from trainspec.harness.without_hypothesis import stand_in_if_missing
-from trainspec.spec.diagnosis import CAUSE
+from trainspec.spec.comparison import TraceMismatch
 from trainspec.spec.errors import BAD_INPUT, UsageError
-from trainspec.spec.outcomes import FAILED
 from trainspec.spec.requirement import SUITE, case_name, catalogue
 
 if TYPE_CHECKING:
@@ -42,16 +41,14 @@ class Worker:
         self._name = getattr(config, "workerinput", {}).get("workerid", "")
         if self._name:
             config.option.maxfail = 0  # Only the controller can tell a failure from a known deviation.
-        # Without xdist nobody is left to report a time limit, so the stacks go to the terminal.
-        self._stacks = exchange.stack_dump(folder, self._name).open("w") if self._name else open(os.dup(2), "w")  # noqa: SIM115
-        config.add_cleanup(self._stacks.close)
+        self._time_limit = TimeLimit(config, exchange.stack_dump(folder, self._name) if self._name else None)
         # By `Case.target`. None for one that would not load, or that only pytest can make.
         self._targets: dict[str, Target | None] = {}
         self._load_failed = False
         # In the order of collection, which no other plugin has changed.
         self._cases: dict[pytest.Function, Case] = {}
         self._has_other_tests = False
-        self._collection = exchange.Collection({}, [], {}, {}, [], [])
+        self._collection = exchange.Collection.empty()
         self._spares: dict[pytest.Item, list[pytest.Function]] = {}
         self._reported_as = ""
         self._comparison: failures.Comparison | None = None
@@ -62,16 +59,6 @@ class Worker:
     def implementation(self) -> Target:
         """For a module that imports `trainspec.checks`, and has no fixture of this name."""
         return load_target(target_of(self._options))
-
-    @contextlib.contextmanager
-    def _time_limit(self, seconds: float, ending: Ending) -> Iterator[None]:
-        # This ends the process even if the target holds the interpreter's lock. xdist then starts another.
-        faulthandler.dump_traceback_later(seconds, exit=True, file=self._stacks)
-        try:
-            with if_the_process_ends(ending):
-                yield
-        finally:
-            faulthandler.cancel_dump_traceback_later()
 
     def _target(self, key: str, load: Callable[[], Target | None]) -> Target | None:
         """Load a target once, and tell the controller of it."""
@@ -86,7 +73,7 @@ class Worker:
         seconds = max(self._options.trainspec_time_limit or DEFAULT_TIME_LIMIT, 30)
         if device_of(self._options) == devices.GPU:
             os.environ.update(devices.environment(devices.GPU))
-        with self._time_limit(seconds, ending), self._reporting_bad_input(), warnings.catch_warnings():
+        with self._time_limit.of(seconds, ending), self._reporting_bad_input(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             target = load()
             if target:
@@ -123,9 +110,8 @@ class Worker:
         return True if SUITE in collection_path.resolve().parents else None
 
     def _suite_files(self) -> set[Path]:
-        checked = {case.target for case in self._cases.values()}
         is_asked_for = self._selection.paths or self._options.trainspec_target is not None
-        if BY_OPTION in checked or (checked and not is_asked_for):
+        if not is_asked_for or any(case.target == BY_OPTION for case in self._cases.values()):
             return set()
         if not self._has_other_tests:
             own_the_process(self._options, self._folder)
@@ -158,17 +144,25 @@ class Worker:
         if case is None or not isinstance(item, pytest.Function):
             self._has_other_tests = True
             return
+        if self._targets.get(case.target) is None and fixture_ids(item):
+            # Only pytest can make its target, and each of the fixtures' parameters may make another.
+            case = case._replace(target=f"{case.target}[{'-'.join(fixture_ids(item))}]")
         self._cases[item] = case
         item.add_marker(pytest.mark.filterwarnings("ignore"))  # A project's filters are for its own tests.
         item.extra_keyword_matches.add(item.function.__name__.replace("test", case.requirement.replace("-", "_"), 1))
         vars(item)["location"] = item.nodeid.partition("::")[0], 0, case_name(case.requirement, case.name)
 
-    @pytest.hookimpl(tryfirst=True)
+    @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
-        takes = self._selection.takes
-        wanted = {item: case for item, case in self._cases.items() if takes(catalogue()[case.requirement], case.name)}
-        if self._load_failed:
-            wanted = {}
+        """After -k and -m, so that a quick run picks among what they leave."""
+        left = set() if self._load_failed else set(items)
+        wanted = {
+            item: case
+            for item, case in self._cases.items()
+            if item in left and self._selection.takes(catalogue()[case.requirement], case.name)
+        }
+        if self._options.trainspec_case and self._options.trainspec_target is not None:
+            wanted = {item: case for item, case in wanted.items() if case.target == BY_OPTION}
         kept: set[pytest.Item] = self._quick_cases(wanted) if self._options.trainspec_quick else set(wanted)
         if not self._options.trainspec_case:
             kept.update(item for item in items if item not in self._cases)
@@ -185,8 +179,7 @@ class Worker:
             kept.update(by_node[node] for node in plan.picked)
             self._spares.update({by_node[node]: [by_node[n] for n in spares] for node, spares in plan.spares.items()})
             self._collection.spares.update(plan.spares)
-            self._collection.unsupported.update({cases[by_node[node]]: why for node, why in plan.unsupported.items()})
-        self._collection.left_out.extend(case for item, case in wanted.items() if item not in kept)
+            self._collection.left_out[key] = plan.left_out
         return kept
 
     @pytest.hookimpl(tryfirst=True)
@@ -204,7 +197,8 @@ class Worker:
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         self._reported_as = item.nodeid  # xdist knows of no other. The controller gives a spare its own id back.
         for candidate in [item, *self._spares.get(item, ())]:
-            if not any(report.skipped for report in self._run_case(candidate, nextitem)):
+            reports = self._run_case(candidate, nextitem)
+            if not any(report.skipped and not hasattr(report, "wasxfail") for report in reports):
                 break
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
@@ -215,7 +209,7 @@ class Worker:
         seconds = self._options.trainspec_time_limit or item.function.time_limit or DEFAULT_TIME_LIMIT
         reason = f"In {case_name(case.requirement, case.name)}, the time limit ran out or the target ended the process"
         target = self._targets.get(case.target)
-        with self._time_limit(
+        with self._time_limit.of(
             seconds, Ending(1, reason, f"\nFAIL {target.name if target else case.target} | cut short")
         ):
             return runtestprotocol(item, nextitem=nextitem)
@@ -225,9 +219,9 @@ class Worker:
         """A target whose fixture takes arguments is known only now."""
         if not isinstance(item, pytest.Function) or item not in self._cases:
             return
-        key, checker = self._cases[item].target, item.funcargs.get("checker")
-        if self._targets.get(key) is None:
-            self._targets[key] = target = vars(checker)["_target"]
+        key, target = self._cases[item].target, item.funcargs.get("target")
+        if self._targets.get(key) is None and isinstance(target, Target):
+            self._targets[key] = target
             with self._reporting_bad_input():
                 self._announce(key, target, has_variant_cases=False)
 
@@ -250,13 +244,14 @@ class Worker:
         report = outcome.get_result()
         report.nodeid = self._reported_as
         if report.failed and call.excinfo:
-            failure, checker = failures.describe(call.excinfo.value, self._comparison), item.funcargs.get("checker")
-            if failure.kind == FAILED and isinstance(checker, Checker) and CAUSE not in failure.message:
+            error, checker = call.excinfo.value, item.funcargs.get("checker")
+            failure = failures.describe(error, self._comparison)
+            if isinstance(error, TraceMismatch) and not error.cause and isinstance(checker, Checker):
                 failure = failure._replace(message=f"{failure.message}\n{checker.diagnose()}".strip())
             # An attribute of the report, which xdist carries to the controller.
             vars(report)["trainspec_failure"] = failure._asdict()
         elif report.skipped and isinstance(report.longrepr, tuple):
-            report.longrepr = item.location[0], 1, report.longrepr[2]
+            report.longrepr = ROOT_ID, 1, report.longrepr[2]  # One place, so that pytest prints each reason once.
 
 
 def _encodable(value: Any) -> Any:

@@ -58,7 +58,8 @@ def expected_windows(
             return _rival_update(scenario, variables, window, scenario.rivals.role_after(finished), dialect)
         with np.errstate(invalid="ignore"):
             backward = cycle.backward()
-            window.losses = [loss for share, loss in zip(cycle.shares, backward.losses) if share.replica == 0]
+            losses = {(share.micro_batch, share.replica): loss for share, loss in zip(cycle.shares, backward.losses)}
+            window.losses = [losses.get((index, 0), 0.0) for index in range(len(window.parts))]
             window.is_skipped = not are_finite(backward.gradients)
             if made and cycle.resumed_at != finished:
                 cycle = cycle.but(previous=made[-1])

@@ -83,7 +83,7 @@ def _of_a_resume(scenario: Scenario) -> Iterator[Mistake]:
     # What a resumed run is built with, and must ignore.
     start = scenario.problem.with_other_start().initial
     statistics = {name: value for name, value in start.items() if name not in scenario.problem.trainable}
-    fresh = {name: np.full_like(value, name.endswith("variance")) for name, value in statistics.items()}
+    fresh = {name: np.full_like(value, 1.0 if name.endswith("variance") else 0.0) for name, value in statistics.items()}
     for values in (statistics, fresh):
         cause = "batch norm's moving statistics were not restored at the resume"
         yield Mistake(cause, at_the_resume(_starting_from(values)))
@@ -162,7 +162,7 @@ def _of_clipping(scenario: Scenario) -> Iterator[Mistake]:
     if not limit:
         return
     off = {"clip_global_norm": None, "clip_norm": None, "clip_value": None}
-    (field,) = [name for name in off if getattr(scenario, name)][:1]
+    field = next(name for name in off if getattr(scenario, name))
     ways = {
         "clip_norm": "each tensor's gradient is clipped by its own norm",
         "clip_global_norm": "the gradients are clipped by their global norm",
@@ -253,6 +253,8 @@ def _of_the_optimizer(scenario: Scenario) -> Iterator[Mistake]:
             "the optimizer's step count advances with each micro-batch",
             lambda c: _restarting(updates=window * (c.finished + 1) - 1)(c),
         )
+    yield Mistake("the optimizer's step count advances once for each tensor", _counting_tensors(1))
+    yield Mistake("the optimizer's step count advances once for each tensor", _counting_tensors(-1))
     afresh = _restarting(True, True, 0)
     yield Mistake("the optimizer's state is not kept between updates", afresh)
     yield Mistake("the optimizer's first moment (its momentum) is not kept between updates", _restarting(first=True))
@@ -325,12 +327,19 @@ def _of_weight_decay() -> Iterator[Mistake]:
         added = {name: each + update.decays.get(name, 0) * c.variables[name] for name, each in update.gradients.items()}
         return update._replace(gradients=added, decays={})
 
+    def afterwards(c: Cycle) -> Update:
+        update = c.update()
+        shrunk = {name: update.factors.get(name, 1) * (1 - c.rate * decay) for name, decay in update.decays.items()}
+        decays = {name: decay / (1 - c.rate * decay) for name, decay in update.decays.items()}
+        return update._replace(factors={**update.factors, **shrunk}, decays=decays)
+
     def times(factor: Callable[[Cycle], float]) -> Rule:
         return lambda c: _set(weight_decay=c.scenario.weight_decay * factor(c))(c)
 
     yield Mistake("weight decay is added to the gradient as an L2 penalty, and not decoupled", coupled)
     yield Mistake("weight decay is not multiplied by the learning rate", times(lambda c: 1 / c.rate))
     yield Mistake("weight decay ignores the schedule", times(lambda c: c.scenario.optimizer.rate / c.rate))
+    yield Mistake("weight decay is applied to the weights from after the update, and not before it", afterwards)
     yield Mistake("weight decay has the wrong sign", times(lambda c: -1))
 
 
@@ -401,7 +410,16 @@ def _shifted(steps: int) -> Rule:
 
 
 def _restarting(first: bool = False, second: bool = False, updates: int | None = None) -> Rule:
-    return lambda c: c.update()._replace(tamper=lambda state: state.restart(first, second, updates))
+    return lambda c: c.update()._replace(tamper=lambda name, state: state.restart(first, second, updates))
+
+
+def _counting_tensors(direction: int) -> Rule:
+    def rule(c: Cycle) -> Update:
+        names = c.scenario.trained[::direction]
+        counts = {name: c.finished * len(names) + index for index, name in enumerate(names)}
+        return c.update()._replace(tamper=lambda name, state: state.restart(updates=counts[name]))
+
+    return rule
 
 
 def _starting_from(values: Arrays) -> Rule:

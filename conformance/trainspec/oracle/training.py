@@ -26,7 +26,7 @@ class Update(NamedTuple):
         statistics: Set as they are.
         looked_up: Marks the rows of sparse gradients.
         factors, decays, floors: By variable: a factor on the rate, a decoupled weight decay, and a least value.
-        tamper: Changes each variable's optimizer state first, as a mistake would.
+        tamper: Given a variable's name, changes its optimizer state first, as a mistake would.
     """
 
     gradients: Mapping[str, Any]
@@ -38,7 +38,7 @@ class Update(NamedTuple):
     factors: Mapping[str, float] = {}
     decays: Mapping[str, float] = {}
     floors: Mapping[str, float] = {}
-    tamper: Callable[[Slots], None] | None = None
+    tamper: Callable[[str, Slots], None] | None = None
 
 
 class Share(NamedTuple):
@@ -136,7 +136,7 @@ def descend(
         for name, gradient in update.gradients.items():
             slots[name] = slots.get(name) or Slots(update.optimizer, dialect)
             if update.tamper:
-                update.tamper(slots[name])
+                update.tamper(name, slots[name])
             old, rate = variables[name], update.rate * update.factors.get(name, 1)
             new = slots[name].apply(old, gradient, rate, update.looked_up.get(name, True))
             new = new - rate * update.decays.get(name, 0) * old

@@ -63,8 +63,9 @@ def describe(old: Results, new: Results, found: list[Change]) -> Iterator[str]:
         was, now = (each.get(name, "absent") for each in settings)
         if was != now:
             yield f"{name}: {was} -> {now}"
-    for problem in new.problems:
-        yield f"The new run: {problem}"
+    for name, run in [("old", old), ("new", new)]:
+        for problem in run.problems:
+            yield f"The {name} run: {problem}"
     for kind in (BROKE, UNCHECKED, MENDED):
         by_reason = collections.defaultdict(list)
         for change in found:

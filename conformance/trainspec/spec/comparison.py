@@ -34,7 +34,8 @@ class Divergence(NamedTuple):
 
 class TraceMismatch(AssertionError):
     def __init__(self, divergence: Divergence, note: str = "", cause: str = "") -> None:
-        super().__init__(f"{divergence} {note}".strip() + (cause and f"\n{cause}"))
+        difference = f"{divergence} {note}".strip()
+        super().__init__(f"{difference}\n{cause}" if cause else difference)
         self.divergence, self.cause = divergence, cause
 
 

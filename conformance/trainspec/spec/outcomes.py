@@ -21,8 +21,12 @@ KINDS = {FAILED: FAILED, TIMEOUT: FAILED, ERRORED: ERRORED, CRASHED: ERRORED}
 class Unsupported(unittest.SkipTest):
     """The target lacks a name or a feature. A test runner takes this for a skip."""
 
+    @property
+    def reason(self) -> str:
+        return f"the target has no {self.args[0]}"
+
     def __str__(self) -> str:
-        return f"{UNSUPPORTED}: the target has no {self.args[0]}"
+        return f"{UNSUPPORTED}: {self.reason}"
 
 
 class NotRun(unittest.SkipTest):

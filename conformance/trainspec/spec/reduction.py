@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any, Callable, Collection
 
 from trainspec.spec.scenario import Scenario, Schedule
-from trainspec.spec.settings import UPDATE, Data
+from trainspec.spec.settings import UPDATE, Curve, Data
 from trainspec_fixtures.problems import BatchNorm, Dropout
 
 # The kinds of curve that can stand for one another in a rule on schedules in general.
@@ -46,10 +46,10 @@ OPTIONAL = (*_WITHOUT, *_FALLING, "resume")
 
 def reduced(scenario: Scenario, optional: Collection[str], offered: Collection[str]) -> Scenario:
     lacking = set(optional).difference(offered)
-    if scenario.curve and scenario.curve.kind in lacking:
+    if lacking.intersection(scenario.features, {*_FALLING, "schedule"}):
         scenario = _with_another_schedule(scenario, offered)
-        if scenario.curve and scenario.curve.kind not in offered and "curve" in optional:
-            lacking.add("curve")
+    if scenario.curve and scenario.curve.kind in lacking and "curve" in optional:
+        lacking.add("curve")
     for feature, without in _WITHOUT.items():
         if feature in lacking and feature in scenario.features:
             scenario = without(scenario)
@@ -57,11 +57,11 @@ def reduced(scenario: Scenario, optional: Collection[str], offered: Collection[s
 
 
 def _with_another_schedule(scenario: Scenario, offered: Collection[str]) -> Scenario:
-    curve = scenario.curve
-    assert curve is not None
-    kind = next((kind for kind in _FALLING if kind in offered and "curve" in offered), None)
-    if kind:
-        return scenario.but(curve=curve._replace(kind=kind, boundaries=(1, 2, 7)))
+    """One that the target offers, if it has any."""
+    curve = scenario.curve or Curve("linear", length=20)
+    for kind in _FALLING:
+        if kind in offered and "curve" in offered:
+            return scenario.but(curve=curve._replace(kind=kind, boundaries=(1, 2, 7)), schedule=None)
     if "schedule" in offered and curve.unit == UPDATE:
         return scenario.but(curve=None, schedule=Schedule())
     return scenario

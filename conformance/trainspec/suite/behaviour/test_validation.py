@@ -91,7 +91,6 @@ def test_inference_mode(checker, layer):
 @each_way
 def test_training_mode_comes_back(checker, way):
     """After a validation, training goes on in training mode."""
-    checker.optional("dropout")
     trace = checker.fit(job(f"dropout-{way}"))
     still = [number for number, batch in enumerate(trace.batches, 1) if not batch.training or np.all(batch.kept)]
     assert not still, f"The micro-batches {still} ran in inference mode."
