@@ -9,9 +9,10 @@ from torch import optim
 from torch.optim import lr_scheduler
 
 from trainspec.pytorch.model import Model
+from trainspec.spec.defaults import PYTORCH, optimizer_arguments, unless_default
 from trainspec.spec.errors import check_name
 from trainspec.spec.outcomes import Unsupported
-from trainspec.spec.scenario import Optimizer, Scenario, Schedule
+from trainspec.spec.scenario import Scenario, Schedule
 from trainspec.spec.settings import Curve
 
 # What the model, `optimizer_for` and `scheduler_for` bring to any loop that steps the scheduler after each update.
@@ -35,37 +36,50 @@ DIALECT = {
 }
 
 
-def _moments(settings: Optimizer) -> dict[str, Any]:
-    return {"betas": (settings.beta1, settings.beta2), "eps": settings.epsilon}
-
-
-_OPTIMIZERS: dict[str, Callable[[Optimizer], tuple[Any, dict[str, Any]]]] = {
-    "sgd": lambda s: (optim.SGD, {}),
-    "momentum": lambda s: (optim.SGD, {"momentum": s.momentum}),
-    "nesterov": lambda s: (optim.SGD, {"momentum": s.momentum, "nesterov": True}),
-    "adam": lambda s: (optim.Adam, _moments(s)),
-    "adamw": lambda s: (optim.AdamW, _moments(s)),
-    "amsgrad": lambda s: (optim.Adam, {**_moments(s), "amsgrad": True}),
-    "adamax": lambda s: (optim.Adamax, _moments(s)),
-    "nadam": lambda s: (optim.NAdam, _moments(s)),
-    "adagrad": lambda s: (optim.Adagrad, {"initial_accumulator_value": s.initial_accumulator, "eps": 0}),
-    "adadelta": lambda s: (optim.Adadelta, {"rho": s.rho, "eps": s.epsilon}),
-    "rmsprop": lambda s: (optim.RMSprop, {"alpha": s.rho, "eps": s.epsilon}),
+_OPTIMIZERS: dict[str, tuple[type[optim.Optimizer], dict[str, object]]] = {
+    "sgd": (optim.SGD, {}),
+    "momentum": (optim.SGD, {}),
+    "nesterov": (optim.SGD, {"nesterov": True}),
+    "adam": (optim.Adam, {}),
+    "adamw": (optim.AdamW, {}),
+    "amsgrad": (optim.Adam, {"amsgrad": True}),
+    "adamax": (optim.Adamax, {}),
+    "nadam": (optim.NAdam, {}),
+    "adagrad": (optim.Adagrad, {"eps": 0}),
+    "adadelta": (optim.Adadelta, {}),
+    "rmsprop": (optim.RMSprop, {}),
 }
+
+
+def class_and_arguments(scenario: Scenario) -> tuple[type[optim.Optimizer], dict[str, object]]:
+    """Of the scenario's optimizer. A setting that has PyTorch's default value is left out."""
+    settings = scenario.optimizer
+    check_name("optimizer", settings.name, _OPTIMIZERS)
+    kind, fixed = _OPTIMIZERS[settings.name]
+    keywords = {"rate": "lr", "epsilon": "eps", "initial_accumulator": "initial_accumulator_value"}
+    keywords["rho"] = "alpha" if settings.name == "rmsprop" else "rho"
+    arguments = {**fixed, **optimizer_arguments(scenario, PYTORCH, **keywords)}
+    if [arguments.pop(name) for name in ("beta1", "beta2") if name in arguments]:
+        arguments["betas"] = settings.beta1, settings.beta2
+    return kind, arguments
 
 
 def optimizer_for(model: Model, role: str = "", **options: Any) -> optim.Optimizer:
     """One that the model watches. In a GAN, `role` is "critic" or "generator". `options` are such as fused=True."""
     scenario = model.scenario
-    check_name("optimizer", scenario.optimizer.name, _OPTIMIZERS)
+    kind, arguments = class_and_arguments(scenario)
     groups: dict[tuple[float, float], list[Any]] = {}
     for name, tensor in model.tensors().items():
         if name in scenario.problem.trainable and name.startswith(role):
             decay = 0.0 if name in scenario.no_decay else scenario.weight_decay
             groups.setdefault((scenario.optimizer.rate * scenario.group_rates.get(name, 1), decay), []).append(tensor)
-    kind, settings = _OPTIMIZERS[scenario.optimizer.name](scenario.optimizer)
-    listed = [{"params": tensors, "lr": rate, "weight_decay": decay} for (rate, decay), tensors in groups.items()]
-    return model.watches(kind(listed, scenario.optimizer.rate, **settings, **options))
+    # A group names only what it changes, and inherits the rest.
+    shared = {"lr": scenario.optimizer.rate, "weight_decay": scenario.weight_decay}
+    listed = [
+        {"params": tensors, **unless_default({"lr": rate, "weight_decay": decay}, **shared)}
+        for (rate, decay), tensors in groups.items()
+    ]
+    return model.watches(kind(listed, **arguments, **options))
 
 
 def scheduler_for(scenario: Scenario, optimizer: optim.Optimizer) -> Any:
@@ -87,16 +101,16 @@ def scheduler_for(scenario: Scenario, optimizer: optim.Optimizer) -> Any:
 
 
 def _curve(curve: Curve, optimizer: optim.Optimizer) -> Any:
-    least = curve.end * optimizer.defaults["lr"]
+    least = unless_default({"eta_min": curve.end * optimizer.defaults["lr"]}, eta_min=0)
     if curve.kind == "polynomial" and curve.end:
         raise Unsupported("polynomial decay to another end than 0")
     makers: dict[str, Callable[[], Any]] = {
         "constant": lambda: lr_scheduler.ConstantLR(optimizer, 1.0),
         "linear": lambda: lr_scheduler.LinearLR(optimizer, 1.0, curve.end, curve.length),
         "polynomial": lambda: lr_scheduler.PolynomialLR(optimizer, curve.length, curve.power),
-        "cosine": lambda: lr_scheduler.CosineAnnealingLR(optimizer, curve.length, least),
+        "cosine": lambda: lr_scheduler.CosineAnnealingLR(optimizer, curve.length, **least),
         "cosine_restarts": lambda: lr_scheduler.CosineAnnealingWarmRestarts(
-            optimizer, curve.length, curve.growth, least
+            optimizer, curve.length, **unless_default({"T_mult": curve.growth}, T_mult=1), **least
         ),
         "piecewise": lambda: lr_scheduler.MultiStepLR(optimizer, curve.boundaries, curve.factor),
     }

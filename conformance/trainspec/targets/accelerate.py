@@ -2,37 +2,51 @@
 
 from __future__ import annotations
 
-import itertools
-import os
+import contextlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Iterator
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.state import AcceleratorState, GradientState
-from accelerate.utils import GradientAccumulationPlugin, set_seed
+from accelerate.utils import GradientAccumulationPlugin, ProjectConfiguration, set_seed
 from torch.utils.data import DataLoader
 
-from trainspec import EpochEnded, Scenario, Unsupported, Validated, pytorch
+from trainspec import Data, EpochEnded, Scenario, Unsupported, Validated, pytorch
+from trainspec.spec.defaults import PYTORCH, with_default_optimizer
+from trainspec.targets._common import contained
 
-needs = "accelerate 0.30 or later, with PyTorch"
+needs = "accelerate 1.1 or later, with PyTorch 2.4 or later"
 packages = ["accelerate", "torch"]
 
-# Its older releases read their own file of random states with a plain torch.load.
-os.environ.setdefault("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+
+@contextlib.contextmanager
+def own_state() -> Iterator[None]:
+    """Accelerate keeps its settings for the life of the process, where another run or test would find them."""
+
+    def reset() -> None:
+        AcceleratorState._reset_state(True)
+        GradientState._reset_state()
+
+    reset()
+    try:
+        yield
+    finally:
+        reset()
 
 
 class _Progress:
     """What its guides leave to the user's loop, saved through `register_for_checkpointing`."""
 
     def __init__(self, model: pytorch.Model) -> None:
-        self._recorder, self.epoch, self.batches = model.recorder, 0, 0
+        self._recorder, self.epoch, self.batches, self.saves = model.recorder, 0, 0, 0
 
     def state_dict(self) -> dict[str, int]:
-        return {"epoch": self.epoch, "batches": self.batches, "updates": self._recorder.finished}
+        return {"epoch": self.epoch, "batches": self.batches, "saves": self.saves, "updates": self._recorder.finished}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.epoch, self.batches, self._recorder.finished = state["epoch"], state["batches"], state["updates"]
+        self.epoch, self.batches, self.saves = state["epoch"], state["batches"], state["saves"]
+        self._recorder.finished = state["updates"]
 
 
 class Loop:
@@ -54,42 +68,60 @@ class Loop:
     loading: dict[str, Any] = {}
     seeding: dict[str, bool] = {}
 
+    # Where `save_state` and `load_state` go. With None, Accelerate numbers the checkpoints and finds the newest.
+    folder: str | None = None
+
+    def accelerator(self, scenario: Scenario, workdir: Path) -> Accelerator:
+        steps = (scenario.data or Data()).accumulate
+        options: dict[str, object] = {"cpu": scenario.device == "cpu"}
+        if scenario.dtype == "mixed_bfloat16":
+            options["mixed_precision"] = "bf16"
+        if self.accumulation:
+            options["gradient_accumulation_plugin"] = GradientAccumulationPlugin(num_steps=steps, **self.accumulation)
+        elif steps > 1:
+            options["gradient_accumulation_steps"] = steps
+        if self.loading:
+            options["dataloader_config"] = DataLoaderConfiguration(**self.loading)
+        if scenario.saving and not self.folder:
+            options["project_config"] = ProjectConfiguration(str(workdir), automatic_checkpoint_naming=True)
+        return Accelerator(**options)
+
+    def loader(self, rows: pytorch.Rows, batch_size: int, shuffle: bool, drop_last: bool = False) -> DataLoader:
+        # Accelerate sees to a shuffle's generator. Any other loader would take its seed from dropout's.
+        generator = None if shuffle else torch.Generator()
+        return DataLoader(rows, batch_size, shuffle, drop_last=drop_last, generator=generator)
+
+    @contained()
+    @own_state()
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
         scenario = scenario.in_epochs(until_step)
         data: Any = scenario.data
-        splits = self.loading.get("split_batches")
-        if scenario.replicas > 1 and scenario.curve and not splits:
+        shares = 1 if self.loading.get("split_batches") else scenario.replicas
+        if shares > 1 and scenario.curve:
             raise Unsupported("schedule that counts updates: it steps one once for each process")
-        # Both are kept for the life of the process.
-        AcceleratorState._reset_state(True)
-        GradientState._reset_state()
-        accelerator = Accelerator(
-            cpu=scenario.device == "cpu",
-            mixed_precision="bf16" if scenario.dtype == "mixed_bfloat16" else "no",
-            gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=data.accumulate, **self.accumulation),
-            dataloader_config=DataLoaderConfiguration(**self.loading),
-        )
+        accelerator = self.accelerator(scenario, workdir)
         set_seed(data.seed, **self.seeding)
         model = pytorch.Model(scenario)
         optimizer = pytorch.optimizer_for(model)
         scheduler = pytorch.scheduler_for(scenario, optimizer)
-        size = data.batch_size // (1 if splits else scenario.replicas)
-        # Accelerate sees to a shuffle's generator. Any other loader would take its seed from dropout's.
-        options = {"drop_last": data.drop_last, "generator": None if data.shuffle else torch.Generator()}
-        loader = DataLoader(pytorch.Rows(scenario.problem.table, data.augment), size, data.shuffle, **options)
+        rows = pytorch.Rows(scenario.problem.table, data.augment)
+        loader = self.loader(rows, data.batch_size // shares, data.shuffle, data.drop_last)
         trained, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
         progress = _Progress(model)
         accelerator.register_for_checkpointing(progress)
-        if (workdir / "state").exists():
-            accelerator.load_state(str(workdir / "state"))
+        folder = self.folder and str(workdir / self.folder)
+        if any(workdir.rglob("optimizer.bin")):
+            accelerator.load_state(folder)
+            # Its checkpoints hold neither count.
+            accelerator.project_configuration.iteration = progress.saves
+            loader.set_epoch(progress.epoch)
 
         def save_if_due(unit: str, count: int) -> None:
             if scenario.saving and scenario.saving.unit == unit and count % scenario.saving.n == 0:
-                # Safetensors keeps one name of a tied tensor.
-                accelerator.save_state(str(workdir / "state"), safe_serialization=False)
+                progress.saves += 1
+                accelerator.save_state(folder)
 
         while progress.epoch != data.epochs:
-            loader.set_epoch(progress.epoch)
             rest = accelerator.skip_first_batches(loader, progress.batches) if progress.batches else loader
             for batch in rest if progress.batches < len(loader) else ():
                 if model.recorder.finished == until_step:
@@ -109,16 +141,17 @@ class Loop:
                     save_if_due("update", model.recorder.finished)
             model.recorder.add(EpochEnded())
             progress.epoch, progress.batches = progress.epoch + 1, 0
-            if scenario.validation and progress.epoch % scenario.validation.every.n == 0:
-                _validate(accelerator, model, scenario.validation.batch_size // (1 if splits else scenario.replicas))
+            if rest is not loader:
+                loader.set_epoch(progress.epoch)  # It counts its own epochs, and a copy of it ran this one.
+            validation = scenario.validation
+            if validation and progress.epoch % validation.every.n == 0:
+                held_out = pytorch.Rows(scenario.problem.held_out)
+                _validate(accelerator, model, self.loader(held_out, validation.batch_size // shares, validation.shuffle))
             save_if_due("epoch", progress.epoch)
         return model.ended()
 
 
-def _validate(accelerator: Any, model: pytorch.Model, batch_size: int) -> None:
-    rows = pytorch.Rows(model.scenario.problem.held_out)
-    shuffle = bool(model.scenario.validation and model.scenario.validation.shuffle)
-    loader = DataLoader(rows, batch_size, shuffle, generator=None if shuffle else torch.Generator())
+def _validate(accelerator: Accelerator, model: pytorch.Model, loader: DataLoader) -> None:
     losses = []
     model.eval()
     with torch.no_grad():
@@ -154,10 +187,27 @@ class DeviceSpecificSeed(Loop):
     requirements = ["REPLICA-01[89]"]
 
 
+class Defaults(Loop):
+    """A bare `Accelerator`, plain loaders, and optimizers with no setting given, so it is held against itself."""
+
+    own_model = True
+    # A plain loader takes a seed from dropout's generator when it starts, so a resume in mid-epoch takes one more.
+    features = Loop.features - {"resume_position"}
+    folder = "state"
+    requirements = ["DATA-00[168]", "DATA-015", "RESUME-00[678]", "RESUME-012", "VALID-00[12]", "REPLICA-00[279]"]
+
+    def loader(self, rows: pytorch.Rows, batch_size: int, shuffle: bool, drop_last: bool = False) -> DataLoader:
+        return DataLoader(rows, batch_size, shuffle, drop_last=drop_last)
+
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+        return super().run(with_default_optimizer(scenario, PYTORCH), until_step, workdir)
+
+
 class AccelerateTrainer(Loop):
     variants = {
         "sync_each_batch": SyncEachBatch(),
         "split_batches": SplitBatches(),
         "seedable": Seedable(),
         "device_specific_seed": DeviceSpecificSeed(),
+        "defaults": Defaults(),
     }

@@ -12,6 +12,7 @@ if int(keras.__version__.partition(".")[0]) < 3:
     raise ImportError(f"this target needs Keras 3, not {keras.__version__}")
 
 from trainspec import Ended, EpochEnded, OnReplica, Recorder, Scenario, Unsupported
+from trainspec.spec.defaults import unless_default
 from trainspec.targets._keras.callbacks import BEST, Reporter, callbacks_for
 from trainspec.targets._keras.model import (
     BACKEND,
@@ -19,17 +20,26 @@ from trainspec.targets._keras.model import (
     augmented,
     columns_of,
     device_of,
+    loaded,
     loss_for,
     placed,
     values_of,
 )
 from trainspec.targets._keras.optimizers import optimizer_for
 
-needs = "Keras 3, and the backend that KERAS_BACKEND names"
+needs = "Keras 3.12 or later, and the backend that KERAS_BACKEND names"
 packages = ["keras"]
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
+
+# Of `fit`, as its documentation gives them.
+_DEFAULTS = {"batch_size": 32, "epochs": 1, "shuffle": True, "steps_per_epoch": None, "validation_freq": 1}
+
+
+def _compiling() -> dict[str, object]:
+    """Where TensorFlow sees a GPU, Keras would choose XLA, from which the model cannot report its batches."""
+    return {"jit_compile": False} if BACKEND == "tensorflow" and tf.config.list_physical_devices("GPU") else {}
 
 
 class Fit:
@@ -75,16 +85,13 @@ class Fit:
                 return _train_rivals(scenario)
             with scope:
                 model = Network(scenario)
-                options: dict[str, Any] = {
-                    "jit_compile": BACKEND == "jax",
-                    "steps_per_execution": self.steps_per_execution,
-                }
+                options = _compiling()
+                options.update(unless_default({"steps_per_execution": self.steps_per_execution}, steps_per_execution=1))
                 if scenario.validation and scenario.validation.metric == "accuracy":
                     options["metrics"] = ["accuracy"]  # Its callbacks ask the compiled metric for a direction.
                 model.compile(self.optimizer(scenario, model), loss_for(scenario), **options)
-                model.optimizer.build(model.trainable_variables)
             if scenario.data is None:
-                return _train_on_given_batches(scenario, model, until_step or 0, workdir / "state.weights.h5")
+                return _train_on_given_batches(scenario, model, until_step or 0, workdir)
             return self._fit(scenario, model, workdir)
 
     def optimizer(self, scenario: Scenario, model: Network) -> Any:
@@ -105,22 +112,29 @@ class Fit:
         options.update(self.loading(scenario), callbacks=[reporter, *callbacks])
         if scenario.validation:
             options.update(validation_data=columns_of(scenario.problem.held_out))
-            options.update(validation_batch_size=scenario.validation.batch_size)
+            if scenario.validation.batch_size != options.get("batch_size"):
+                options.update(validation_batch_size=scenario.validation.batch_size)
             options.update(validation_freq=scenario.validation.every.n)
         for _ in range(1 + scenario.second_fit):
-            model.fit(**options)
+            model.fit(**unless_default(options, **_DEFAULTS))
             # A fit ends by putting the averages into the model.
             ended = Ended(values_of(model.named()), averages=values_of(model.named()) if scenario.average else None)
             reporter.recorder.events += [OnReplica(index, ended) for index in range(scenario.replicas)]
         if scenario.keep_best:
-            model.load_weights(workdir / BEST)
-            ended.best, ended.best_files = values_of(model.named()), Recorder.read_files(workdir / BEST)
+            ended.best = values_of(loaded(scenario, workdir / BEST).named())
+            ended.best_files = Recorder.read_files(workdir / BEST)  # An archive that is not compressed.
         return reporter.recorder.events
 
 
-def _train_on_given_batches(scenario: Scenario, model: Network, until_step: int, saved: Path) -> list[Any]:
+def _train_on_given_batches(scenario: Scenario, model: Network, until_step: int, workdir: Path) -> list[Any]:
     """`fit` has no limit in steps, so one epoch holds the batches that are left."""
-    if saved.exists():
+    saved, note = workdir / "model.keras", workdir / "settings.txt"
+    settings = repr({**vars(scenario), "problem": scenario.problem.declared})
+    if saved.exists() and note.read_text() == settings:
+        model = loaded(scenario, saved)
+    elif saved.exists():
+        # `load_model` would bring back the old settings, so an edited script loads the weights into its own model.
+        model.optimizer.build(model.trainable_variables)
         model.load_weights(saved)
     finished = int(keras.ops.convert_to_numpy(model.optimizer.iterations))
     batches = [scenario.problem.batch(number) for number in range(finished + 1, until_step + 1)]
@@ -129,7 +143,8 @@ def _train_on_given_batches(scenario: Scenario, model: Network, until_step: int,
         table = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
         given = dict(zip(("x", "y", "sample_weight"), columns_of(table)))
         model.fit(**given, batch_size=len(batches[0]["inputs"]), shuffle=False, callbacks=[reporter], verbose=0)
-        model.save_weights(saved)
+        model.save(saved)
+        note.write_text(settings)
     return reporter.recorder.events
 
 
@@ -140,7 +155,7 @@ def _train_rivals(scenario: Scenario) -> list[Any]:
     generator, critic = Network(scenario, "generator"), Network(scenario, "critic")
     stacked = keras.Sequential([keras.Input(scenario.problem.table["inputs"].shape[1:]), generator, critic])
     for model in (critic, stacked):
-        model.compile(optimizer_for(scenario, {}), loss_for(scenario), jit_compile=BACKEND == "jax")
+        model.compile(optimizer_for(scenario, {}), loss_for(scenario), **_compiling())
     recorder, weights, rows = Recorder(scenario), {**generator.named(), **critic.named()}, scenario.problem.table["row"]
     for _ in range(data.epochs):
         for batch in map(scenario.problem.rows, np.split(rows, range(data.batch_size, len(rows), data.batch_size))):
@@ -199,6 +214,16 @@ class SwapsAverages(Fit):
     requirements = ["VALID-012", "STOP-022", "RESUME-036"]
 
 
+class Defaults(Fit):
+    """An optimizer that is given by its name alone. It is then not the scenario's, so it is held against itself."""
+
+    own_model = True
+    requirements = ["RESUME-00[4678]", "DATA-015", "VALID-002", "REPLICA-002"]
+
+    def optimizer(self, scenario: Scenario, model: Network) -> str:
+        return "adam" if scenario.optimizer.name == "adam" else "rmsprop"
+
+
 class KerasTrainer(Fit):
     # So that a deviation can hold for one backend.
     versions = {f"keras_on_{BACKEND}": keras.__version__}
@@ -208,4 +233,5 @@ class KerasTrainer(Fit):
         "steps_per_execution": SeveralSteps(),
         "tf_data": FromDataset(),
         "swap_ema": SwapsAverages(),
+        "defaults": Defaults(),
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import logging
+import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from trainspec import EpochEnded, Logged, Saved, Scenario, Unsupported, Validated, Validation, pytorch
+from trainspec import Data, EpochEnded, Logged, Saved, Scenario, Unsupported, Validated, Validation, pytorch
+from trainspec.spec.defaults import PYTORCH, unless_default, with_default_optimizer
+from trainspec.targets._common import contained, miscount
 
-needs = "lightning or pytorch-lightning, 2.0 or later"
+needs = "lightning or pytorch-lightning 2.4 or later, with PyTorch 2.4 or later"
 packages = ["lightning", "pytorch_lightning", "torch"]
 
 pl: Any = importlib.import_module("lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning")
-logging.getLogger(pl.__name__).setLevel(logging.ERROR)
 
 
 class Automatic(pl.LightningModule):
@@ -30,18 +31,28 @@ class Automatic(pl.LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer, scenario = pytorch.optimizer_for(self.model), self.scenario
-        config = {"scheduler": pytorch.scheduler_for(scenario, optimizer), "interval": "step", "name": "rate"}
-        if scenario.curve and (scenario.curve.kind == "plateau" or scenario.curve.unit == "epoch"):
-            config.update(interval="epoch", monitor=self._metric)
+        curve = scenario.curve
+        if not (curve or scenario.schedule or scenario.log_every):
+            return optimizer
+        config: dict[str, object] = {"name": "rate"}
+        if curve and curve.kind == "plateau":
+            config["monitor"] = self._metric
+        elif not curve or curve.unit == "update":
+            config["interval"] = "step"
+            if curve:
+                until_step = self.trainer.max_steps if self.trainer.max_steps > 0 else None
+                length = curve.length + miscount(self.trainer.estimated_stepping_batches, scenario, until_step)
+                scenario = scenario.but(curve=curve._replace(length=length))
+        config["scheduler"] = pytorch.scheduler_for(scenario, optimizer)
         return {"optimizer": optimizer, "lr_scheduler": config}
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
         loss = self.model(batch)
-        self.log("loss", loss, batch_size=len(batch["row"]))
+        self.log("loss", loss)
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self.log("held_out", self.model(batch), batch_size=len(batch["row"]), sync_dist=True)
+        self.log("held_out", self.model(batch), sync_dist=True)
 
     def on_validation_epoch_end(self) -> None:
         self.log(self._metric, float(self.recorder.score()))
@@ -82,7 +93,8 @@ class Manual(Automatic):
         self.manual_backward(super().training_step(batch, batch_idx))
         self.clip_gradients(optimizer, **_clipping(self.scenario))
         optimizer.step()
-        self.lr_schedulers().step()
+        if self.lr_schedulers():
+            self.lr_schedulers().step()
 
 
 class Adversarial(Manual):
@@ -124,14 +136,11 @@ class _Files(pl.plugins.TorchCheckpointIO):
         super().save_checkpoint(*args, **kwargs)
         self._recorder.add(Saved())
 
-    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> Any:
-        """Its older releases leave `weights_only` at a default that PyTorch has changed since."""
-        return torch.load(path, weights_only=False)
-
 
 def _clipping(scenario: Scenario) -> dict[str, Any]:
-    limit = scenario.clip_value or scenario.clip_global_norm
-    return {"gradient_clip_val": limit, "gradient_clip_algorithm": "value" if scenario.clip_value else "norm"}
+    if scenario.clip_value:
+        return {"gradient_clip_val": scenario.clip_value, "gradient_clip_algorithm": "value"}
+    return {"gradient_clip_val": scenario.clip_global_norm} if scenario.clip_global_norm else {}
 
 
 def _callbacks(scenario: Scenario, workdir: Path) -> dict[str, Any]:
@@ -139,14 +148,16 @@ def _callbacks(scenario: Scenario, workdir: Path) -> dict[str, Any]:
     validation = scenario.validation or Validation()
     metric, mode = validation.metric, {"mode": validation.mode} if validation.mode else {}
     if scenario.stopping:
-        patience, min_delta = scenario.stopping
-        # By default it stops at the first NaN.
-        found["stopping"] = own.EarlyStopping(metric, min_delta, patience, check_finite=False, **mode)
+        options = unless_default(scenario.stopping._asdict(), patience=3, min_delta=0)
+        if not all(map(math.isfinite, validation.scores)):
+            options["check_finite"] = False  # By default it stops at the first NaN.
+        found["stopping"] = own.EarlyStopping(metric, **options, **mode)
     if scenario.keep_best:
         found["best"] = own.ModelCheckpoint(workdir / "best", monitor=metric, **mode)
     if scenario.saving:
         interval = {"epoch": "every_n_epochs", "update": "every_n_train_steps"}[scenario.saving.unit]
-        found["saving"] = own.ModelCheckpoint(workdir, "{step:06}", save_top_k=-1, **{interval: scenario.saving.n})
+        every = unless_default({interval: scenario.saving.n}, every_n_epochs=1)
+        found["saving"] = own.ModelCheckpoint(workdir, save_last=True, **every)
     if scenario.log_every:
         found["rate"] = own.LearningRateMonitor("step")
     if scenario.average:
@@ -159,21 +170,30 @@ def _callbacks(scenario: Scenario, workdir: Path) -> dict[str, Any]:
 def _precision(scenario: Scenario) -> dict[str, Any]:
     if scenario.loss_scale:
         device = "cuda" if scenario.device == "gpu" else "cpu"
-        plugin = getattr(pl.plugins, "MixedPrecision", None) or pl.plugins.MixedPrecisionPlugin
-        return {"plugins": [plugin("16-mixed", device, torch.amp.GradScaler(device, scenario.loss_scale))]}
-    if scenario.dtype == "bfloat16" and pl.__version__.startswith("2.0."):
-        raise Unsupported("bf16-true before Lightning 2.1")
+        scaler = torch.amp.GradScaler(device, scenario.loss_scale)
+        return {"plugins": [pl.plugins.MixedPrecision("16-mixed", device, scaler)]}
     names = {"float32": "32-true", "float64": "64-true", "bfloat16": "bf16-true", "mixed_bfloat16": "bf16-mixed"}
     return {"plugins": [], "precision": names[scenario.dtype]}
 
 
 def _validation(scenario: Scenario, accumulate: int) -> dict[str, Any]:
-    if scenario.validation is None:
-        return {"limit_val_batches": 0}
-    count, unit = scenario.validation.every
+    count, unit = (scenario.validation or Validation()).every
     if unit == "epoch":
         return {"check_val_every_n_epoch": count}
     return {"check_val_every_n_epoch": None, "val_check_interval": count * (accumulate if unit == "update" else 1)}
+
+
+# Of the Trainer's arguments, as its documentation gives them.
+_DEFAULTS = {
+    "precision": "32-true",
+    "strategy": "auto",
+    "max_epochs": None,
+    "max_steps": -1,
+    "limit_train_batches": None,
+    "accumulate_grad_batches": 1,
+    "check_val_every_n_epoch": 1,
+    "enable_checkpointing": True,
+}
 
 
 class Fit:
@@ -200,6 +220,40 @@ class Fit:
     ddp_options: dict[str, Any] = {}
     compiles = False
 
+    def arguments(self, module: Automatic) -> dict[str, Any]:
+        """Those of the Trainer that watch a run, or keep it from doing what the scenario does not ask for."""
+        scenario, precision = module.scenario, _precision(module.scenario)
+        return {
+            **precision,
+            "plugins": [*precision["plugins"], _Files(module)],
+            "logger": _Log(module) if scenario.log_every else False,
+            "log_every_n_steps": scenario.log_every or 1,
+            "enable_checkpointing": bool(scenario.saving or scenario.keep_best),
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+        }
+
+    def callbacks(self, scenario: Scenario, workdir: Path) -> dict[str, pl.Callback]:
+        return _callbacks(scenario, workdir)
+
+    def checkpoint(self, scenario: Scenario, workdir: Path) -> str | Path | None:
+        return "last" if scenario.saving else None
+
+    def loaders(self, scenario: Scenario) -> list[DataLoader]:
+        data, table = scenario.data or Data(), scenario.problem.table
+        order: dict[str, object] = {"shuffle": data.shuffle}
+        if scenario.replicas > 1 and not data.shuffle:
+            # The sampler that Lightning would put in shuffles, whatever the loader did.
+            order = {"sampler": torch.utils.data.DistributedSampler(table["row"], shuffle=False)}
+        rows = pytorch.Rows(table, data.augment)
+        found = [DataLoader(rows, data.batch_size // scenario.replicas, drop_last=data.drop_last, **order)]
+        if scenario.validation:
+            # With a generator of its own, or it would take its seed from training's.
+            size = scenario.validation.batch_size // scenario.replicas
+            found.append(DataLoader(pytorch.Rows(scenario.problem.held_out), size, generator=torch.Generator()))
+        return found
+
+    @contained(pl.__name__, "lightning.fabric", "lightning_fabric")
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
         warnings.filterwarnings("ignore", module=f"{pl.__name__}|lightning_")
         scenario = scenario.in_epochs(until_step)
@@ -208,60 +262,37 @@ class Fit:
         module = (Adversarial if scenario.rivals else self.module)(scenario)
         if self.compiles:
             module.model.compile(backend="eager")  # Tracing is what can fix a mode, and this needs no C++ compiler.
-        callbacks, options = _callbacks(scenario, workdir), _precision(scenario)
-        options["plugins"].append(_Files(module))
+        callbacks = self.callbacks(scenario, workdir)
+        is_tuned = self.ddp_options and scenario.replicas > 1
+        options = {
+            "accelerator": scenario.device,
+            "devices": scenario.replicas,
+            "strategy": pl.strategies.DDPStrategy(**self.ddp_options) if is_tuned else "auto",
+            "max_epochs": data.epochs,
+            "max_steps": until_step or -1,
+            "limit_train_batches": None if self.module is Skipping else data.batches_per_epoch,
+            "callbacks": list(callbacks.values()),
+            "default_root_dir": workdir,
+            **_validation(scenario, data.accumulate),
+            **self.arguments(module),
+        }
         if module.automatic_optimization:
             options.update(_clipping(scenario), accumulate_grad_batches=data.accumulate)
-        trainer = pl.Trainer(
-            accelerator=scenario.device,
-            devices=scenario.replicas,
-            strategy=pl.strategies.DDPStrategy(**self.ddp_options) if scenario.replicas > 1 else "auto",
-            max_epochs=data.epochs or -1,
-            max_steps=until_step or -1,
-            limit_train_batches=None if self.module is Skipping else data.batches_per_epoch,
-            callbacks=list(callbacks.values()),
-            logger=_Log(module) if scenario.log_every else False,
-            log_every_n_steps=scenario.log_every or 1,
-            default_root_dir=workdir,
-            enable_checkpointing=bool(scenario.saving or scenario.keep_best),
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            **_validation(scenario, data.accumulate),
-            **options,
-        )
-        loaders = _loaders(scenario)
-        saved = max(workdir.glob("*.ckpt"), default=None)
-        for _ in range(1 + scenario.second_fit):
-            trainer.fit(module, *loaders, ckpt_path=saved)
-            module.model.ended(**_reports(module.model, callbacks))
+        trainer = pl.Trainer(**unless_default(options, **_DEFAULTS))
+        loaders = self.loaders(scenario)
+        for checkpoint in [self.checkpoint(scenario, workdir), *[None] * scenario.second_fit]:
+            trainer.fit(module, *loaders, ckpt_path=checkpoint)
+            module.model.ended(**_reports(module, callbacks))
         return module.recorder.events
 
 
-def _loaders(scenario: Scenario) -> list[Any]:
-    """Each has a generator of its own, as PyTorch advises, or it would take its seed from dropout's."""
-
-    def loader(rows: pytorch.Rows, size: int, **options: Any) -> Any:
-        generator = torch.Generator().manual_seed(data.seed)
-        return DataLoader(rows, size // scenario.replicas, generator=generator, **options)
-
-    data: Any = scenario.data
-    rows, held_out = pytorch.Rows(scenario.problem.table, data.augment), []
-    if scenario.validation:
-        held_out.append(loader(pytorch.Rows(scenario.problem.held_out), scenario.validation.batch_size))
-    if scenario.replicas > 1 and not data.shuffle:
-        # The sampler that Lightning would put in shuffles, whatever the loader did.
-        sampler: Any = torch.utils.data.DistributedSampler(scenario.problem.table["row"], shuffle=False)
-        return [loader(rows, data.batch_size, sampler=sampler, drop_last=data.drop_last), *held_out]
-    return [loader(rows, data.batch_size, shuffle=data.shuffle, drop_last=data.drop_last), *held_out]
-
-
-def _reports(model: pytorch.Model, callbacks: dict[str, Any]) -> dict[str, Any]:
+def _reports(module: Automatic, callbacks: dict[str, Any]) -> dict[str, Any]:
     # The callback ends a fit by putting the averages into the model.
-    reports: dict[str, Any] = {"averages": model.variables()} if "average" in callbacks else {}
+    reports: dict[str, Any] = {"averages": module.model.variables()} if "average" in callbacks else {}
     if "best" in callbacks:
-        state = torch.load(callbacks["best"].best_model_path, weights_only=False)["state_dict"]
-        reports["best"] = model.variables({name.partition(".")[2]: value for name, value in state.items()})
-        reports["best_files"] = model.recorder.read_files(callbacks["best"].best_model_path)
+        path = callbacks["best"].best_model_path
+        reports["best"] = type(module).load_from_checkpoint(path, scenario=module.scenario).model.variables()
+        reports["best_files"] = module.recorder.read_files(path)
     return reports
 
 
@@ -295,6 +326,36 @@ class Compiled(Fit):
     requirements = ["VALID-00[67]"]
 
 
+class Defaults(Fit):
+    """The logger, checkpoints, progress bar and samplers that the Trainer puts in by itself, with plain loaders.
+
+    Its optimizers have no setting given, and its replicas always shuffle, so it is held against itself.
+    """
+
+    own_model = True
+    features = Fit.features - {"save_by_update", "save_events"}
+    requirements = ["DATA-00[168]", "DATA-015", "RESUME-00[678]", "RESUME-037", "VALID-00[12]", "REPLICA-00[27]"]
+
+    def arguments(self, module: Automatic) -> dict[str, Any]:
+        return {}
+
+    def callbacks(self, scenario: Scenario, workdir: Path) -> dict[str, pl.Callback]:
+        return {}
+
+    def checkpoint(self, scenario: Scenario, workdir: Path) -> str | Path | None:
+        # Each run has a folder of its own, which holds only its newest checkpoint.
+        return max(workdir.glob("lightning_logs/version_*/checkpoints/*.ckpt"), default=None)
+
+    def loaders(self, scenario: Scenario) -> list[DataLoader]:
+        data, problem = scenario.data or Data(), scenario.problem
+        size = data.batch_size // scenario.replicas
+        training = DataLoader(pytorch.Rows(problem.table), size, data.shuffle)
+        return [training, DataLoader(pytorch.Rows(problem.held_out), size)] if scenario.validation else [training]
+
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+        return super().run(with_default_optimizer(scenario, PYTORCH), until_step, workdir)
+
+
 class LightningTrainer(Fit):
     # One name for a deviation to go by, whichever package it is.
     versions = {"lightning_trainer": pl.__version__}
@@ -305,4 +366,5 @@ class LightningTrainer(Fit):
         "no_batch_idx": NoBatchIndex(),
         "skip_rest": SkipsTheRest(),
         "compiled": Compiled(),
+        "defaults": Defaults(),
     }

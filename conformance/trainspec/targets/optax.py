@@ -14,29 +14,30 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from trainspec import Dense, Ended, EpochEnded, Every, Optimizer, Recorder, Scenario, Unsupported
+from trainspec import Dense, Ended, EpochEnded, Every, Recorder, Scenario, Unsupported
+from trainspec.spec.defaults import OPTAX, optimizer_arguments, unless_default, with_default_optimizer
 
-needs = "optax, with JAX"
+needs = "optax 0.2.4 or later, with JAX"
 packages = ["optax", "jax"]
 
-
-def _moments(settings: Optimizer) -> dict[str, float]:
-    return {"b1": settings.beta1, "b2": settings.beta2, "eps": settings.epsilon}
-
-
-_OPTIMIZERS: dict[str, Callable[[Any, Optimizer], Any]] = {
-    "sgd": lambda rate, s: optax.sgd(rate),
-    "momentum": lambda rate, s: optax.sgd(rate, s.momentum),
-    "nesterov": lambda rate, s: optax.sgd(rate, s.momentum, nesterov=True),
-    "adagrad": lambda rate, s: optax.adagrad(rate, s.initial_accumulator, eps=0),
-    "rmsprop": lambda rate, s: optax.rmsprop(rate, s.rho, s.epsilon),
-    "adadelta": lambda rate, s: optax.adadelta(rate, s.rho, s.epsilon),
-    "lion": lambda rate, s: optax.lion(rate, s.beta1, s.beta2, weight_decay=0),
-    **{
-        name: functools.partial(lambda name, rate, s: getattr(optax, name)(rate, **_moments(s)), name)
-        for name in ("adam", "amsgrad", "adamax", "nadam", "lamb", "adabelief")
-    },
+# Those that are not Optax's function of the same name, as it comes.
+_OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
+    "momentum": optax.sgd,
+    "nesterov": functools.partial(optax.sgd, nesterov=True),
+    "adagrad": functools.partial(optax.adagrad, eps=0),
+    "lion": functools.partial(optax.lion, weight_decay=0),
 }
+
+
+def _optimizer(scenario: Scenario, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    name = scenario.optimizer.name
+    keywords = {"beta1": "b1", "beta2": "b2", "epsilon": "eps", "initial_accumulator": "initial_accumulator_value"}
+    keywords["rho"] = "decay" if name == "rmsprop" else "rho"
+    arguments: dict[str, object] = {**optimizer_arguments(scenario, OPTAX, **keywords)}
+    del arguments["rate"]
+    if scenario.no_decay and name == "adamw":
+        arguments["mask"] = {each: each not in scenario.no_decay for each in scenario.problem.trainable}
+    return (_OPTIMIZERS.get(name) or getattr(optax, name))(rate, **arguments)
 
 
 def _rate(scenario: Scenario, rate: float) -> Any:
@@ -46,16 +47,20 @@ def _rate(scenario: Scenario, rate: float) -> Any:
             raise Unsupported("inverse time decay, or decay that stops")
         decay = math.exp(-schedule.decay_rate) if schedule.kind == "natural_exp_decay" else schedule.decay_rate
         options = {"transition_begin": schedule.start, "staircase": schedule.staircase, "end_value": schedule.floor}
+        options = unless_default(options, transition_begin=0, staircase=False, end_value=None)
         return optax.exponential_decay(rate, schedule.decay_steps, decay, **options)
     if curve is None:
         return rate
     end, scales = curve.end * rate, dict.fromkeys(curve.boundaries, curve.factor)
+    if curve.warmup and curve.kind == "cosine":
+        least = unless_default({"end_value": end}, end_value=0)
+        return optax.warmup_cosine_decay_schedule(0.0, rate, curve.warmup, curve.warmup + curve.length, **least)
     period = {"init_value": rate, "peak_value": rate, "warmup_steps": 0, "end_value": end}
     makers: dict[str, Callable[[], Any]] = {
         "constant": lambda: optax.constant_schedule(rate),
         "linear": lambda: optax.linear_schedule(rate, end, curve.length),
         "polynomial": lambda: optax.polynomial_schedule(rate, end, curve.power, curve.length),
-        "cosine": lambda: optax.cosine_decay_schedule(rate, curve.length, curve.end),
+        "cosine": lambda: optax.cosine_decay_schedule(rate, curve.length, **unless_default({"alpha": curve.end}, alpha=0)),
         "cosine_restarts": lambda: optax.sgdr_schedule(
             [{**period, "decay_steps": curve.length * curve.growth**n} for n in range(5)]
         ),
@@ -72,11 +77,7 @@ def _transformation(scenario: Scenario, count_as: Callable[[Any], Any]) -> Any:
 
     def optimizer(factor: float) -> Any:
         given = _rate(scenario, settings.rate * factor)
-        rate = (lambda count: given(count_as(count))) if callable(given) else given
-        if settings.name != "adamw":
-            return _OPTIMIZERS[settings.name](rate, settings)
-        decayed = {name: name not in scenario.no_decay for name in names}
-        return optax.adamw(rate, **_moments(settings), weight_decay=scenario.weight_decay, mask=decayed)
+        return _optimizer(scenario, (lambda count: given(count_as(count))) if callable(given) else given)
 
     def only(chosen: Any, transformation: Any) -> Any:
         return optax.masked(transformation, {name: name in chosen for name in names})
@@ -131,12 +132,14 @@ class Loop:
         "average_start": "debiased",
     }
     count_as: Any = staticmethod(jnp.asarray)
+    compiles = False
 
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
         problem, recorder, saved = scenario.problem, Recorder(scenario), workdir / "state.pickle"
         data: Any = scenario.in_epochs(until_step).data
         layers = tuple((each.name, isinstance(each, Dense), getattr(each, "tanh", False)) for each in problem.layers)
         transformation = _transformation(scenario, self.count_as)
+        update = jax.jit(transformation.update) if self.compiles else transformation.update
         weights = {name: jnp.asarray(value, scenario.dtype) for name, value in problem.initial.items()}
         averaging = optax.ema(scenario.average or 0.0)
         state, finished = transformation.init(weights), 0
@@ -152,7 +155,7 @@ class Loop:
             recorder.batch(batch["row"])
             batch = {key: jnp.asarray(v, scenario.dtype) if v.dtype.kind == "f" else v for key, v in batch.items()}
             loss, gradients = _loss_and_gradients(layers, problem.loss, weights, batch)
-            updates, state = transformation.update(gradients, state, weights)
+            updates, state = update(gradients, state, weights)
             weights = optax.apply_updates(weights, updates)
             if data.accumulate == 1 or transformation.has_updated(state):
                 if scenario.average:
@@ -170,8 +173,19 @@ class CountOnTheHost(Loop):
     """A schedule is also called with a Python number, to log its rate or to inject it."""
 
     count_as = int
-    requirements = ["SCHEDULE-*"]
+    # Not with accumulation, under which the count is traced.
+    requirements = ["SCHEDULE-0[01]?", "SCHEDULE-020"]
+
+
+class Defaults(Loop):
+    """Its optimizers with no setting given, under `jax.jit` as in its guides. It is held against itself."""
+
+    own_model = compiles = True
+    requirements = ["RESUME-00[468]", "RESUME-018", "ACCUM-00[129]"]
+
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+        return super().run(with_default_optimizer(scenario, OPTAX), until_step, workdir)
 
 
 class OptaxTrainer(Loop):
-    variants = {"python_count": CountOnTheHost()}
+    variants = {"python_count": CountOnTheHost(), "defaults": Defaults()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.utils.data import DataLoader, DistributedSampler
 
-from trainspec import EpochEnded, Every, Scenario, Unsupported, pytorch
+from trainspec import Data, EpochEnded, Every, Scenario, Unsupported, pytorch
+from trainspec.spec.defaults import PYTORCH, unless_default, with_default_optimizer
 
-needs = "PyTorch"
+needs = "PyTorch 2.4 or later"
 packages = ["torch"]
 
 
@@ -55,12 +57,11 @@ class Loop:
         first_epoch = _load(parts, workdir)
         trained = nn.parallel.DistributedDataParallel(model) if scenario.replicas > 1 else model
         rank = torch.distributed.get_rank() if scenario.replicas > 1 else 0
-        rows = pytorch.Rows(scenario.problem.table, data.augment)
-        sampler: Any = DistributedSampler(rows, scenario.replicas, rank, data.shuffle, data.seed)
-        loader = DataLoader(rows, data.batch_size // scenario.replicas, sampler=sampler, drop_last=data.drop_last)
+        loader = _loader(scenario)
 
         for epoch in itertools.islice(itertools.count(), first_epoch, data.epochs):
-            sampler.set_epoch(epoch)
+            if scenario.replicas > 1:
+                loader.sampler.set_epoch(epoch)
             skipped = model.recorder.finished % len(loader) if is_given_batches else 0
             for number, batch in itertools.islice(enumerate(loader, 1), skipped, None):
                 if until_step is not None and model.recorder.finished >= until_step:
@@ -85,9 +86,22 @@ class Loop:
         return model.ended(averages=model.variables(parts["average"].module.state_dict()) if scenario.average else None)
 
 
+def _loader(scenario: Scenario) -> DataLoader:
+    data = scenario.data or Data()
+    rows = pytorch.Rows(scenario.problem.table, data.augment)
+    options = unless_default({"drop_last": data.drop_last}, drop_last=False)
+    if scenario.replicas > 1:
+        order = unless_default({"shuffle": data.shuffle, "seed": data.seed}, shuffle=True, seed=0)
+        options["sampler"] = DistributedSampler(rows, **order)
+    elif data.shuffle:
+        options["shuffle"] = True
+    return DataLoader(rows, data.batch_size // scenario.replicas, **options)
+
+
 def _update(model: pytorch.Model, optimizer: Any, scaler: Any) -> None:
     scenario = model.scenario
-    scaler.unscale_(optimizer)
+    if scenario.clip_value or scenario.clip_norm or scenario.clip_global_norm:
+        scaler.unscale_(optimizer)  # Otherwise `step` sees to it.
     if scenario.clip_value:
         nn.utils.clip_grad_value_(model.parameters(), scenario.clip_value)
     for parameter in model.parameters() if scenario.clip_norm else ():
@@ -99,9 +113,14 @@ def _update(model: pytorch.Model, optimizer: Any, scaler: Any) -> None:
     optimizer.zero_grad()
 
 
+def _generators(scenario: Scenario) -> list[ModuleType]:
+    """The loader draws on the CPU, wherever the model is."""
+    return [torch, torch.cuda] if scenario.device == "gpu" else [torch]
+
+
 def _save(parts: dict[str, Any], epoch: int, path: Path) -> None:
     model = parts["model"]
-    draws = torch.cuda.get_rng_state() if model.scenario.device == "gpu" else torch.get_rng_state()
+    draws = [module.get_rng_state() for module in _generators(model.scenario)]
     torch.save(({name: part.state_dict() for name, part in parts.items()}, epoch, model.recorder.finished, draws), path)
 
 
@@ -112,7 +131,8 @@ def _load(parts: dict[str, Any], workdir: Path) -> int:
     states, epoch, parts["model"].recorder.finished, draws = torch.load(workdir / "state.pt")
     for name, state in states.items():
         parts[name].load_state_dict(state)
-    (torch.cuda if parts["model"].scenario.device == "gpu" else torch).set_rng_state(draws)
+    for module, state in zip(_generators(parts["model"].scenario), draws):
+        module.set_rng_state(state)
     return int(epoch)
 
 
@@ -130,5 +150,15 @@ class Fused(Foreach):
         return super().run(scenario, until_step, workdir)
 
 
+class Defaults(Loop):
+    """Its optimizers with no setting given. They are then not the scenario's, so it is held against itself."""
+
+    own_model = True
+    requirements = ["RESUME-00[468]", "RESUME-01[12]", "DATA-015", "REPLICA-002"]
+
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+        return super().run(with_default_optimizer(scenario, PYTORCH), until_step, workdir)
+
+
 class TorchTrainer(Loop):
-    variants = {"foreach": Foreach(), "fused": Fused()}
+    variants = {"foreach": Foreach(), "fused": Fused(), "defaults": Defaults()}

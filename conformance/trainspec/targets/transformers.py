@@ -2,28 +2,44 @@
 
 from __future__ import annotations
 
-import dataclasses
-import os
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import transformers
-from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from transformers import EarlyStoppingCallback, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
-from transformers.trainer_utils import get_last_checkpoint
 
 from trainspec import Curve, EpochEnded, Logged, Saved, Scenario, Unsupported, Validated, Validation, pytorch
 from trainspec.pytorch.model import IGNORED
+from trainspec.pytorch.optimizers import class_and_arguments
+from trainspec.spec.defaults import TRANSFORMERS, optimizer_arguments, unless_default
+from trainspec.targets._common import contained, miscount
+from trainspec.targets.accelerate import own_state
 
-needs = "transformers 4.44 or later, with accelerate and PyTorch"
+needs = "transformers 4.55 or later, with accelerate 1.6 and PyTorch 2.6 or later"
 packages = ["transformers", "accelerate", "torch"]
 
-# Its older releases read their own file of random states with a plain torch.load.
-os.environ.setdefault("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-transformers.logging.set_verbosity_error()
+# Of TrainingArguments, as its documentation gives them.
+_DEFAULTS = {
+    "seed": 42,
+    "per_device_train_batch_size": 8,
+    "per_device_eval_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+    "dataloader_drop_last": False,
+    "num_train_epochs": 3,
+    "max_steps": -1,
+    "max_grad_norm": 1.0,
+    "bf16": False,
+    "lr_scheduler_type": "linear",
+    "lr_scheduler_kwargs": {},
+    "warmup_steps": 0,
+    "load_best_model_at_end": False,
+    "restore_callback_states_from_checkpoint": False,
+    "ddp_backend": None,
+}
+_CAN_KEEP_ORDER = hasattr(TrainingArguments, "train_sampling_strategy")
 _STRATEGIES = {"epoch": "epoch", "update": "steps"}
 # Of a cosine with restarts: more than any run gets through.
 _PERIODS = 8
@@ -56,7 +72,9 @@ class LanguageModel(pytorch.Model):
             raise Unsupported("use for a table without tokens")
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
         config = transformers.Qwen2Config(vocab_size=200, num_hidden_layers=1, initializer_range=0.5, **sizes)
-        self.language_model = transformers.Qwen2ForCausalLM(config)
+        with torch.random.fork_rng([]):  # Seeding the run is the Trainer's work.
+            torch.default_generator.manual_seed(0)
+            self.language_model = transformers.Qwen2ForCausalLM(config)
         for path, parameter in self.named_parameters():
             part = "bias" if path.endswith("bias") else "gamma" if parameter.ndim == 1 else "weights"
             self._paths[f"{path}/{part}"] = path
@@ -73,9 +91,15 @@ class LanguageModel(pytorch.Model):
 
 class _Observer(TrainerCallback):
     def __init__(self, model: pytorch.Model) -> None:
-        self._scenario, self._recorder = model.scenario, model.recorder
+        self._model, self._scenario, self._recorder = model, model.scenario, model.recorder
+        self._watched: torch.optim.Optimizer | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+        while hasattr(optimizer, "optimizer"):  # Accelerate wraps it.
+            optimizer = optimizer.optimizer
+        # `optimizer_for` watches the one with groups of our own.
+        if optimizer is not self._watched and not self._scenario.group_rates:
+            self._watched = self._model.watches(optimizer)
         self._recorder.finished = self._recorder.finished or state.global_step
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -98,34 +122,59 @@ class _Trainer(Trainer):
 
     optimizer: Any
     lr_scheduler: Any
-    makes_the_optimizer = False
+    until_step: int | None = None
+    may_thaw = False
 
     def _get_train_sampler(self, *args: Any) -> Any:
-        shuffled = self.model.scenario.data.shuffle
-        return super()._get_train_sampler(*args) if shuffled else torch.utils.data.SequentialSampler(self.train_dataset)
+        if self.model.scenario.data.shuffle or _CAN_KEEP_ORDER:
+            return super()._get_train_sampler(*args)
+        return torch.utils.data.SequentialSampler(self.train_dataset)
 
     def get_decay_parameter_names(self, model: Any) -> Any:
-        return super().get_decay_parameter_names(model) if model.scenario.no_decay else dict(model.named_parameters())
+        if model.scenario.weight_decay and not model.scenario.no_decay:
+            return list(dict(model.named_parameters()))
+        return super().get_decay_parameter_names(model)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        if self.optimizer is None and self.makes_the_optimizer:
-            self.model.watches(super().create_optimizer(*args, **kwargs))
-        self.optimizer = self.optimizer or pytorch.optimizer_for(self.model)
-        return self.optimizer
+        # It leaves frozen variables out, and would then refuse a checkpoint from before they were frozen.
+        frozen = [each for each in self.model.parameters() if self.may_thaw and not each.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        optimizer = super().create_optimizer(*args, **kwargs)
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        return optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         scenario, curve = self.model.scenario, self.model.scenario.curve
         if self.lr_scheduler is None and (scenario.schedule or (curve and curve.kind == "piecewise")):
             self.lr_scheduler = pytorch.scheduler_for(scenario, getattr(self.optimizer, "optimizer", self.optimizer))
-        periods = _PERIODS if curve and curve.kind == "cosine_restarts" else 1
-        return super().create_scheduler(
-            curve.warmup + periods * curve.length if curve else num_training_steps, optimizer
-        )
+        if curve:
+            length = curve.warmup + curve.length * (_PERIODS if curve.kind == "cosine_restarts" else 1)
+            num_training_steps = length + miscount(num_training_steps, scenario, self.until_step)
+        return super().create_scheduler(num_training_steps, optimizer)
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
         with mock.patch("safetensors.torch.save_file", wraps=save_file) as writing:
             super()._save(*args, **kwargs)
         self.model.recorder.events += [Saved()] * writing.call_count
+
+
+def _optimizer(scenario: Scenario) -> dict[str, object]:
+    """The TrainingArguments that choose it. Without "optim" among them, it is the default one: AdamW."""
+    settings = scenario.optimizer
+    if settings.name in ("adam", "adamw"):
+        keywords = {"rate": "learning_rate", "beta1": "adam_beta1", "beta2": "adam_beta2", "epsilon": "adam_epsilon"}
+        as_adamw = scenario.but(optimizer=settings._replace(name="adamw"))
+        return {**optimizer_arguments(as_adamw, TRANSFORMERS, **keywords)}
+    return {"learning_rate": settings.rate, **({"optim": settings.name} if _has_a_name(scenario) else {})}
+
+
+def _has_a_name(scenario: Scenario) -> bool:
+    """Whether TrainingArguments can say the optimizer and all of its settings."""
+    name = scenario.optimizer.name
+    has_only_a_rate = set(class_and_arguments(scenario)[1]) <= {"lr"}
+    return name in ("adam", "adamw") or (name in ("sgd", "rmsprop") and has_only_a_rate)
 
 
 def _schedule(scenario: Scenario) -> dict[str, Any]:
@@ -154,7 +203,8 @@ def _intervals(scenario: Scenario) -> dict[str, Any]:
     ranks = bool(scenario.stopping or scenario.keep_best or scenario.restore_best)
     # The best score is noted only when a checkpoint is written.
     saving = scenario.saving or (validation.every if validation and ranks else None)
-    found: dict[str, Any] = {"save_strategy": "no", "logging_strategy": "steps" if scenario.log_every else "no"}
+    found: dict[str, Any] = {"save_strategy": "no", "load_best_model_at_end": scenario.restore_best}
+    found.update({"logging_steps": scenario.log_every} if scenario.log_every else {"logging_strategy": "no"})
     for name, every in [("save", saving), ("eval", validation and validation.every)]:
         if every and every.unit == "epoch" and every.n > 1:
             raise Unsupported("interval of several epochs")
@@ -166,11 +216,7 @@ def _intervals(scenario: Scenario) -> dict[str, Any]:
             found.update(metric_for_best_model=validation.metric)
         if validation.scores and validation.mode:
             found.update(greater_is_better=validation.mode == "max")
-    must_restore = scenario.stopping is not None and Version(transformers.__version__) < Version("4.49")
-    if must_restore and scenario.keep_best:
-        raise Unsupported("early stopping that leaves the last weights, before 4.49")
-    restores = scenario.restore_best or must_restore
-    return {**found, "logging_steps": scenario.log_every or 1, "load_best_model_at_end": restores}
+    return found
 
 
 class Fit:
@@ -196,60 +242,73 @@ class Fit:
 
     def arguments(self, scenario: Scenario, until_step: int | None) -> dict[str, Any]:
         data: Any = scenario.data
-        settings = scenario.optimizer
         return {
             "use_cpu": scenario.device == "cpu",
             "seed": data.seed,
             "per_device_train_batch_size": data.batch_size // scenario.replicas,
             "gradient_accumulation_steps": data.accumulate,
             "dataloader_drop_last": data.drop_last,
-            "num_train_epochs": data.epochs or 1,
+            "num_train_epochs": data.epochs or _DEFAULTS["num_train_epochs"],  # `max_steps` overrides it.
             "max_steps": until_step or -1,
-            "optim": "sgd" if settings.name == "sgd" else "adamw_torch",
-            "learning_rate": settings.rate,
-            "adam_beta1": settings.beta1,
-            "adam_beta2": settings.beta2,
-            "adam_epsilon": settings.epsilon,
-            "weight_decay": scenario.weight_decay,
-            "max_grad_norm": scenario.clip_global_norm or 0,
             "bf16": scenario.dtype == "mixed_bfloat16",
-            "restore_callback_states_from_checkpoint": True,
-            "remove_unused_columns": False,
-            "label_names": ["labels"],
+            "restore_callback_states_from_checkpoint": scenario.stopping is not None,
             "ddp_backend": "gloo" if scenario.replicas > 1 else None,
-            "dataloader_pin_memory": False,
             "disable_tqdm": True,
             "report_to": [],
-            **_schedule(scenario),
             **_intervals(scenario),
+            **self.recipe(scenario),
         }
 
-    # Its arguments pass settings on through the environment, where the next run would find them.
-    @mock.patch.dict(os.environ)
+    def recipe(self, scenario: Scenario) -> dict[str, object]:
+        """The arguments that choose the optimizer, the schedule, clipping and the examples' order."""
+        found = {**_optimizer(scenario), **_schedule(scenario), "max_grad_norm": scenario.clip_global_norm or 0}
+        if _CAN_KEEP_ORDER and scenario.data and not scenario.data.shuffle:
+            found["train_sampling_strategy"] = "sequential"
+        return found
+
+    def trainer(
+        self, model: pytorch.Model, until_step: int | None, on_given_batches: bool, **options: object
+    ) -> Trainer:
+        if model.scenario.group_rates:
+            options["optimizers"] = pytorch.optimizer_for(model), None
+        elif not _has_a_name(model.scenario):
+            options["optimizer_cls_and_kwargs"] = class_and_arguments(model.scenario)
+        trainer = _Trainer(model, **options)
+        # Only there may a later leg freeze other variables.
+        trainer.until_step, trainer.may_thaw = until_step, on_given_batches
+        return trainer
+
+    @contained("transformers")
+    @own_state()
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
-        # Its own optimizer leaves frozen variables out, and a run on given batches may resume with others frozen.
-        is_its_own = scenario.data and scenario.optimizer.name in ("sgd", "adam", "adamw") and not scenario.group_rates
-        scenario = scenario.in_epochs(until_step)
+        on_given_batches, scenario = scenario.data is None, scenario.in_epochs(until_step)
         if "tied" in scenario.features and scenario.saving:
             raise Unsupported("checkpoints of tied weights, outside its own models")
-        arguments = TrainingArguments(str(workdir), **self.arguments(scenario, until_step))
-        transformers.set_seed(arguments.seed)
+        arguments = unless_default(self.arguments(scenario, until_step), **_DEFAULTS)
         model = self.model(scenario)
         metric = (scenario.validation or Validation()).metric
-        trainer = _Trainer(
+        callbacks = [_Observer(model)]
+        if scenario.stopping:
+            patience, min_delta = scenario.stopping
+            stopping = {"early_stopping_patience": patience, "early_stopping_threshold": min_delta}
+            stopping = unless_default(stopping, early_stopping_patience=1, early_stopping_threshold=0)
+            callbacks.append(EarlyStoppingCallback(**stopping))
+        trainer = self.trainer(
             model,
-            arguments,
+            until_step,
+            on_given_batches,
+            args=TrainingArguments(str(workdir), **arguments),
             train_dataset=pytorch.Rows(scenario.problem.table, "augment" in scenario.features),
             eval_dataset=pytorch.Rows(scenario.problem.held_out) if scenario.validation else None,
             compute_metrics=lambda predictions: {metric: model.recorder.score()},
-            callbacks=[_Observer(model), *([EarlyStoppingCallback(*scenario.stopping)] if scenario.stopping else [])],
+            callbacks=callbacks,
         )
-        trainer.makes_the_optimizer = bool(is_its_own)
         trainer.remove_callback(PrinterCallback)
-        saved = get_last_checkpoint(str(workdir))
+        resumes = any(workdir.glob("checkpoint-*"))
         for _ in range(1 + scenario.second_fit):
-            trainer.train(saved)
+            trainer.train(resume_from_checkpoint=resumes)
             best = trainer.state.best_model_checkpoint if scenario.keep_best else None
+            # It has no public loader for a model that is not one of its own. `restore_best` checks its private one.
             model.ended(
                 best=best and model.variables(load_file(Path(best, "model.safetensors"))),
                 best_files=best and model.recorder.read_files(best),
@@ -264,13 +323,6 @@ class CountedTokens(Fit):
     dialect = {**Fit.dialect, "window_weighting": "by_size", "replica_weighting": "by_size"}
     requirements = ["ACCUM-*", "REPLICA-00[156]", "REPLICA-016", "LOG-002", "VALID-008"]
 
-    def arguments(self, scenario: Scenario, until_step: int | None) -> dict[str, Any]:
-        known = {field.name for field in dataclasses.fields(TrainingArguments)}
-        across = {"average_tokens_across_devices": True} if "average_tokens_across_devices" in known else {}
-        if scenario.replicas > 1 and not across:
-            raise Unsupported("average_tokens_across_devices")
-        return {**super().arguments(scenario, until_step), **across}
-
 
 class CausalLanguageModel(CountedTokens):
     model = LanguageModel
@@ -278,5 +330,39 @@ class CausalLanguageModel(CountedTokens):
     requirements = ["ACCUM-00[57]", "STEP-007", "RESUME-006", "REPLICA-016"]
 
 
+class Unfused(Fit):
+    """From PyTorch 2.8 on, its default AdamW is the fused one."""
+
+    requirements = ["STEP-00[5-7]", "STEP-018", "RESUME-006"]
+
+    def recipe(self, scenario: Scenario) -> dict[str, object]:
+        return {"optim": "adamw_torch", **super().recipe(scenario)}
+
+
+class Defaults(Fit):
+    """A plain `Trainer` with its own optimizer, schedule, clipping and shuffle, so it is held against itself."""
+
+    own_model = True
+    features = Fit.features - {"save_events"}
+    requirements = [
+        *("ACCUM-00[12]", "DATA-00[1678]", "DATA-015", "RESUME-00[678]", "RESUME-01[0126]", "RESUME-02[46]"),
+        *("VALID-00[12]", "REPLICA-00[127]"),
+    ]
+
+    def recipe(self, scenario: Scenario) -> dict[str, object]:
+        # At its default of 5e-5, a wrong update would be within the tolerance on the weights.
+        return {"learning_rate": 2.0**-6}
+
+    def trainer(
+        self, model: pytorch.Model, until_step: int | None, on_given_batches: bool, **options: object
+    ) -> Trainer:
+        return Trainer(model, **options)
+
+
 class TransformersTrainer(Fit):
-    variants = {"counted": CountedTokens(), "causal_lm": CausalLanguageModel()}
+    variants = {
+        "counted": CountedTokens(),
+        "causal_lm": CausalLanguageModel(),
+        "unfused": Unfused(),
+        "defaults": Defaults(),
+    }

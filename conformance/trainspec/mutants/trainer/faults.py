@@ -37,6 +37,7 @@ FAULTS = {
     "mid_epoch_resume_trains_nothing": "RESUME-009",
     "epoch_not_saved": "RESUME-007 RESUME-026",
     "position_not_saved": "RESUME-010 RESUME-016 RESUME-024",
+    "checkpoints_sort_as_text": "RESUME-037",
     "shuffle_reseeded": "RESUME-011",
     "draws_not_saved": "RESUME-012",
     "schedule_not_saved": "RESUME-013 STEP-017",
@@ -111,6 +112,9 @@ FAULTS = {
     "short_epoch_not_counted": "SCHEDULE-014",
     "plateau_cuts_again_at_once": "SCHEDULE-017",
     "schedule_starts_again_each_epoch": "SCHEDULE-019",
+    "schedule_sized_by_rounding_down": "SCHEDULE-021",
+    "smallest_epsilon_is_raised": "STEP-019",
+    "norm_of_1_is_no_limit": "CLIP-005",
     "learning_rate_has_a_floor": "SCHEDULE-020",
     # Precision
     "unscaled_twice": "PRECISION-001",

@@ -216,6 +216,8 @@ class Loop:
         )
         if fault == "decay_counts_the_warm_up" and at >= curve.warmup:
             curve = curve._replace(warmup=0)
+        if fault == "schedule_sized_by_rounding_down" and scenario.epoch_length % self._data.accumulate:
+            curve = curve._replace(length=curve.length - (self._data.epochs or 0))
         if fault == "boundary_at_0_ignored":
             curve = curve._replace(boundaries=tuple(filter(None, curve.boundaries)))
         return rate * factor_at(curve, at + (fault == "schedule_one_ahead"))
@@ -356,6 +358,8 @@ class Loop:
         self._tell(ended)
 
     def _save(self) -> None:
+        if self._fault == "checkpoints_sort_as_text" and self._state.updates > 9:
+            return  # The ninth will be taken for the newest.
         self._draw(self._fault == "saving_takes_a_draw")
         lost = self._resumed_position * (self._fault == "position_counts_from_the_resume")
         state = dataclasses.replace(self._state, position=self._state.position - lost)

@@ -95,6 +95,8 @@ class Replica:
         scenario = self.scenario
         if self._fault == "values_clipped_from_above_alone":
             return {name: np.minimum(each, scenario.clip_value or np.inf) for name, each in gradients.items()}
+        if self._fault == "norm_of_1_is_no_limit" and scenario.clip_global_norm == 1:
+            return gradients
         scale = (scenario.loss_scale or 1) if self._fault == "clipped_while_scaled" else 1
         scaled = {name: gradient * scale for name, gradient in gradients.items()}
         return {name: each / scale for name, each in update_from(scenario, scaled, 0, self._dialect).gradients.items()}
@@ -128,6 +130,8 @@ class Replica:
             settings = settings._replace(
                 name={"nesterov": "momentum", "adadelta": "rmsprop"}.get(settings.name, "adam")
             )
+        if self._fault == "smallest_epsilon_is_raised":
+            settings = settings._replace(epsilon=max(settings.epsilon, 1e-6))
         self.slots[name] = slots = self.slots.get(name, Slots(settings, self._dialect)).resumed_with(settings)
         if self._fault == "rivals_share_a_count":
             slots._updates = finished

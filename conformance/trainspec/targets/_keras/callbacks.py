@@ -10,10 +10,11 @@ import numpy as np
 
 from trainspec import Batch, EpochEnded, Logged, OnReplica, Recorder, Scenario, Step, Unsupported, Validated, Validation
 from trainspec.harness import devices
+from trainspec.spec.defaults import unless_default
 from trainspec.targets._keras.model import BACKEND, copies_of, device_of
 from trainspec.targets._keras.optimizers import curve_for
 
-BEST = "best.weights.h5"
+BEST = "best.keras"
 
 
 class Reporter(keras.callbacks.Callback):
@@ -103,10 +104,10 @@ def callbacks_for(scenario: Scenario, workdir: Path, swaps_averages: bool) -> li
         rate_at = curve_for(curve, scenario.optimizer.rate)
         found.append(own.LearningRateScheduler(lambda epoch, rate: float(rate_at(epoch))))
     if scenario.keep_best:
-        found.append(own.ModelCheckpoint(str(workdir / BEST), save_best_only=True, save_weights_only=True, **score))
+        found.append(own.ModelCheckpoint(str(workdir / BEST), save_best_only=True, **score))
     if scenario.stopping:
         options = {**scenario.stopping._asdict(), "restore_best_weights": scenario.restore_best}
-        found.append(own.EarlyStopping(**options, **score))
+        found.append(own.EarlyStopping(**unless_default(options, min_delta=0, restore_best_weights=False), **score))
     if swaps_averages and scenario.average:
         # Before those that keep the best weights, as its documentation says.
         found.insert(0, own.SwapEMAWeights(swap_on_epoch=True))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from pathlib import Path
 from typing import Any, Callable, Iterator
 
 import keras
 import numpy as np
 
-from trainspec import BatchNorm, Dense, Dropout, Scenario, Unsupported
+from trainspec import BatchNorm, Dense, Dropout, Scenario
 from trainspec.harness import devices
 
 BACKEND = keras.backend.backend()
@@ -79,9 +80,16 @@ class Network(keras.Model):
             weight.assign(problem.initial[name])
         for layer in self.stack:
             own = {name: weight for name, weight in self.named().items() if name.startswith(f"{layer.name}/")}
-            layer.trainable = not own or any(name in scenario.trained for name in own)
-            for name, weight in own.items():
-                weight.trainable = name in scenario.trained
+            frozen = [weight for name, weight in own.items() if weight.trainable and name not in scenario.trained]
+            if own and not any(name in scenario.trained for name in own):
+                layer.trainable = False
+            else:
+                for weight in frozen:
+                    weight.trainable = False
+
+    def get_config(self) -> dict[str, object]:
+        """See `loaded`."""
+        return {}
 
     @property
     def stack(self) -> Iterator[keras.Layer]:
@@ -99,7 +107,8 @@ class Network(keras.Model):
         x, drawn = columns["inputs"], {"noise": columns["noise"]} if "noise" in columns else {}
         for layer in self.stack:
             masks = isinstance(layer, keras.layers.BatchNormalization) and "norm_mask" in columns
-            x = layer(x, **({"mask": columns["norm_mask"] > 0} if masks else {}), **_mode(layer, training))
+            # Keras hands `training` on to the layers.
+            x = layer(x, mask=columns["norm_mask"] > 0) if masks else layer(x)
             # A new tensor, or the mask would travel on to the loss.
             x = x * 1 if masks else x
             if isinstance(layer, keras.layers.Dropout):
@@ -114,8 +123,15 @@ class Network(keras.Model):
         return x
 
 
-def _mode(layer: Any, training: bool) -> dict[str, bool]:
-    return {"training": training} if isinstance(layer, (keras.layers.BatchNormalization, keras.layers.Dropout)) else {}
+def loaded(scenario: Scenario, path: Path) -> Network:
+    """The model of a .keras file. The scenario gives its layers, and Keras all the rest."""
+
+    class OfTheScenario(Network):
+        @classmethod
+        def from_config(cls, config: dict[str, object]) -> Network:
+            return Network(scenario)
+
+    return keras.saving.load_model(path, {Network.__name__: OfTheScenario})
 
 
 def _layer(scenario: Scenario, layer: Any, is_first: bool) -> Any:
@@ -144,10 +160,7 @@ def loss_for(scenario: Scenario) -> Any:
     options = {"dtype": "float64"} if scenario.dtype == "float64" else {}
     if scenario.problem.loss == "sequence":
         options["reduction"] = "mean_with_sample_weight"
-    try:
-        return kind(from_logits=True, **options)
-    except (TypeError, ValueError) as error:
-        raise Unsupported(f"loss with {options} in this release") from error
+    return kind(from_logits=True, **options)
 
 
 def values_of(weights: dict[str, Any]) -> dict[str, np.ndarray]:

@@ -8,43 +8,46 @@ from typing import Any, Callable
 import keras
 
 from trainspec import Curve, Scenario, Unsupported
+from trainspec.spec.defaults import KERAS, optimizer_arguments, unless_default
 
 schedules = keras.optimizers.schedules
+_OPTIMIZERS: dict[str, tuple[str, dict[str, object]]] = {
+    "sgd": ("SGD", {}),
+    "momentum": ("SGD", {}),
+    "nesterov": ("SGD", {"nesterov": True}),
+    "adam": ("Adam", {}),
+    "adamw": ("AdamW", {}),
+    "amsgrad": ("Adam", {"amsgrad": True}),
+    "adamax": ("Adamax", {}),
+    "nadam": ("Nadam", {}),
+    "lamb": ("Lamb", {}),
+    "lion": ("Lion", {}),
+    "adagrad": ("Adagrad", {"epsilon": 0.0}),
+    "adadelta": ("Adadelta", {}),
+    "rmsprop": ("RMSprop", {}),
+    "ftrl": ("Ftrl", {}),
+}
+_KEYWORDS = {
+    "rate": "learning_rate",
+    "beta1": "beta_1",
+    "beta2": "beta_2",
+    "initial_accumulator": "initial_accumulator_value",
+}
 
 
 def optimizer_for(scenario: Scenario, weights: dict[str, Any], **options: Any) -> Any:
-    settings = scenario.optimizer
-    betas = {"beta_1": settings.beta1, "beta_2": settings.beta2}
-    moments, squares = {**betas, "epsilon": settings.epsilon}, {"rho": settings.rho, "epsilon": settings.epsilon}
-    kinds: dict[str, tuple[str, dict[str, Any]]] = {
-        "sgd": ("SGD", {}),
-        "momentum": ("SGD", {"momentum": settings.momentum}),
-        "nesterov": ("SGD", {"momentum": settings.momentum, "nesterov": True}),
-        "adam": ("Adam", moments),
-        "adamw": ("AdamW", {**moments, "weight_decay": scenario.weight_decay}),
-        "amsgrad": ("Adam", {**moments, "amsgrad": True}),
-        "adamax": ("Adamax", moments),
-        "nadam": ("Nadam", moments),
-        "lamb": ("Lamb", moments),
-        "lion": ("Lion", betas),
-        "adagrad": ("Adagrad", {"initial_accumulator_value": settings.initial_accumulator, "epsilon": 0.0}),
-        "adadelta": ("Adadelta", squares),
-        "rmsprop": ("RMSprop", squares),
-        "ftrl": ("Ftrl", {"initial_accumulator_value": settings.initial_accumulator}),
-    }
-    name, own = kinds[settings.name]
-    if not hasattr(keras.optimizers, name):
-        raise Unsupported(f"{name} in this release")
-    options.update(
-        clipnorm=scenario.clip_norm, global_clipnorm=scenario.clip_global_norm, clipvalue=scenario.clip_value
-    )
+    name, fixed = _OPTIMIZERS[scenario.optimizer.name]
+    options.update(fixed, **optimizer_arguments(scenario, KERAS, **_KEYWORDS))
+    rate = _rate(scenario)
+    if callable(rate) or "learning_rate" in options:
+        options["learning_rate"] = rate
+    limits = {"clipnorm": scenario.clip_norm, "global_clipnorm": scenario.clip_global_norm}
+    options.update({name: limit for name, limit in {**limits, "clipvalue": scenario.clip_value}.items() if limit})
     if scenario.average:
         options.update(use_ema=True, ema_momentum=scenario.average)
     if scenario.data and scenario.data.accumulate > 1:
-        if not hasattr(keras.optimizers.SGD(), "gradient_accumulation_steps"):
-            raise Unsupported("gradient_accumulation_steps in this release")
         options.update(gradient_accumulation_steps=scenario.data.accumulate)
-    optimizer = getattr(keras.optimizers, name)(_rate(scenario), **own, **options)
+    optimizer = getattr(keras.optimizers, name)(**options)
     if scenario.no_decay:
         optimizer.exclude_from_weight_decay([weights[name] for name in scenario.no_decay])
     return optimizer
@@ -59,7 +62,7 @@ def _rate(scenario: Scenario) -> Any:
         "natural_exp_decay": (schedules.ExponentialDecay, math.exp(-schedule.decay_rate)),
         "inverse_time_decay": (schedules.InverseTimeDecay, schedule.decay_rate),
     }[schedule.kind]
-    return kind(rate, schedule.decay_steps, decay, schedule.staircase)
+    return kind(rate, schedule.decay_steps, decay, **unless_default({"staircase": schedule.staircase}, staircase=False))
 
 
 def curve_for(curve: Curve, rate: float) -> Any:
@@ -68,14 +71,15 @@ def curve_for(curve: Curve, rate: float) -> Any:
             raise Unsupported(f"warm-up before {curve.kind} decay")
         end = curve.end if curve.kind == "cosine" else 1.0
         return schedules.CosineDecay(0.0, curve.length, end, warmup_target=rate, warmup_steps=curve.warmup)
+    least = unless_default({"alpha": curve.end}, alpha=0)
     levels = [rate * curve.factor**n for n in range(len(curve.boundaries) + 1)]
     makers: dict[str, Callable[[], Any]] = {
         "constant": lambda: schedules.ExponentialDecay(rate, 1, 1.0),
         "linear": lambda: schedules.PolynomialDecay(rate, curve.length, curve.end * rate),
         "polynomial": lambda: schedules.PolynomialDecay(rate, curve.length, curve.end * rate, curve.power),
-        "cosine": lambda: schedules.CosineDecay(rate, curve.length, curve.end),
+        "cosine": lambda: schedules.CosineDecay(rate, curve.length, **least),
         "cosine_restarts": lambda: schedules.CosineDecayRestarts(
-            rate, curve.length, float(curve.growth), alpha=curve.end
+            rate, curve.length, **unless_default({"t_mul": float(curve.growth)}, t_mul=2), **least
         ),
         # Its boundaries are the last steps of the earlier values.
         "piecewise": lambda: schedules.PiecewiseConstantDecay([step - 1 for step in curve.boundaries], levels),
