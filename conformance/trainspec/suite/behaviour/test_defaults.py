@@ -6,7 +6,6 @@ from trainspec.oracle.epochs import expected_windows
 from trainspec.spec import defaults, sources
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.spec.settings import Curve
 from trainspec.suite.behaviour.jobs import ROUNDING, job
 
 OPTIMIZER_DEFAULTS = {
@@ -27,7 +26,7 @@ LENGTHS = {
     "one_cycle": lambda: job("curve", accumulate=8, epochs=4),
     "partial-accumulate": lambda: job("curve-last_1", accumulate=5, epochs=3),
     "drop_last": lambda: job("curve-partial-drop_last"),
-    "short_epochs": lambda: job("curve", batches_per_epoch=4),
+    "short_epochs": lambda: job("curve", batches_per_epoch=3),
     "replicas": lambda: job("curve-partial-replicas"),
 }
 
