@@ -40,6 +40,18 @@ jobs:
           - transformers
           - accelerate
           - optax
+          - oldest-torch
+          - oldest-lightning
+          - oldest-transformers
+          - oldest-accelerate
+          - oldest-optax
+          - oldest-keras
+          - newest-torch
+          - newest-lightning
+          - newest-transformers
+          - newest-accelerate
+          - newest-optax
+          - newest-keras
           - upgrade-record upgrade
           - manual
           - lint

@@ -47,6 +47,18 @@ def test_the_cpu_workflow_runs_every_tox_environment():
     assert {"report", *" ".join(matrix).split()} == set(tox["tox"]["env_list"].replace(",", " ").split())
 
 
+@pytest.mark.parametrize("target", ["torch", "lightning", "transformers", "accelerate", "optax", "keras"])
+def test_a_target_needs_the_releases_that_its_extra_allows(target):
+    line, other = (
+        re.search(rf"^{target} = .*", (ROOT / path).read_text(), re.MULTILINE).group()
+        for path in ("pyproject.toml", "conformance/pyproject.toml")
+    )
+    source = (ROOT / f"conformance/trainspec/targets/{target}.py").read_text("utf-8")
+    needs = re.search(r"^needs = .*", source, re.MULTILINE).group()
+    assert line == other
+    assert re.findall(r">=([\d.]+)", line) == re.findall(r"\d+\.[\d.]*\d", needs) != []
+
+
 @pytest.mark.parametrize(("status", "count"), [(0, 1), (0, 0), (100, 0)])
 def test_the_driver_is_asked_for_a_card(monkeypatch, status, count):
     def count_devices(reference):

@@ -146,7 +146,9 @@ class Loop:
             validation = scenario.validation
             if validation and progress.epoch % validation.every.n == 0:
                 held_out = pytorch.Rows(scenario.problem.held_out)
-                _validate(accelerator, model, self.loader(held_out, validation.batch_size // shares, validation.shuffle))
+                _validate(
+                    accelerator, model, self.loader(held_out, validation.batch_size // shares, validation.shuffle)
+                )
             save_if_due("epoch", progress.epoch)
         return model.ended()
 

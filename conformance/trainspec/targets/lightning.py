@@ -16,7 +16,7 @@ from trainspec import Data, EpochEnded, Logged, Saved, Scenario, Unsupported, Va
 from trainspec.spec.defaults import PYTORCH, unless_default, with_default_optimizer
 from trainspec.targets._common import contained, miscount
 
-needs = "lightning or pytorch-lightning 2.4 or later, with PyTorch 2.4 or later"
+needs = "lightning or pytorch-lightning 2.5.1 or later, with PyTorch 2.4 or later"
 packages = ["lightning", "pytorch_lightning", "torch"]
 
 pl: Any = importlib.import_module("lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning")

@@ -17,7 +17,7 @@ import optax
 from trainspec import Dense, Ended, EpochEnded, Every, Recorder, Scenario, Unsupported
 from trainspec.spec.defaults import OPTAX, optimizer_arguments, unless_default, with_default_optimizer
 
-needs = "optax 0.2.4 or later, with JAX"
+needs = "optax 0.2.4 or later, with JAX 0.4.35 or later"
 packages = ["optax", "jax"]
 
 # Those that are not Optax's function of the same name, as it comes.
@@ -60,7 +60,9 @@ def _rate(scenario: Scenario, rate: float) -> Any:
         "constant": lambda: optax.constant_schedule(rate),
         "linear": lambda: optax.linear_schedule(rate, end, curve.length),
         "polynomial": lambda: optax.polynomial_schedule(rate, end, curve.power, curve.length),
-        "cosine": lambda: optax.cosine_decay_schedule(rate, curve.length, **unless_default({"alpha": curve.end}, alpha=0)),
+        "cosine": lambda: optax.cosine_decay_schedule(
+            rate, curve.length, **unless_default({"alpha": curve.end}, alpha=0)
+        ),
         "cosine_restarts": lambda: optax.sgdr_schedule(
             [{**period, "decay_steps": curve.length * curve.growth**n} for n in range(5)]
         ),
