@@ -27,6 +27,8 @@ def fault(target, requirement, *arguments, raises=AssertionError):
 
 
 def require(name):
+    if name == "trainlib":
+        pytest.importorskip("tensorflow", "2.16")
     module = pytest.importorskip(name)
     if name == "keras" and not hasattr(module, "ops"):
         pytest.skip("needs Keras 3")
@@ -371,6 +373,15 @@ def optimizers_name_gives_one_that_saves_nothing(patch):
             patch.set(type(model.optimizer), "load_own_variables", lambda optimizer, store: None)
 
     patch.around("keras.Model.compile", compile)
+
+
+@fault("trainlib@fit", "STEP-001", "sgd-mlp")
+def step_overlooks_a_variable_of_a_keras_model(patch):
+    def create(original, loss_fn, optimizer, model, **options):
+        groups = optimizer if isinstance(optimizer, dict) else {optimizer: model.trainable_variables[1:]}
+        return original(loss_fn, groups, model, **options)
+
+    patch.around("trainlib.create_train_step", create)
 
 
 @fault("optax", "STEP-019", "adam-optax")

@@ -193,8 +193,6 @@ class Defaults(Loop):
     """A bare `Accelerator`, plain loaders, and optimizers with no setting given, so it is held against itself."""
 
     own_model = True
-    # A plain loader takes a seed from dropout's generator when it starts, so a resume in mid-epoch takes one more.
-    features = Loop.features - {"resume_position"}
     folder = "state"
     requirements = ["DATA-00[168]", "DATA-015", "RESUME-00[678]", "RESUME-012", "VALID-00[12]", "REPLICA-00[279]"]
 

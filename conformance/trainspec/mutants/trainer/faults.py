@@ -38,6 +38,7 @@ FAULTS = {
     "epoch_not_saved": "RESUME-007 RESUME-026",
     "position_not_saved": "RESUME-010 RESUME-016 RESUME-024",
     "checkpoints_sort_as_text": "RESUME-037",
+    "exclusions_not_saved": "RESUME-038",
     "shuffle_reseeded": "RESUME-011",
     "draws_not_saved": "RESUME-012",
     "schedule_not_saved": "RESUME-013 STEP-017",

@@ -383,6 +383,8 @@ class Loop:
                 slots = {by_position[name]: value for name, value in slots.items()}
             if self._fault == "any_optimizers_state_is_loaded":
                 _take_as_state_of(self._scenario.optimizer, slots)
+            if self._fault == "exclusions_not_saved":
+                replica.scenario = replica.scenario.but(no_decay=())
             replica.variables, replica.slots = variables, {} if self._fault == "slots_not_saved" else slots
         self._recorder.finished = self._resumed_at = self._state.updates
         self._resumed_position = self._state.position

@@ -7,6 +7,7 @@ from trainspec.spec import defaults, sources
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.requirement import CORE, SAFETY, requirement
 from trainspec.suite.behaviour.jobs import ROUNDING, job
+from trainspec.suite.behaviour.scenarios import scenario_of
 
 OPTIMIZER_DEFAULTS = {
     "pytorch": defaults.PYTORCH,
@@ -78,3 +79,10 @@ def test_schedule_fits_the_run(checker, case):
 def test_resume_takes_the_newest_checkpoint(checker, saving):
     """A resume goes on from the newest of more than ten checkpoints, whose names may not sort as their numbers do."""
     checker.fits_oracle(job(saving, batch_size=24, epochs=13), cuts=[11])
+
+
+@requirement("RESUME-038", SAFETY, sources.OURS)
+def test_exclusions_from_decay_resume(checker):
+    """Variables that are excluded from weight decay are still excluded after a resume."""
+    scenario = scenario_of("adamw-mlp").but(weight_decay=2.0, no_decay=("hidden/bias", "output/bias"))
+    checker.follows_oracle((scenario, 3), (scenario.but(problem=scenario.problem.with_other_start()), 6))

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import trainlib
 from trainspec import CutOff, Ended, EpochEnded, Logged, OnReplica, Recorder, Saved, Scenario, Validated
+from trainspec.spec.defaults import unless_default
 from trainspec.targets._keras.model import (
     Network,
     augmented,
@@ -93,7 +94,7 @@ def run(
         rows = augmented(rows) if data.augment else rows
         rows = (rows.shuffle(len(rows)) if data.shuffle else rows).batch(data.batch_size, data.drop_last)
         rows = rows.take(data.batches_per_epoch) if data.batches_per_epoch else rows
-        options = _options(scenario, reporter)
+        options = unless_default(_options(scenario, reporter), log_every=None, restore_best=False)
         for _ in range(1 + scenario.second_fit):
             try:
                 trainlib.fit(step, rows, logdir, until_step, data.epochs, **options)
@@ -122,7 +123,7 @@ def _rows_of(table: dict[str, Any]) -> Any:
 
 def _options(scenario: Scenario, reporter: Reporter) -> dict[str, Any]:
     handlers: list[Any] = [reporter]
-    options = {"handlers": handlers, "log_every": scenario.log_every or 100, "restore_best": scenario.restore_best}
+    options = {"handlers": handlers, "log_every": scenario.log_every, "restore_best": scenario.restore_best}
     if scenario.saving:
         options["save_every"] = "{} {}".format(*scenario.saving).replace("update", "step")
     if scenario.validation:
@@ -170,16 +171,19 @@ def _step(scenario: Scenario, model: Network, keras_clips: bool, traces_loss: bo
         # In the model's own order, as from `trainable_variables`.
         names = [name for name in weights if name in scenario.trained]
         groups[optimizer] = [weights[name] for name in names if scenario.group_rates.get(name, 1.0) == factor]
-    return trainlib.create_train_step(
-        tf.function(loss_fn) if traces_loss else loss_fn,
-        groups,
-        model,
+    options.update(
         accumulate=data.accumulate,
         gradient_multipliers={weights[name].value.ref(): factor for name, factor in scenario.multipliers.items()},
         learning_rate_decay_fn=_decay_fn(scenario),
         decay_by="epoch" if scenario.curve and scenario.curve.unit == "epoch" else "step",
         skip_overflows=scenario.skip_overflows,
-        **options,
+    )
+    return trainlib.create_train_step(
+        tf.function(loss_fn) if traces_loss else loss_fn,
+        # Given one optimizer, the step finds the variables to train.
+        groups if scenario.group_rates else optimizer,
+        model,
+        **unless_default(options, accumulate=1, gradient_multipliers={}, decay_by="step", skip_overflows=False),
     )
 
 
