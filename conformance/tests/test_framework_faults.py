@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -47,7 +48,11 @@ class Patch:
         self.set(resolve(owner), name, functools.wraps(original)(lambda *a, **k: replacement(original, *a, **k)))
 
     def default(self, path, **wrong):
-        self.around(path, lambda original, *args, **given: original(*args, **{**wrong, **given}))
+        def call(original, *args, **given):
+            named = inspect.signature(original).bind_partial(*args).arguments
+            return original(*args, **{**{name: wrong[name] for name in wrong if name not in named}, **given})
+
+        self.around(path, call)
 
     def override(self, path, **wrong):
         self.around(path, lambda original, *args, **given: original(*args, **{**given, **wrong}))
@@ -357,12 +362,13 @@ def backup_does_not_build_the_optimizer(patch):
     patch.around("keras.callbacks.BackupAndRestore.on_train_begin", restore)
 
 
-@fault("keras", "STEP-001", "sgd-mlp", raises=NotImplementedError)
-def automatic_compilation_fails(patch):
-    def resolve_auto(model):
-        raise NotImplementedError
+@fault("keras", "STEP-001", "sgd-mlp")
+def automatic_compilation_merges_steps(patch):
+    def compile(original, model, *args, jit_compile="auto", **given):
+        steps = 2 if jit_compile == "auto" else 1
+        original(model, *args, jit_compile=jit_compile, **{**given, "steps_per_execution": steps})
 
-    patch.set("keras.Model._resolve_auto_jit_compile", resolve_auto)
+    patch.around("keras.Model.compile", compile)
 
 
 @fault("keras@defaults", "RESUME-006", "momentum")
