@@ -18,7 +18,7 @@ from trainspec.spec.defaults import TRANSFORMERS, optimizer_arguments, unless_de
 from trainspec.targets._common import contained, miscount
 from trainspec.targets.accelerate import own_state
 
-needs = "transformers 4.57.1 or later, with accelerate 1.1 and PyTorch 2.6 or later"
+needs = "transformers 4.57.1 or later, with accelerate 1.3 and PyTorch 2.6 or later"
 packages = ["transformers", "accelerate", "torch"]
 
 # Of TrainingArguments, as its documentation gives them.
