@@ -123,7 +123,8 @@ def _rows_of(table: dict[str, Any]) -> Any:
 
 def _options(scenario: Scenario, reporter: Reporter) -> dict[str, Any]:
     handlers: list[Any] = [reporter]
-    options = {"handlers": handlers, "log_every": scenario.log_every, "restore_best": scenario.restore_best}
+    options: dict[str, object] = {"handlers": handlers}
+    options.update(log_every=scenario.log_every, restore_best=scenario.restore_best)
     if scenario.saving:
         options["save_every"] = "{} {}".format(*scenario.saving).replace("update", "step")
     if scenario.validation:
