@@ -90,11 +90,13 @@ class LanguageModel(pytorch.Model):
 
 
 class _Observer(TrainerCallback):
-    def __init__(self, model: pytorch.Model) -> None:
+    def __init__(self, model: pytorch.Model, trainer: Trainer) -> None:
+        self._trainer = trainer
         self._model, self._scenario, self._recorder = model, model.scenario, model.recorder
         self._watched: torch.optim.Optimizer | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        optimizer = self._trainer.optimizer
         while hasattr(optimizer, "optimizer"):  # Accelerate wraps it.
             optimizer = optimizer.optimizer
         # `optimizer_for` watches the one with groups of our own.
@@ -287,12 +289,6 @@ class Fit:
         arguments = unless_default(self.arguments(scenario, until_step), **_DEFAULTS)
         model = self.model(scenario)
         metric = (scenario.validation or Validation()).metric
-        callbacks = [_Observer(model)]
-        if scenario.stopping:
-            patience, min_delta = scenario.stopping
-            stopping = {"early_stopping_patience": patience, "early_stopping_threshold": min_delta}
-            stopping = unless_default(stopping, early_stopping_patience=1, early_stopping_threshold=0)
-            callbacks.append(EarlyStoppingCallback(**stopping))
         trainer = self.trainer(
             model,
             until_step,
@@ -301,8 +297,13 @@ class Fit:
             train_dataset=pytorch.Rows(scenario.problem.table, "augment" in scenario.features),
             eval_dataset=pytorch.Rows(scenario.problem.held_out) if scenario.validation else None,
             compute_metrics=lambda predictions: {metric: model.recorder.score()},
-            callbacks=callbacks,
         )
+        trainer.add_callback(_Observer(model, trainer))
+        if scenario.stopping:
+            patience, min_delta = scenario.stopping
+            stopping = {"early_stopping_patience": patience, "early_stopping_threshold": min_delta}
+            stopping = unless_default(stopping, early_stopping_patience=1, early_stopping_threshold=0)
+            trainer.add_callback(EarlyStoppingCallback(**stopping))
         trainer.remove_callback(PrinterCallback)
         resumes = any(workdir.glob("checkpoint-*"))
         for _ in range(1 + scenario.second_fit):
