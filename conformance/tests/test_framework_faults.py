@@ -352,6 +352,9 @@ def load_model_drops_the_optimizer_state(patch):
 
 @fault("keras", "RESUME-006", "momentum")
 def backup_does_not_build_the_optimizer(patch):
+    if resolve("keras.backend").backend() != "tensorflow":
+        pytest.skip("on the other backends, fit builds it before any callback runs")
+
     def restore(original, callback, logs=None):
         optimizer = callback.model.optimizer
         if not optimizer.built:
