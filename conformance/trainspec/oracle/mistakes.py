@@ -12,7 +12,7 @@ import numpy as np
 
 from trainspec.oracle.training import Cycle, Rule, Share, Update
 from trainspec.spec.scenario import Scenario
-from trainspec.spec.settings import UPDATE, Data
+from trainspec.spec.settings import UPDATE, Curve, Data
 from trainspec_fixtures.problems import Arrays, BatchNorm
 
 # So many updates that no bias is left to correct.
@@ -317,6 +317,10 @@ def _of_the_schedule(scenario: Scenario) -> Iterator[Mistake]:
         for name in ("start", "stop", "floor"):
             without = schedule._replace(**{name: schedule._field_defaults[name]})
             yield Mistake(f"the schedule's `{name}` is ignored", _set(schedule=without))
+    if curve and curve.kind == "cosine":
+        end = curve.warmup + curve.length
+        cause = "the cosine climbs again after its end"
+        yield Mistake(cause, at(lambda c: c.position if c.position < end else _folded(c.position - end, curve)))
     if curve:
         yield Mistake("the schedule's end value is ignored", _set(curve=curve._replace(end=0.0)))
 
@@ -407,6 +411,11 @@ def _set(**settings: object) -> Rule:
 
 def _shifted(steps: int) -> Rule:
     return lambda c: c.but(position=max(c.position + steps, 0)).update()
+
+
+def _folded(steps_past_the_end: int, curve: Curve) -> int:
+    """The position on a cosine's first half wave that has the value of a later one."""
+    return curve.warmup + abs(curve.length - steps_past_the_end % (2 * curve.length))
 
 
 def _restarting(first: bool = False, second: bool = False, updates: int | None = None) -> Rule:

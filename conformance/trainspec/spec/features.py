@@ -56,6 +56,8 @@ FEATURES = {
     "resume_augment": "a resume keeps to the uninterrupted run's augmentation",
     "resume_validation": "Validation.shuffle, whose orders a resume keeps to",
     "resume_other_optimizer": "a resume refuses another optimizer's state, or leaves it out",
+    "resume_finished": "a run that has ended makes no update when it is started again",
+    "cosine_holds": "a cosine stays at its end value after its length",
     "reordered": "Problem.reordered",
     "reordered_state": "a resume matches optimizer state to variables by name, or refuses",
     "replica_draws": "each replica has dropout masks of its own",

@@ -72,7 +72,7 @@ class Curve(NamedTuple):
         constant          1
         linear            end + (1 - end) * (1 - p)
         polynomial        end + (1 - end) * (1 - p)^power
-        cosine            end + (1 - end) * (1 + cos(pi * p)) / 2. No run goes on past its length
+        cosine            end + (1 - end) * (1 + cos(pi * p)) / 2. Only `cosine_holds` has runs past its length
         cosine_restarts   the same, starting again at each end with a length that is `growth` times the last
         piecewise         factor^n, where n of the boundaries are at most s
         interpolated      factor^n at the nth boundary, and straight lines from 1 at s = 0 through those points

@@ -2,7 +2,7 @@
 
 import tinytrainer
 
-from trainspec import Curve, Ended, EpochEnded, Recorder, Validated
+from trainspec import Curve, Ended, EpochEnded, Recorder, Saved, Validated
 
 
 class Watched(tinytrainer.Trainer):
@@ -19,6 +19,10 @@ class Watched(tinytrainer.Trainer):
 
     def on_epoch_end(self):
         self.recorder.add(EpochEnded())
+
+    def save(self):
+        super().save()
+        self.recorder.add(Saved())
 
     def on_validation(self, loss):
         self.recorder.add(Validated(loss))
@@ -55,9 +59,10 @@ def settings_for(scenario, until_step):
 
 class Adapter:
     features = {
-        *("adamw", "curve", "warmup", "cosine", "clip_global_norm"),
+        *("adamw", "curve", "warmup", "cosine", "cosine_holds", "clip_global_norm"),
         *("data", "shuffle", "accumulate", "step_limit", "validate_by_epoch", "stopping"),
-        *("resume", "save_by_epoch", "save_by_update", "resume_position", "resume_shuffle", "resume_scores"),
+        *("resume", "save_by_epoch", "save_by_update", "save_events"),
+        *("resume_position", "resume_shuffle", "resume_scores", "resume_finished"),
     }
     dialect = {
         "adam_correction": "power",

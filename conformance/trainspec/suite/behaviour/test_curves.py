@@ -151,3 +151,11 @@ def test_small_learning_rate(checker, kind):
     for step, window in zip(trace.steps, windows):
         what = f"after update {step.number}, at the learning rate {window.rate:.3g}, output/bias"
         assert_close(step.variables["output/bias"], window.step.variables["output/bias"], what, UPDATE)
+
+
+@requirement("SCHEDULE-022", SAFETY, sources.OURS)
+@each_end
+def test_cosine_holds_its_end_value(checker, end):
+    """A run that outlasts its cosine decay stays at the end value, and does not climb the next wave."""
+    checker.needs("cosine_holds")
+    assert_follows(checker, "cosine", length=5, end=end)

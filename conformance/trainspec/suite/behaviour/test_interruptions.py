@@ -279,3 +279,19 @@ def test_validated_average_resumes(checker):
     # Not to the bit, since a trainer may swap the two in place by adding and subtracting, as Keras does.
     assert_same_updates(whole, resumed)
     assert_close(resumed.end.averages, whole.end.averages, "the averages", ROUNDING)
+
+
+@requirement("RESUME-039", SAFETY, sources.OURS)
+@pytest.mark.parametrize("ending", ["epoch_limit", "step_limit", "early_stop"])
+def test_a_finished_run_trains_no_more(checker, ending):
+    """A run that has ended makes no update when it is started again, as a job scheduler may do."""
+    checker.needs("resume_finished", *["resume_scores"] * (ending == "early_stop"))
+    scenario, limit = {
+        "epoch_limit": (job("save_by_epoch"), None),
+        "step_limit": (job("save_by_update", epochs=None), 4),
+        "early_stop": (scored([1, 2, 2, 2, 2], case="save_by_epoch", stopping=Stopping(2)), None),
+    }[ending]
+    once = len(checker.fit(scenario, limit).steps)
+    # The first leg ends by itself, long before it would be cut off.
+    twice = len(checker.fit(scenario, limit, cuts=[1000]).steps)
+    assert twice == once, f"The run had ended after {once} updates. Started again, it trained on to update {twice}."

@@ -165,3 +165,12 @@ def test_the_average_is_validated(checker, way):
         assert_close(found, wanted, f"the held-out loss of the {dialect} weights in each round", ROUNDING)
 
     checker.by_dialect("validated_weights", check)
+
+
+@requirement("VALID-013", SAFETY, sources.OURS)
+def test_held_out_batches_have_their_own_size(checker):
+    """Validation runs in batches of the size that is asked for it, and not of training's."""
+    trace = checker.fit(job("plain", epochs=1, validation=Validation(batch_size=3)))
+    # A framework may try a batch or two before training begins.
+    sizes = [len(batch.rows) for batch in held_out_batches(trace)][-3:]
+    assert sizes == [3, 3, 1], f"With a validation batch size of 3, the 7 held-out rows came in batches of {sizes}."
