@@ -41,7 +41,7 @@ for target in "${targets[@]}"; do
     file="$results/${target//[^[:alnum:]_]/-}.json"
     rm -f "$file" "$results/report.html"
     status=0
-    "$python" -m trainspec run --target "$target" --device gpu --json "$file" || status=$?
+    "$python" -m trainspec run --target "$target" --device gpu --strict-deviations --json "$file" || status=$?
     # No GPU, a target that would not load, or a crash: the command has said which.
     if [ "$status" -gt 1 ]; then exit "$status"; fi
     if [ "$status" -ne 0 ]; then worst=1; fi

@@ -53,6 +53,7 @@ jobs:
           - newest-optax
           - newest-keras
           - upgrade-record upgrade
+          - example
           - manual
           - lint
     steps:

@@ -51,7 +51,7 @@ class Fit:
         *("curve_by_epoch", "weight_penalty", "activity_penalty", "non_negative", "average", "rivals", "log_every"),
         *("data", "shuffle", "accumulate", "batches_per_epoch", "resume", "save_by_epoch", "resume_pending"),
         *("validate_by_epoch", "stopping", "keep_best", "restore_best", "request_stop", "second_fit"),
-        *("default_mode", "validate_with_average", "best_files", "reordered"),
+        *("default_mode", "validate_with_average", "best_files", "reordered", "cosine_holds"),
         # JAX has float64 only by a switch for the whole process, and MirroredStrategy is TensorFlow's.
         *{"tensorflow": ("float64", "replicas", "replica_draws"), "torch": ("float64",)}.get(BACKEND, ()),
     }

@@ -121,7 +121,7 @@ class Loop:
         *("adamw", "nesterov", "amsgrad", "adamax", "nadam", "adadelta", "lion", "lamb", "adabelief", "no_decay"),
         *("group_rates", "schedule", "schedule_window", "curve", "warmup", "linear", "polynomial", "cosine"),
         *("cosine_restarts", "piecewise", "interpolated", "data", "accumulate", "skip_overflows", "bfloat16"),
-        *("resume", "save_by_epoch", "resume_pending", "average"),
+        *("resume", "save_by_epoch", "resume_pending", "average", "cosine_holds"),
     }
     dialect = {
         "adam_correction": "power",
@@ -137,6 +137,11 @@ class Loop:
     compiles = False
 
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+        # Beside a user's own tests the GPU is not hidden, and JAX would take it.
+        with jax.default_device(jax.devices(scenario.device)[0]):
+            return self._train(scenario, until_step, workdir)
+
+    def _train(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
         problem, recorder, saved = scenario.problem, Recorder(scenario), workdir / "state.pickle"
         data: Any = scenario.in_epochs(until_step).data
         layers = tuple((each.name, isinstance(each, Dense), getattr(each, "tanh", False)) for each in problem.layers)

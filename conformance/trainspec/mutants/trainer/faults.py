@@ -57,7 +57,9 @@ FAULTS = {
     "augmentation_not_saved": "RESUME-034",
     "validation_shuffle_not_saved": "RESUME-035",
     "saves_with_the_average_swapped_in": "RESUME-036",
+    "resume_forgets_the_stop": "RESUME-039",
     # Validation
+    "validates_at_the_training_size": "VALID-013",
     "validation_steps_the_schedule": "VALID-001",
     "validates_in_training_mode": "VALID-002 VALID-006",
     "validation_clears_gradients": "VALID-003",
@@ -117,6 +119,7 @@ FAULTS = {
     "smallest_epsilon_is_raised": "STEP-019",
     "norm_of_1_is_no_limit": "CLIP-005",
     "learning_rate_has_a_floor": "SCHEDULE-020",
+    "cosine_climbs_again": "SCHEDULE-022",
     # Precision
     "unscaled_twice": "PRECISION-001",
     "overflow_becomes_zero": "PRECISION-002",

@@ -218,6 +218,8 @@ class Loop:
             curve = curve._replace(warmup=0)
         if fault == "schedule_sized_by_rounding_down" and scenario.epoch_length % self._data.accumulate:
             curve = curve._replace(length=curve.length - (self._data.epochs or 0))
+        if fault == "cosine_climbs_again" and at > curve.length:
+            at = abs(2 * curve.length - at)
         if fault == "boundary_at_0_ignored":
             curve = curve._replace(boundaries=tuple(filter(None, curve.boundaries)))
         return rate * factor_at(curve, at + (fault == "schedule_one_ahead"))
@@ -298,7 +300,7 @@ class Loop:
 
     def _validate(self, validation: Validation) -> None:
         problem, fault, chief = self._scenario.problem, self._fault, self._replicas[0]
-        size = validation.batch_size
+        size = self._data.batch_size if fault == "validates_at_the_training_size" else validation.batch_size
         places = np.arange(len(problem.held_out["row"]))[
             :: len(self._replicas) if fault == "chief_validates_its_share" else 1
         ]
@@ -388,4 +390,7 @@ class Loop:
             replica.variables, replica.slots = variables, {} if self._fault == "slots_not_saved" else slots
         self._recorder.finished = self._resumed_at = self._state.updates
         self._resumed_position = self._state.position
-        self._is_stopped = self._fault == "mid_epoch_resume_trains_nothing"
+        stopping = self._scenario.stopping
+        if stopping and self._fault != "resume_forgets_the_stop":
+            self._is_stopped = self._state.patience["stopping"].has_run_out(stopping.patience)
+        self._is_stopped |= self._fault == "mid_epoch_resume_trains_nothing"

@@ -32,7 +32,7 @@ LENGTHS = {
 }
 
 
-@requirement("STEP-019", SAFETY, sources.OURS, quick="adam-*")
+@requirement("STEP-019", SAFETY, sources.OURS)
 @pytest.mark.parametrize("case", OPTIMIZER_CASES)
 def test_optimizers_at_their_defaults(checker, case):
     """Each optimizer follows its formula at the settings that PyTorch, Transformers, Keras and Optax have by default.
@@ -71,6 +71,7 @@ def test_schedule_fits_the_run(checker, case):
 
     These are what a trainer can miscount when it sizes the schedule by the run's number of updates.
     """
+    checker.optional("linear")
     checker.fits_oracle(LENGTHS[case]())
 
 

@@ -25,9 +25,9 @@ def placed(scenario: Scenario) -> Iterator[Any]:
     if scenario.replicas > 1:
         yield mirrored(scenario.replicas).scope()
         return
-    # The other backends take the GPU unless it is hidden, and Keras 3.0.0 cannot choose.
-    chooses = BACKEND == "tensorflow" and hasattr(keras, "device")
-    with keras.device(devices.TENSORFLOW_NAMES[scenario.device].lower()) if chooses else contextlib.nullcontext():
+    # Beside a user's own tests the GPU is not hidden, and each backend would take it.
+    name = devices.TENSORFLOW_NAMES[scenario.device].lower() if BACKEND == "tensorflow" else scenario.device
+    with keras.device(name) if BACKEND == "tensorflow" or name == devices.CPU else contextlib.nullcontext():
         yield contextlib.nullcontext()
 
 
