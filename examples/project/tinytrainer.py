@@ -107,6 +107,7 @@ class Settings:
     max_steps: int | None = None
     save_every_steps: int | None = None
     save_every_epochs: int | None = None
+    log_every_steps: int | None = None
     validate_every_epochs: int = 1
     validation_batch_size: int = 32
     patience: int | None = None
@@ -175,6 +176,8 @@ class Trainer:
         self.progress.step += 1
         self.progress.batches_done += len(micro_batches)
         self.on_update(loss)
+        if self.settings.log_every_steps and self.progress.step % self.settings.log_every_steps == 0:
+            self.on_log(self.progress.step, loss)
 
     def learning_rate(self) -> float:
         settings, step = self.settings, self.progress.step
@@ -210,6 +213,8 @@ class Trainer:
     def on_batch(self, batch: Arrays, training: bool) -> None: ...
 
     def on_update(self, loss: float) -> None: ...
+
+    def on_log(self, step: int, loss: float) -> None: ...
 
     def on_epoch_end(self) -> None: ...
 

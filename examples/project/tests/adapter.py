@@ -2,7 +2,7 @@
 
 import tinytrainer
 
-from trainspec import Curve, Ended, EpochEnded, Recorder, Saved, Validated
+from trainspec import Curve, Ended, EpochEnded, Logged, Recorder, Saved, Validated
 
 
 class Watched(tinytrainer.Trainer):
@@ -16,6 +16,9 @@ class Watched(tinytrainer.Trainer):
 
     def on_update(self, loss):
         self.recorder.step(loss, self.model.weights)
+
+    def on_log(self, step, loss):
+        self.recorder.add(Logged(step, loss))
 
     def on_epoch_end(self):
         self.recorder.add(EpochEnded())
@@ -43,6 +46,7 @@ def settings_for(scenario, until_step):
         seed=data.seed,
         epochs=data.epochs,
         max_steps=until_step,
+        log_every_steps=scenario.log_every,
     )
     if scenario.saving and scenario.saving.unit == "epoch":
         settings.save_every_epochs = scenario.saving.n
@@ -60,13 +64,14 @@ def settings_for(scenario, until_step):
 class Adapter:
     features = {
         *("adamw", "curve", "warmup", "cosine", "cosine_holds", "clip_global_norm"),
-        *("data", "shuffle", "accumulate", "step_limit", "validate_by_epoch", "stopping"),
+        *("data", "shuffle", "accumulate", "step_limit", "validate_by_epoch", "stopping", "log_every"),
         *("resume", "save_by_epoch", "save_by_update", "save_events"),
         *("resume_position", "resume_shuffle", "resume_scores", "resume_finished"),
     }
     dialect = {
         "adam_correction": "power",
         "adam_epsilon": "after_correction",
+        "logged_loss": "last_update",
         "rmsprop_epsilon": "outside",
         "rmsprop_initial_accumulator": 0.0,
     }
