@@ -1,6 +1,7 @@
 """A failure says what differed and, where the oracle can tell, which mistake explains it."""
 
 import ast
+import itertools
 import re
 
 import pytest
@@ -72,8 +73,8 @@ class Mistaken:
     [
         (
             scenario_of("adam-batch_norm-clip_global-multiplied-subset").but(schedule=Schedule(start=2, floor=0.02)),
-            # Clipping hides the first in the weights, and the second is a schedule that is never stepped.
-            ["the loss is summed over the batch, and not averaged", "the learning rate schedule is ignored"],
+            # Clipping hides it in the weights.
+            ["the loss is summed over the batch, and not averaged"],
         ),
         (
             scenario_of("adamw-sparse").but(weight_decay=2.0, curve=Curve("cosine", 8, warmup=3, end=0.25)),
@@ -85,7 +86,7 @@ class Mistaken:
 )
 def test_each_mistake_is_told_from_the_others(scenario, same_as_another):
     wrong, named = {}, 0
-    for cause, rule in usual_mistakes(scenario, is_resumed=True):
+    for cause, rule in itertools.chain(*usual_mistakes(scenario, is_resumed=True)):
         try:
             Checker(Mistaken(rule)).follows_oracle((scenario, 5), (scenario, 12))
         except TraceMismatch as mismatch:
@@ -104,6 +105,12 @@ def test_no_cause_is_named_for_a_fault_that_is_none_of_them():
     with pytest.raises(TraceMismatch) as caught:
         Checker(Odd(lambda cycle: cycle.update())).follows_oracle((scenario_of("adam-mlp-decay"), 12))
     assert "Cause" not in str(caught.value)
+
+
+def test_two_mistakes_that_give_one_run_are_both_named(tmp_path):
+    copy_project(tmp_path, "max(norm, self.settings.max_norm)", "norm")
+    done = trainspec("run", "--target", TARGET, "--", "-n0", "--case=CLIP-005", cwd=tmp_path)
+    assert "summed over the batch, and not averaged, or else clipping rescales every gradient" in done.stdout
 
 
 def test_one_fault_is_not_named_as_the_cause_of_another(tmp_path):

@@ -122,21 +122,19 @@ class Replay:
         return first_divergence(own, other, EXACT) is not None
 
     def _nearest_mistake(self) -> str:
-        """The one whose replay is nearest to the trace, if that is within the tolerance."""
+        """The one whose replay is nearest to the trace, or several if they lie in different parts of a trainer."""
         # Without the losses, since a mistake in the gradient may or may not be in the loss that is reported.
         actual = _without_losses(self._trace.steps)
         first = first_divergence(_without_losses(self._expected({})), actual, self._tolerance)
         if first is None:
             return self._cause_of_the_loss()
-        cause, least = "", np.inf
-        for mistake in usual_mistakes(self._trace.scenario, bool(self._trace.resumes)):
+        distances: dict[str, float] = {}
+        for mistakes in usual_mistakes(self._trace.scenario, bool(self._trace.resumes)):
             # The shorter replay rules out nearly all of them.
-            if self._distance(mistake.rule, actual[: first.step]) < np.inf:
-                distance = self._distance(mistake.rule, actual[: first.step + _FURTHER_STEPS])
-                # Clearly nearer, or rounding would choose between mistakes that are the same here.
-                if distance < least / 4:
-                    cause, least = mistake.cause, distance
-        return cause
+            likely = [each for each in mistakes if self._distance(each.rule, actual[: first.step]) < np.inf]
+            found = [(each.cause, self._distance(each.rule, actual[: first.step + _FURTHER_STEPS])) for each in likely]
+            distances.update(_nearest(found)[:1])
+        return ", or else ".join(cause for cause, _ in _nearest(list(distances.items())))
 
     def _distance(self, rule: Rule, actual: Sequence[Step]) -> float:
         """Infinite unless the replay is within the tolerance."""
@@ -168,6 +166,12 @@ class Replay:
 
 def dialect_hint(change: Mapping[str, Any]) -> str:
     return f"The run would match with the dialect {change}. If that is intended, declare it."
+
+
+def _nearest(distances: list[tuple[str, float]]) -> list[tuple[str, float]]:
+    """With all that are about as near, or rounding would choose between mistakes that are the same here."""
+    least = min((distance for _, distance in distances), default=np.inf)
+    return [(cause, distance) for cause, distance in distances if distance <= 4 * least < np.inf]
 
 
 def _without_losses(steps: Sequence[Step]) -> list[Step]:

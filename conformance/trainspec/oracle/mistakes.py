@@ -1,11 +1,12 @@
 """The usual mistakes of a trainer. Each is a sentence, and the update that a trainer which makes it would give.
 
-A failed run is replayed with each. Where several give the same numbers, the first is named, so the plainer ones lead.
+A failed run is replayed with each. Where several of one list give the same numbers, the first is named.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
@@ -24,23 +25,23 @@ class Mistake(NamedTuple):
     rule: Rule
 
 
-def usual_mistakes(scenario: Scenario, is_resumed: bool) -> Iterator[Mistake]:
-    """Those that this scenario leaves room for."""
+def usual_mistakes(scenario: Scenario, is_resumed: bool) -> Iterator[list[Mistake]]:
+    """Those that this scenario leaves room for, in one list for each part of a trainer."""
     if is_resumed:
-        yield from _of_a_resume(scenario)
-    yield from _of_gradients(scenario)
-    yield from _of_clipping(scenario)
-    yield from _of_the_optimizer(scenario)
+        yield list(_of_a_resume(scenario))
+    yield list(_of_gradients(scenario))
+    yield list(_of_clipping(scenario))
+    yield list(_of_the_optimizer(scenario))
     if scenario.schedule or (scenario.curve and scenario.curve.kind != "plateau"):
-        yield from _of_the_schedule(scenario)
+        yield list(_of_the_schedule(scenario))
     if scenario.weight_decay:
-        yield from _of_weight_decay()
+        yield list(_of_weight_decay())
     if any(isinstance(layer, BatchNorm) for layer in scenario.problem.layers):
-        yield from _of_batch_norm()
-    for words, rule in _ignored_settings(scenario):
-        yield Mistake(words, rule)
-        if is_resumed:
-            yield Mistake(f"after the resume, {words}", _when(_is_resumed, rule))
+        yield list(_of_batch_norm())
+    ignored = [Mistake(cause, rule) for cause, rule in _ignored_settings(scenario)]
+    if is_resumed:
+        ignored += [Mistake(f"after the resume, {cause}", _when(_is_resumed, rule)) for cause, rule in ignored]
+    yield ignored
 
 
 def _of_a_resume(scenario: Scenario) -> Iterator[Mistake]:
@@ -275,6 +276,8 @@ def _of_the_optimizer(scenario: Scenario) -> Iterator[Mistake]:
     for name, values in {**defaults, "initial_accumulator": [0.1, 1e-12]}.items():
         for value in values:
             yield Mistake(f"the optimizer's {name} is about {value:.3g}, whatever it is given", using(**{name: value}))
+    for name, other in itertools.permutations(["beta1", "beta2", "rho"], 2):
+        yield Mistake(f"the optimizer takes {other} for its {name}", using(**{name: getattr(settings, other)}))
     yield Mistake("the optimizer's betas are 0.9 and 0.999, whatever it is given", using(beta1=0.9, beta2=0.999))
     yield Mistake("the optimizer's rho weighs the new gradient, and not the average", using(rho=1 - settings.rho))
 
