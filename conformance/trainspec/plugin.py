@@ -126,7 +126,7 @@ def _is_a_check(test: object) -> bool:
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_node_collection_finished(node: WorkerController) -> None:
     """xdist's main process collects nothing, so it learns of `trainspec.checks` from a worker."""
-    if node.config.stash[_EXCHANGE].exists():
+    if (node.config.stash[_EXCHANGE] / exchange.COLLECTION).exists():
         _start(node.config)
 
 

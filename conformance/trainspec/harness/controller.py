@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator
@@ -13,16 +12,15 @@ import pytest
 from trainspec.harness import exchange, failures, junit, printing
 from trainspec.harness.cases import BY_OPTION
 from trainspec.harness.collection import ROOT_ID
-from trainspec.harness.exchange import Case, Collection, TargetInfo
 from trainspec.harness.failures import Failure
-from trainspec.harness.judge import Judge
 from trainspec.harness.orphans import adopt_orphans
 from trainspec.harness.preflight import check_options
-from trainspec.harness.results import FOR_GRAPHS, CaseResult, Results
+from trainspec.harness.results import CaseResult, Results
 from trainspec.harness.selection import Selection
+from trainspec.harness.verdicts import Verdicts
 from trainspec.spec.errors import BAD_INPUT, CRASH, UsageError
 from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, NOT_RUN, PASSED, UNSUPPORTED
-from trainspec.spec.requirement import case_name, catalogue
+from trainspec.spec.requirement import case_name
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
@@ -41,7 +39,7 @@ class Controller:
         folder: Path,
         write_report: Callable[[list[Results], Path], None],
     ) -> None:
-        self._config, self._selection, self._folder, self._write_report = config, selection, folder, write_report
+        self._config, self._folder, self._write_report = config, folder, write_report
         self._junit = None if config.option.collectonly else junit.path_in(config)
         if self._junit:
             junit.begin(self._junit)
@@ -52,34 +50,13 @@ class Controller:
             if config.pluginmanager.has_plugin("dsession"):  # Then xdist has read that option already.
                 config.pluginmanager.getplugin("dsession")._max_worker_restart = _MOST_RESTARTS
         adopt_orphans()  # Or the supervisor would end a server that the user's conftest.py starts.
-        self._collection: Collection | None = None
-        self._judges: dict[str, Judge] = {}
+        self._verdicts = Verdicts(config, selection, folder)
         # For each node that has been reported on: itself and its spares, from the one that runs now.
         self._turns: dict[str, list[str]] = {}
-        self._finished: set[str] = set()
-        self._others_ran = self._others_failed = False
-        self._crashed = False
+        self._others_failed = False
         self._complaints: list[str] = []
         self._closing_lines: list[str] = []
         config.pluginmanager.register(_ShortSummary())
-
-    def _collected(self) -> Collection:
-        self._collection = self._collection or exchange.read(self._folder, exchange.COLLECTION)
-        return self._collection or Collection.empty()
-
-    def _judge_of(self, key: str) -> Judge:
-        """A target is unknown if its fixture has only failed or skipped."""
-        if key not in self._judges or not self._judges[key].target.versions:
-            target = exchange.read(self._folder, exchange.target_info(key))
-            if target or key not in self._judges:
-                unknown = TargetInfo(
-                    key or self._config.option.trainspec_target or "(no target)", {}, {}, [], None, False, False
-                )
-                earlier = self._judges[key].results().cases if key in self._judges else []
-                self._judges[key] = Judge(target or unknown, self._config.option)
-                for result in earlier:
-                    self._judges[key].add(result)
-        return self._judges[key]
 
     @contextlib.contextmanager
     def _complaining(self) -> Iterator[None]:
@@ -95,12 +72,12 @@ class Controller:
 
     def pytest_internalerror(self) -> None:
         # xdist reports a worker's, and goes on.
-        self._crashed = True
+        self._verdicts.crashed = True
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             is_ours = report.nodeid == ROOT_ID or report.nodeid.startswith((f"{ROOT_ID}/behaviour", f"{ROOT_ID}/api"))
-            self._crashed |= is_ours
+            self._verdicts.crashed |= is_ours
             self._others_failed |= not is_ours
 
     @pytest.hookimpl(optionalhook=True)
@@ -114,15 +91,15 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, report: pytest.TestReport) -> None:
-        if report.nodeid in self._collected().cases:
+        if report.nodeid in self._verdicts.collection.cases:
             stacks = exchange.stack_dump(self._folder, report.node.gateway.id).read_text()
             vars(report)["trainspec_failure"] = failures.of_lost_worker(stacks)._asdict()
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Iterator[None]:
         """Judge a report before pytest counts or prints it."""
-        if report.nodeid not in self._collected().cases:
-            self._others_ran = True
+        if report.nodeid not in self._verdicts.collection.cases:
+            self._verdicts.others_ran = True
             self._others_failed |= report.failed
         else:
             self._give_a_spare_its_id(report)
@@ -135,7 +112,7 @@ class Controller:
 
     def _give_a_spare_its_id(self, report: pytest.TestReport) -> None:
         node = report.nodeid
-        turns = self._turns.setdefault(node, [node, *self._collected().spares.get(node, ())])
+        turns = self._turns.setdefault(node, [node, *self._verdicts.collection.spares.get(node, ())])
         report.nodeid = turns[0]
         if report.when == "setup" and report.nodeid != node:
             self._config.pluginmanager.getplugin("session").testscollected += 1
@@ -143,9 +120,9 @@ class Controller:
             del turns[0]
 
     def _judge(self, report: pytest.TestReport) -> None:
-        case = self._collected().cases[report.nodeid]
-        judge = self._judge_of(case.target)
-        self._finished.add(report.nodeid)
+        case = self._verdicts.collection.cases[report.nodeid]
+        judge = self._verdicts.judge_of(case.target)
+        self._verdicts.finished.add(report.nodeid)
         if report.skipped and hasattr(report, "wasxfail"):  # By a mark of the user's.
             judge.add(CaseResult(case.requirement, case.name, DEVIATION, FAILED, reason=report.wasxfail))
             return
@@ -188,77 +165,25 @@ class Controller:
                 junit.finish(self._junit, problems, levels)
         if self._complaints:
             session.exitstatus = BAD_INPUT
-        elif self._crashed:
+        elif self._verdicts.crashed:
             session.exitstatus = CRASH
         elif not all(run.ok for run in runs) and session.exitstatus in (0, pytest.ExitCode.NO_TESTS_COLLECTED):
             session.exitstatus = 1
 
     def _give_verdicts(self) -> list[Results]:
-        collection = self._collected()
-        keys = sorted({*(collection.cases[node].target for node in collection.selected), *collection.left_out})
-        # With no option of ours, a run whose -k or -m leaves out all of `trainspec.checks` is not about the suite.
-        if not keys and self._selection.is_explicit:
-            keys = sorted({case.target for case in collection.cases.values()}) or [BY_OPTION]
-        runs = [self._results_of(key) for key in keys]
-        # Nor is one whose -k is meant for other tests, and happens to match only unsupported cases besides.
-        is_filtered = self._config.option.keyword or self._config.option.markexpr
-        if is_filtered and self._others_ran and not self._selection.is_explicit:
-            if all(case.outcome == UNSUPPORTED for run in runs for case in run.cases):
-                return []
-        names = [run.target for run in runs]
-        for key, run in zip(keys, runs):
-            if key != BY_OPTION and names.count(run.target) > 1:
-                run.target += f" of {key}"
+        by_target, options = self._verdicts.by_target(), self._config.option
+        runs = list(by_target.values())
         if runs and self._others_failed:
             self._closing_lines.append("Tests outside the suite failed. They fail the run, and are not in its verdict.")
-        for key, run in zip(keys, runs):
-            self._closing_lines += self._judge_of(key).closing_lines(run)
-        outputs = [
-            (
-                self._config.option.trainspec_json,
-                functools.partial(_write_json, runs[:1] if BY_OPTION in keys else runs),
-            ),
-            (self._config.option.trainspec_html, functools.partial(self._write_report, runs)),
-        ]
-        for path, write in outputs:
-            if path:
-                with self._complaining():
-                    write(Path(path))
+        for key, run in by_target.items():
+            self._closing_lines += self._verdicts.judge_of(key).closing_lines(run)
+        if options.trainspec_json:
+            with self._complaining():
+                _write_json([by_target[BY_OPTION]] if BY_OPTION in by_target else runs, Path(options.trainspec_json))
+        if options.trainspec_html:
+            with self._complaining():
+                self._write_report(runs, Path(options.trainspec_html))
         return runs
-
-    def _results_of(self, key: str) -> Results:
-        judge, collection = self._judge_of(key), self._collected()
-        own = {node: case for node, case in collection.cases.items() if case.target == key}
-        for result in self._not_run(key, judge, set(own.values())):
-            judge.add(result)
-        results = judge.results()
-        results.problems = list(collection.misspelt)
-        # Naming one test by pytest's node id hides the others from collection, and so does --lf.
-        if not (any("::" in argument for argument in self._config.args) or self._config.getoption("lf", False)):
-            results.problems += judge.stale_deviations([case[1:] for case in own.values()])
-        unfinished = len(own.keys() & set(collection.selected) - self._finished)
-        if self._crashed:
-            results.problems.append("trainspec or pytest crashed, so this run says nothing about the target.")
-        elif unfinished:
-            results.problems.append(f"The run was cut short: {unfinished} of its tests did not finish.")
-        elif not results.checked and not (own or judge.target.versions):
-            results.problems.append("Nothing was checked: no --target is given, and no test imports trainspec.checks.")
-        elif not results.checked:
-            is_selected = any(case.can_apply for case in results.cases) or (results.cases and not own)
-            why = "the target supports no selected case" if is_selected else "the options leave no case selected"
-            results.problems.append(f"Nothing was checked: {why}.")
-        return results
-
-    def _not_run(self, key: str, judge: Judge, collected: set[Case]) -> Iterator[CaseResult]:
-        """What was asked for, and has no test in the run."""
-        yield from self._collected().left_out.get(key, ())
-        absent = catalogue().keys() - {case.requirement for case in collected}
-        for entry in (catalogue()[id] for id in absent):
-            if entry.tier == "api" and self._selection.takes(entry) and not self._crashed:
-                if judge.target.is_api:
-                    yield CaseResult(entry.id, "", NOT_RUN, message="the API tier, which trainspec.checks lacks")
-                else:
-                    yield CaseResult(entry.id, "", UNSUPPORTED, message=FOR_GRAPHS)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> Iterator[None]:
