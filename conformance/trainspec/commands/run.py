@@ -13,6 +13,7 @@ from trainspec.harness.command import pytest_arguments
 from trainspec.harness.devices import GPU
 from trainspec.harness.options import add_run_options, as_words, device_of, is_selection_option, long_form
 from trainspec.harness.origins import search_current_folder
+from trainspec.harness.preflight import check_options
 from trainspec.spec.errors import BAD_INPUT, CRASH
 
 # Each worker holds a CUDA context of several hundred megabytes on the one card.
@@ -23,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_options(parser.add_argument)
 
 
-class _InParallel:
-    """A pytest plugin, since only pytest knows whether it has loaded xdist."""
+class _Command:
+    """A pytest plugin for what only the command does."""
 
     def __init__(self, device: str) -> None:
         # One case at a time, or a single worker would get all the slow ones, which stand side by side.
@@ -33,8 +34,14 @@ class _InParallel:
             self._defaults.append(f"--maxprocesses={_MOST_WORKERS_ON_A_GPU}")
 
     def pytest_load_initial_conftests(self, early_config: pytest.Config, args: list[str]) -> None:
+        """Run in parallel if pytest has loaded xdist, which may be installed and switched off."""
         if hasattr(early_config.known_args_namespace, "numprocesses"):
             args[:0] = self._defaults
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> None:
+        """Before the session, so that bad input reads as it does in our other commands."""
+        check_options(config)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -42,7 +49,7 @@ def main(arguments: argparse.Namespace) -> int:
     ours = map(long_form, as_words(arguments))
     passed_on = [long_form(word) if is_selection_option(word) else word for word in arguments.passed_on]
     words = [*pytest_arguments(), "-q", "-rN", *ours, *passed_on]
-    status = pytest.main(words, plugins=[_InParallel(device_of(arguments))])
+    status = pytest.main(words, plugins=[_Command(device_of(arguments))])
     codes = pytest.ExitCode
     statuses: dict[int, int] = {codes.OK: 0, codes.TESTS_FAILED: 1, codes.NO_TESTS_COLLECTED: 1}
     return BAD_INPUT if status in (codes.INTERRUPTED, codes.USAGE_ERROR) else statuses.get(status, CRASH)

@@ -40,10 +40,7 @@ class Controller:
         write_report: Callable[[list[Results], Path], None],
     ) -> None:
         self._config, self._folder, self._write_report = config, folder, write_report
-        self._junit = None if config.option.collectonly else junit.path_in(config)
-        if self._junit:
-            junit.begin(self._junit)
-        check_options(config.option)
+        check_options(config)
         # A crash costs one case, however many there are.
         if getattr(config.option, "maxworkerrestart", "") is None:
             config.option.maxworkerrestart = _MOST_RESTARTS
@@ -158,11 +155,10 @@ class Controller:
         elif not self._complaints and not self._config.option.collectonly:
             with self._complaining():
                 runs = self._give_verdicts()
-        if self._junit:
-            problems = [problem for run in runs for problem in run.problems] + self._complaints
-            levels = {id: entry["level"] for run in runs for id, entry in run.requirements.items()}
-            with self._complaining():
-                junit.finish(self._junit, problems, levels)
+        problems = [problem for run in runs for problem in run.problems] + self._complaints
+        levels = {id: entry["level"] for run in runs for id, entry in run.requirements.items()}
+        with self._complaining():
+            junit.finish(self._config, problems, levels)
         if self._complaints:
             session.exitstatus = BAD_INPUT
         elif self._verdicts.crashed:

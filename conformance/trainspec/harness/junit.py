@@ -15,13 +15,16 @@ from trainspec.harness.outputs import JUNIT, check_writable, write_output
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
-def path_in(config: pytest.Config) -> Path | None:
-    given = getattr(config.option, "xmlpath", None)
+def _path_in(config: pytest.Config) -> Path | None:
+    given = None if config.option.collectonly else getattr(config.option, "xmlpath", None)
     return config.invocation_params.dir / os.path.expanduser(os.path.expandvars(given)) if given else None
 
 
-def begin(path: Path) -> None:
+def begin(config: pytest.Config) -> None:
     """pytest writes the file as it ends. If it dies first, an earlier run's green file must not stand for this one."""
+    path = _path_in(config)
+    if path is None:
+        return
     check_writable(path, JUNIT)
     if path.is_file() or not path.exists():
         root = ElementTree.fromstring(
@@ -31,9 +34,10 @@ def begin(path: Path) -> None:
         _write(root, path)
 
 
-def finish(path: Path, problems: Sequence[str], levels: Mapping[str, str]) -> None:
+def finish(config: pytest.Config, problems: Sequence[str], levels: Mapping[str, str]) -> None:
     """Add what fails the run apart from its cases, and the level of each requirement."""
-    if not path.is_file():  # A pipe cannot be read back.
+    path = _path_in(config)
+    if path is None or not path.is_file():  # A pipe cannot be read back.
         return
     root = ElementTree.parse(path).getroot()
     suite = next(root.iter("testsuite"))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import argparse
 import fnmatch
 import sys
 from os.path import realpath
 from pathlib import Path
 from unittest import mock
 
-from trainspec.harness import devices
+import pytest
+
+from trainspec.harness import devices, junit
 from trainspec.harness.deviations import load_deviations
 from trainspec.harness.loading import check_exists
 from trainspec.harness.options import device_of
@@ -18,8 +19,10 @@ from trainspec.spec.errors import UsageError, needed
 from trainspec.spec.requirement import catalogue
 
 
-def check_options(options: argparse.Namespace) -> None:
-    """Raise `UsageError` for the first mistake."""
+def check_options(config: pytest.Config) -> None:
+    """Raise `UsageError` for the first mistake. A JUnit file is red from here on, until there is a verdict."""
+    options = config.option
+    junit.begin(config)
     if options.trainspec_target is not None:
         # The user's own tests are yet to be imported, and must find what they would without the suite.
         with mock.patch.object(sys, "path", list(sys.path)):

@@ -7,7 +7,7 @@ import copy
 import os
 import re
 import shlex
-from typing import Iterator, Mapping
+from typing import Iterator, Mapping, Sequence
 
 import pytest
 
@@ -16,7 +16,7 @@ from trainspec.harness.exchange import Case
 from trainspec.harness.failures import without_prefixes
 from trainspec.harness.options import as_words, long_form
 from trainspec.harness.results import CaseResult
-from trainspec.spec.diagnosis import CAUSE
+from trainspec.spec.diagnosis import CAUSE, OR_ELSE
 from trainspec.spec.outcomes import ERRORED
 from trainspec.spec.requirement import SUITE, case_name, catalogue
 
@@ -56,7 +56,9 @@ def one_for_each_reason(reports: list[pytest.TestReport]) -> Iterator[pytest.Tes
     alike: dict[object, list[pytest.TestReport]] = {}
     for report in sorted(reports, key=_place):
         result = getattr(report, RESULT, None)
-        alike.setdefault(_reason_of(result) if result else id(report), []).append(report)
+        reasons: Sequence[object] = _reasons_of(result) if result else [id(report)]
+        # Of two possible causes, it is the one that another case has named alone.
+        alike.setdefault(next((each for each in reasons if each in alike), reasons[0]), []).append(report)
     for first, *others in alike.values():
         if hasattr(first, RESULT):
             first = copy.copy(first)
@@ -78,17 +80,18 @@ def leave_only_names(stats: Mapping[str, list[pytest.TestReport]]) -> None:
             report.longrepr = None
 
 
-def _place(report: pytest.TestReport) -> tuple[bool, bool, int, str]:
-    """Other tests first, then failures with a named cause. The shortest name is likely the simplest case."""
+def _place(report: pytest.TestReport) -> tuple[bool, bool, int, int, str]:
+    """Other tests first, then failures with one named cause. The shortest name is likely the simplest case."""
     result = getattr(report, RESULT, None)
     if result is None:
-        return False, False, 0, ""
-    return True, CAUSE not in result.message, result.case.count("-"), case_name(result.requirement, result.case)
+        return False, False, 0, 0, ""
+    name = case_name(result.requirement, result.case)
+    return True, CAUSE not in result.message, len(_reasons_of(result)), result.case.count("-"), name
 
 
-def _reason_of(result: CaseResult) -> str:
+def _reasons_of(result: CaseResult) -> list[str]:
     """Equal for failures with one cause: a named one, an undeclared dialect, an error but for its numbers."""
-    named = re.search(f"({CAUSE}|would match with the dialect ).*", result.message)
+    named = re.search(f"(?:{CAUSE}|would match with the dialect )(.*)\\.", result.message)
     if named:
-        return named[0]
-    return re.sub(r"\d+", "", result.message) if result.outcome == ERRORED else result.message
+        return named[1].split(OR_ELSE)
+    return [re.sub(r"\d+", "", result.message) if result.outcome == ERRORED else result.message]

@@ -11,7 +11,7 @@ from trainspec.oracle.mistakes import usual_mistakes
 from trainspec.oracle.training import Cycle, Leg, Rule, Share, expected_trace
 from trainspec.spec import dialects
 from trainspec.spec.comparison import TraceMismatch, first_divergence
-from trainspec.spec.diagnosis import CAUSE, kind_of_update, place_of
+from trainspec.spec.diagnosis import CAUSE, OR_ELSE, kind_of_update, place_of
 from trainspec.spec.events import Step
 from trainspec.spec.settings import BATCH
 from trainspec.spec.tolerances import EXACT, TOLERANCES
@@ -134,7 +134,7 @@ class Replay:
             likely = [each for each in mistakes if self._distance(each.rule, actual[: first.step]) < np.inf]
             found = [(each.cause, self._distance(each.rule, actual[: first.step + _FURTHER_STEPS])) for each in likely]
             distances.update(_nearest(found)[:1])
-        return ", or else ".join(cause for cause, _ in _nearest(list(distances.items())))
+        return OR_ELSE.join(cause for cause, _ in _nearest(list(distances.items())))
 
     def _distance(self, rule: Rule, actual: Sequence[Step]) -> float:
         """Infinite unless the replay is within the tolerance."""

@@ -14,6 +14,8 @@ from trainspec.spec.traces import Trace
 
 # Begins the sentence that names the mistake behind a failure.
 CAUSE = "Cause: "
+# Stands between mistakes that would give the same run.
+OR_ELSE = ", or else "
 
 
 def kind_of_update(
