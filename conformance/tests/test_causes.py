@@ -73,8 +73,12 @@ class Mistaken:
     [
         (
             scenario_of("adam-batch_norm-clip_global-multiplied-subset").but(schedule=Schedule(start=2, floor=0.02)),
-            # Clipping hides it in the weights.
-            ["the loss is summed over the batch, and not averaged"],
+            # Clipping hides the first in the weights. The others are the only kernel and the only bias.
+            [
+                "the loss is summed over the batch, and not averaged",
+                "the norm that is clipped leaves out hidden/kernel",
+                "the norm that is clipped leaves out output/bias",
+            ],
         ),
         (
             scenario_of("adamw-sparse").but(weight_decay=2.0, curve=Curve("cosine", 8, warmup=3, end=0.25)),
@@ -105,6 +109,42 @@ def test_no_cause_is_named_for_a_fault_that_is_none_of_them():
     with pytest.raises(TraceMismatch) as caught:
         Checker(Odd(lambda cycle: cycle.update())).follows_oracle((scenario_of("adam-mlp-decay"), 12))
     assert "Cause" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "case", "said"),
+    [
+        ("gradients.values()))", "list(gradients.values())[::2]))", "CLIP-002", "leaves out the biases"),
+        (
+            "        vars(self.optimizer).update(optimizer_state)",
+            "        vars(self.optimizer).update(optimizer_state); self.progress.best_metric = None",
+            "RESUME-019",
+            "best score was not restored",
+        ),
+        (
+            "        vars(self.optimizer).update(optimizer_state)",
+            "        vars(self.optimizer).update(optimizer_state); self.progress.validations_since_best = 0",
+            "RESUME-019",
+            "count of validations without improvement",
+        ),
+        (
+            "                self.validate(held_out)\n",
+            "                self.save(); self.validate(held_out); continue\n",
+            "RESUME-019",
+            "written before early stopping has counted",
+        ),
+        (
+            "        self.on_start()\n",
+            "        self.on_start(); settings.max_steps += progress.step\n",
+            "RESUME-029",
+            "With a limit of 9 steps, it trained on past step 10.",
+        ),
+    ],
+    ids=["biases", "best", "wait", "too_soon", "limit"],
+)
+def test_one_requirement_names_a_fault(tmp_path, old, new, case, said):
+    done = trainspec("run", "--target", TARGET, "--", "-n0", "--case", case, cwd=copy_project(tmp_path, old, new))
+    assert said in done.stdout, done.stdout
 
 
 def test_two_mistakes_that_give_one_run_are_both_named(tmp_path):

@@ -168,7 +168,7 @@ class Checker:
                     resumed_at = len(trace.steps) - len(given)
                     check_numbers(given, resumed_at, len(trace.steps) if scenario.data else until_step or 0)
         if legs[0][0].data:
-            check_events(traces[0], self._target.features)
+            check_events(traces[0], self._target.features, legs[-1][1])
         return traces[0]
 
     def _hold(self, replay: Replay) -> None:

@@ -23,6 +23,8 @@ def check_numbers(given: Sequence[int], resumed_at: int, until_step: int) -> Non
     shown = given if len(given) <= 8 else f"{len(given)} steps, numbered {given[0]} to {given[-1]}"
     is_from_1 = resumed_at and len(given) == len(wanted) and given[0] == 1
     hint = " An adapter with a Recorder must set its `finished` after a resume." if is_from_1 else ""
+    if given and given[-1] > until_step + 1:
+        hint = " The suite stopped it there."
     raise AssertionError(f"{problem}: the run{resumed} should give {due}, and gave {shown}.{hint}")
 
 
@@ -35,9 +37,12 @@ def check_cut(trace: Trace, events: Sequence[Any], cut_after: int | None) -> Non
         )
 
 
-def check_events(trace: Trace, features: Collection[str]) -> None:
+def check_events(trace: Trace, features: Collection[str], until_step: int | None) -> None:
     __tracebackhide__ = True
     scenario = trace.scenario
+    # The harness stops such a run, so that it has not Ended.
+    is_past_its_limit = until_step is not None and len(trace.steps) > until_step + 1 and not trace.of(Ended)
+    assert not is_past_its_limit, f"With a limit of {until_step} steps, it trained on past step {len(trace.steps) - 1}."
     assert trace.batches or not trace.of(Ended), "The run trained on no batch, or reported none."
     if not trace.of(Ended):
         raise AdapterError("With `data`, run() must report each Batch of training, and that the run has Ended.")
@@ -49,7 +54,10 @@ def check_events(trace: Trace, features: Collection[str]) -> None:
     }
     for kind, every in intervals.items():
         if isinstance(every, Every) and len(trace.ends_of(every.unit)) >= every.n and not scenario.request_stop:
-            assert trace.of(kind), f"The run gave no {kind.__name__} event. Does the adapter report them?"
+            assert trace.of(kind), (
+                f"The run gave no {kind.__name__} event after {len(trace.batches)} micro-batches. "
+                "Does the adapter report them?"
+            )
 
 
 def check_length(trace: Trace, until_step: int | None, keeps_its_place: bool) -> None:

@@ -80,13 +80,14 @@ def leave_only_names(stats: Mapping[str, list[pytest.TestReport]]) -> None:
             report.longrepr = None
 
 
-def _place(report: pytest.TestReport) -> tuple[bool, bool, int, int, str]:
-    """Other tests first, then failures with one named cause. The shortest name is likely the simplest case."""
+def _place(report: pytest.TestReport) -> tuple[bool, bool, int, bool, int, str]:
+    """Other tests first, then failures with one named cause. Of those, the simplest case stands for the rest."""
     result = getattr(report, RESULT, None)
     if result is None:
-        return False, False, 0, 0, ""
+        return False, False, 0, False, 0, ""
     name = case_name(result.requirement, result.case)
-    return True, CAUSE not in result.message, len(_reasons_of(result)), result.case.count("-"), name
+    combines = result.requirement.startswith("COMBINE")
+    return True, CAUSE not in result.message, len(_reasons_of(result)), combines, result.case.count("-"), name
 
 
 def _reasons_of(result: CaseResult) -> list[str]:

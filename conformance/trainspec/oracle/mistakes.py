@@ -202,6 +202,20 @@ def _of_clipping(scenario: Scenario) -> Iterator[Mistake]:
             scaled_by(lambda norms: clipped(float(np.linalg.norm(norms))), counts_frozen=True),
         )
 
+    def leaving_out(ending: str) -> Rule:
+        def rule(c: Cycle) -> Update:
+            update = _set(**off)(c)
+            counted = [each for name, each in update.gradients.items() if not name.endswith(ending)]
+            factor = clipped(float(np.sqrt(sum(np.sum(each**2) for each in counted))))
+            return update._replace(gradients={name: factor * each for name, each in update.gradients.items()})
+
+        return rule
+
+    if scenario.clip_global_norm:
+        parts = {"/bias": "the biases", "/kernel": "the kernels", **{name: name for name in scenario.trained}}
+        for ending, words in parts.items():
+            yield Mistake(f"the norm that is clipped leaves out {words}", leaving_out(ending))
+
     def before_multipliers(c: Cycle) -> Update:
         update, factors = _set(multipliers={})(c), c.scenario.multipliers
         return update._replace(gradients={name: each * factors.get(name, 1) for name, each in update.gradients.items()})
@@ -277,7 +291,11 @@ def _of_the_optimizer(scenario: Scenario) -> Iterator[Mistake]:
         for value in values:
             yield Mistake(f"the optimizer's {name} is about {value:.3g}, whatever it is given", using(**{name: value}))
     for name, other in itertools.permutations(["beta1", "beta2", "rho"], 2):
-        yield Mistake(f"the optimizer takes {other} for its {name}", using(**{name: getattr(settings, other)}))
+        value = getattr(settings, other)
+        alike = " or ".join(
+            field for field in ("beta1", "beta2", "rho", "momentum") if getattr(settings, field) == value
+        )
+        yield Mistake(f"the optimizer takes {alike} for its {name}", using(**{name: value}))
     yield Mistake("the optimizer's betas are 0.9 and 0.999, whatever it is given", using(beta1=0.9, beta2=0.999))
     yield Mistake("the optimizer's rho weighs the new gradient, and not the average", using(rho=1 - settings.rho))
 

@@ -59,7 +59,7 @@ def miscounted(rows: Iterable[int], wanted: Iterable[int], done: str = "trained"
     """As in "rows 8-11 were trained twice", or "" if each wanted row came once."""
     counts = collections.Counter(rows)
     by_count = collections.defaultdict(list)
-    for row in wanted:
+    for row in sorted(set(wanted)):
         by_count[counts[row]].append(row)
     words = {0: f"never {done}", 2: f"{done} twice"}
     return " and ".join(

@@ -4,6 +4,7 @@ import pytest
 
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_close
+from trainspec.spec.diagnosis import CAUSE
 from trainspec.spec.errors import AdapterError
 from trainspec.spec.events import Batch, Logged, Saved, Step
 from trainspec.spec.requirement import CORE, SAFETY, requirement
@@ -22,6 +23,12 @@ from trainspec.suite.behaviour.jobs import (
 
 # How a run saves, and the micro-batches after which it dies.
 PLACES = {"epoch_end": ("save_by_epoch", 6), "mid_epoch": ("save_by_update", 8)}
+# In RESUME-019, by the epoch of the resume and the one after which the run then stops.
+LOST_BY_EARLY_STOPPING = {
+    (3, 5): "the checkpoint is written before early stopping has counted that epoch's validation",
+    (3, 6): "early stopping's count of validations without improvement was not restored at the resume",
+    (3, 7): "early stopping's best score was not restored at the resume",
+}
 each_place = pytest.mark.parametrize("place", PLACES)
 
 
@@ -152,7 +159,12 @@ def test_pending_gradients_resume(checker):
 def test_patience_resumes(checker, epoch):
     """Early stopping comes at the same epoch after a resume: it keeps its best score, and how long it has waited."""
     checker.needs("resume_scores")
-    assert_resumes(checker, scored([1, 3, 2, 2, 2, 2, 2], case="save_by_epoch", stopping=Stopping(3)), 2 * epoch)
+    scenario = scored([1, 3, 2, 2, 2, 2, 2], case="save_by_epoch", stopping=Stopping(3))
+    whole, resumed = checker.fit(scenario), checker.fit(scenario, cuts=[2 * epoch])
+    due, found = len(whole.epochs), len(resumed.epochs)
+    cause = LOST_BY_EARLY_STOPPING.get((epoch, found)) if due == 4 else None
+    assert not cause, f"Resumed after epoch {epoch}, it stopped after epoch {found}, and not {due}.\n{CAUSE}{cause}."
+    assert_same_run(whole, resumed)
 
 
 @requirement("RESUME-020", CORE, sources.CHECKPOINTS)
