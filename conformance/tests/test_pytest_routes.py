@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -128,6 +129,7 @@ def test_the_last_failures_make_no_deviation_stale(tmp_path):
     cache.mkdir(parents=True)
     node = "tests/test_conformance.py::test_STOP_007_nan_is_no_improvement[later]"
     (cache / "lastfailed").write_text(json.dumps({node: True}))
+    shutil.copy(tmp_path / "tests/test_conformance.py", tmp_path / "tests/test_left_out.py")
     done = pytest_in(tmp_path, "--lf")
     assert done.returncode == 0 and "| safety: 1 passed |" in done.stdout, done.stdout
 

@@ -110,7 +110,8 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, R
     if "trainspec.checks" not in sys.modules or type(collector) is not pytest.Module or outcome.excinfo:
         return
     report = outcome.get_result()
-    if report.passed and vars(collector.obj).get("pytest_plugins") is sys.modules["trainspec.checks"].pytest_plugins:
+    module = getattr(collector, "_obj", None)  # Not `obj`, which would import a module that --lf has left out.
+    if report.passed and getattr(module, "pytest_plugins", None) is sys.modules["trainspec.checks"].pytest_plugins:
         if not any(_is_a_check(getattr(node, "function", None)) for node in report.result):
             report.outcome = "failed"
             report.longrepr = (
