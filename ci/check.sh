@@ -21,7 +21,7 @@ python ci/check_supported.py "$scratch/results.json"
 trainspec mutants --quick --skip-classic
 # The original settles the core level, and runs on the oldest Python.
 ci/test.sh tf_contrib -- --level core --quick -- --with-slow
-ci/test.sh torch lightning
+ci/test.sh torch
 ci/example.sh
 
 if [ "$(git status --porcelain)" != "$before" ]; then

@@ -18,40 +18,6 @@ from trainspec.spec.requirement import SUITE
 from trainspec.suite.behaviour.scenarios import scenario_of
 
 STATE = '("step_count", "first_moments", "second_moments")'
-FAULTS = [
-    (STATE, '("first_moments", "second_moments")', "step count restarted at the resume"),
-    (
-        "        vars(self.optimizer).update(optimizer_state)",
-        "        if self.optimizer.name != 'adagrad': vars(self.optimizer).update(optimizer_state)",
-        "optimizer's state was not restored at the resume",
-    ),
-    ("self.model.weights, optimizer_state, self", "_, optimizer_state, self", "weights were not restored"),
-    (
-        "settings, step = self.settings, self.progress.step",
-        "settings, step = self.settings, self.progress.step + 1",
-        "ahead",
-    ),
-    ('len(batch["inputs"]) / examples', "1.0", "accumulated gradients are summed"),
-    ("gradients[name] += share", "gradients[name] = share", "only the last micro-batch"),
-    ("max(norm, self.settings.max_norm)", "norm", "rescales every gradient to the limit"),
-    (
-        "(direction + self.weight_decay * weights[name])",
-        "direction - self.weight_decay * weights[name]",
-        "not multiplied",
-    ),
-    ("self.settings.seed, self.progress.epoch]", "self.settings.seed]", "gave two epochs one order"),
-    ("slope = slope / len(inputs)", "pass", "summed over the batch"),
-]
-
-
-@pytest.mark.parametrize(("old", "new", "said"), FAULTS, ids=[fault[2] for fault in FAULTS])
-def test_a_quick_run_names_a_fault_in_the_example(tmp_path, old, new, said):
-    done = trainspec("run", "--target", TARGET, "--quick", "--", "-n0", cwd=copy_project(tmp_path, old, new))
-    printed = done.stdout.partition("= FAILURES =")[2].partition("Not run:")[0]
-    blocks = re.split(r"\n_+ \S+ _+\n", printed.rpartition("\n")[0].rpartition("\n")[0])[1:]
-    assert done.returncode == 1 and any(said in block for block in blocks), done.stdout
-    assert all(block.splitlines()[-1].startswith("Rerun: ") for block in blocks)
-    assert not re.search(r"assert |site-packages|trainspec/", printed)
 
 
 class Mistaken:

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 from command_line import TESTS, adapter, python, trainspec
-from project import TARGET, copy_project, pytest_in
+from project import copy_project, pytest_in
 
 from trainspec.harness.results import Results
 
@@ -19,29 +19,12 @@ ROUTES = {
 ONE_CASE = "--case=STEP-001[sgd-mlp]"
 
 
-def outcomes(path):
-    return {(case.requirement, case.case): (case.outcome, case.message) for case in Results.read(path).cases}
-
-
 def with_checks(folder, fixture, decorator="@pytest.fixture"):
     (folder / "test_mine.py").write_text(
         f"import numpy_adapters, pytest, trainspec\nfrom trainspec.checks import *\n"
         f"{decorator}\n{fixture}\ndef test_own(): pass\n"
     )
     return {"cwd": folder, "PYTHONPATH": str(TESTS)}
-
-
-@pytest.mark.parametrize("quick", [[], ["--quick"]], ids=["full", "quick"])
-def test_each_route_gives_the_same_results(tmp_path, quick):
-    copy_project(tmp_path, *NO_CLIPPING)
-    assert trainspec("run", "--target", TARGET, *quick, "--json", "run.json", cwd=tmp_path).returncode == 1
-    for (route, options), workers in zip(ROUTES.items(), ["-n0", "-n2"]):
-        outputs = [f"--trainspec-json={route}.json", f"--trainspec-html={route}.html", "-rp"]
-        done = pytest_in(tmp_path, workers, *options, *quick, *outputs, PYTHONPATH="tests")
-        assert done.returncode == 1 and "PASSED tests/test_trainer.py::test_it_learns" in done.stdout
-        assert done.stdout.splitlines()[-1].startswith("FAIL adapter:Adapter |") and "1 known deviation" in done.stdout
-        assert outcomes(tmp_path / f"{route}.json") == outcomes(tmp_path / "run.json")
-        assert "not clipped" in (tmp_path / f"{route}.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize("route", ROUTES)

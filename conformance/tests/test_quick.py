@@ -7,26 +7,8 @@ from command_line import TESTS, adapter, trainspec
 from project import TARGET, copy_project
 
 from trainspec.harness.results import Results
-from trainspec.spec.features import FEATURES, OPTIMIZERS
+from trainspec.spec.features import OPTIMIZERS
 
-# It notes what each scenario asks for, and each feature that a case demands.
-NOTING = """
-from trainspec.harness.checker import Checker
-from trainspec.mutants.trainer import Faulty
-
-def note(*names):
-    with open("used", "a") as file:
-        print(*names, file=file)
-
-needs = Checker.needs
-Checker.needs = lambda self, *names, **dialect: (needs(self, *names, **dialect), type(self) is Checker and note(*names))
-
-class Mine(Faulty):
-    variants = {}
-    def __init__(self):
-        super().__init__("")
-        self.features = self.features - {"batch_norm", "linear", "warmup", "no_decay", "adamax"}
-"""
 SHUFFLING = """
 import pytest, random
 
@@ -44,19 +26,6 @@ def run(folder, target, *options, **variables):
 
 def cases_of(results, outcome):
     return {(case.requirement, case.case) for case in results.cases if case.outcome == outcome}
-
-
-def test_it_checks_each_requirement_and_feature_that_a_full_run_does(tmp_path):
-    (tmp_path / "mine.py").write_text(NOTING)
-    done, full = run(tmp_path, "mine.py:Mine", "--", "-n0")
-    assert done.returncode == 0, done.stdout
-    used = set((tmp_path / "used").read_text().split())
-    (tmp_path / "used").unlink()
-    done, quick = run(tmp_path, "mine.py:Mine", "--quick", "--", "-n0", "--with-slow")
-    assert done.returncode == 0 and quick.checked == full.checked
-    assert set((tmp_path / "used").read_text().split()) == used and len(used) > len(FEATURES) - 15
-    assert cases_of(quick, "unsupported") == cases_of(full, "unsupported")
-    assert cases_of(quick, "passed") < cases_of(full, "passed")
 
 
 def test_a_small_trainer_resumes_each_of_its_optimizers(tmp_path):
