@@ -97,6 +97,7 @@ class Checker:
     def _fit(
         self, scenario: Scenario, until_step: int | None, cuts: Sequence[int] = (), new_process: bool = False
     ) -> Trace:
+        __tracebackhide__ = True
         if scenario.data is None or (scenario.data.epochs is None) == (until_step is None):
             raise ValueError("fit needs a scenario with `data`, and either its `epochs` or an `until_step`.")
         if cuts and scenario.saving is None:
@@ -148,6 +149,7 @@ class Checker:
         return tuple((reduction.reduced(each, self._optional, self._target.features), last) for each, last in legs)
 
     def _run(self, legs: Sequence[Leg], new_process: bool) -> Trace:
+        __tracebackhide__ = True
         if any(scenario.data for scenario, _ in legs):
             raise ValueError("A scenario with `data` goes to `fit` or `fits_oracle`.")
         self.needs(*["resume"] * (len(legs) > 1), *(name for scenario, _ in legs for name in scenario.features))
@@ -172,4 +174,5 @@ class Checker:
         return traces[0]
 
     def _hold(self, replay: Replay) -> None:
+        __tracebackhide__ = True
         replay.hold()

@@ -38,6 +38,7 @@ class Replay:
 
     def hold(self) -> None:
         """Raise an `AssertionError` unless every step is the oracle's."""
+        __tracebackhide__ = True
         if self.is_right():
             return
         cause = self.cause()

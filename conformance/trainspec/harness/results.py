@@ -47,6 +47,10 @@ class CaseResult:
     divergence: dict[str, Any] | None = None
 
     @property
+    def is_checked(self) -> bool:
+        return self.outcome in (PASSED, FAILED, ERRORED, DEVIATION)
+
+    @property
     def can_apply(self) -> bool:
         return (self.outcome, self.message) != (UNSUPPORTED, FOR_GRAPHS)
 
@@ -84,7 +88,7 @@ class Results:
     @property
     def checked(self) -> set[str]:
         """The requirements of which a case was judged."""
-        return {case.requirement for case in self.cases if case.outcome in (PASSED, FAILED, ERRORED, DEVIATION)}
+        return {case.requirement for case in self.cases if case.is_checked}
 
     @property
     def coverage(self) -> str:

@@ -34,7 +34,7 @@ def changes(old: Results, new: Results) -> list[Change]:
             if was is None or (key not in after and key[0] in may_differ):
                 continue
             stand_in = after.get(key) or after.get((key[0], ""))
-            why = stand_in.message if stand_in and _state(stand_in) is None else "the new run does not have it"
+            why = stand_in.message if stand_in and not stand_in.is_checked else "the new run does not have it"
             found.append(Change(UNCHECKED, case_name(*key), why))
         elif now == PASSED and was != PASSED:
             found.append(Change(NEWLY_CHECKED if was is None else MENDED, case_name(*key), ""))
@@ -48,7 +48,7 @@ def changes(old: Results, new: Results) -> list[Change]:
 
 def _state(case: CaseResult | None) -> str | None:
     """Passed, failed or a known deviation. None if it was not checked."""
-    if case is None or case.outcome not in (PASSED, FAILED, ERRORED, DEVIATION):
+    if case is None or not case.is_checked:
         return None
     # Without a kind of failure, it passed while a deviation said that it would not.
     if case.outcome == FAILED and not case.kind:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable, Collection
+from typing import Callable, Collection
 
-from trainspec.spec.scenario import Scenario, Schedule
-from trainspec.spec.settings import UPDATE, Curve, Data
+from trainspec.spec.scenario import Scenario, Schedule, loading
+from trainspec.spec.settings import UPDATE, Curve
 from trainspec_fixtures.problems import BatchNorm, Dropout
 
 # The kinds of curve that can stand for one another in a rule on schedules in general.
@@ -25,15 +25,11 @@ def _without_layers(kind: type) -> Callable[[Scenario], Scenario]:
     return without
 
 
-def _loading(**changes: Any) -> Callable[[Scenario], Scenario]:
-    return lambda scenario: scenario.but(data=(scenario.data or Data())._replace(**changes))
-
-
 _WITHOUT: dict[str, Callable[[Scenario], Scenario]] = {
     "batch_norm": _without_layers(BatchNorm),
     "dropout": _without_layers(Dropout),
-    "accumulate": _loading(accumulate=1),
-    "shuffle": _loading(shuffle=False),
+    "accumulate": lambda scenario: loading(scenario, accumulate=1),
+    "shuffle": lambda scenario: loading(scenario, shuffle=False),
     "warmup": lambda scenario: scenario.but(curve=scenario.curve and scenario.curve._replace(warmup=0)),
     "curve": lambda scenario: scenario.but(curve=None),
     "schedule": lambda scenario: scenario.but(schedule=None),
@@ -46,6 +42,8 @@ OPTIONAL = (*_WITHOUT, *_FALLING, "resume")
 
 def reduced(scenario: Scenario, optional: Collection[str], offered: Collection[str]) -> Scenario:
     lacking = set(optional).difference(offered)
+    if not lacking:
+        return scenario
     if lacking.intersection(scenario.features, {*_FALLING, "schedule"}):
         scenario = _with_another_schedule(scenario, offered)
     if scenario.curve and scenario.curve.kind in lacking and "curve" in optional:

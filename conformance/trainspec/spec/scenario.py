@@ -234,6 +234,11 @@ class Scenario:
         return {str(feature) for feature, needed in needs.items() if needed}
 
 
+def loading(scenario: Scenario, **changes: Any) -> Scenario:
+    """The scenario with these fields of its `data` changed."""
+    return scenario.but(data=(scenario.data or Data())._replace(**changes))
+
+
 class Adapter(Protocol):
     """A trainer, as the behaviour tier sees it. It may also have `features`, a `dialect`, `variants` and `packages`."""
 

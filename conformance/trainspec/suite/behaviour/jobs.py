@@ -13,7 +13,7 @@ from trainspec.spec.diagnosis import kind_of_update, miscounted, place_of
 from trainspec.spec.errors import AdapterError
 from trainspec.spec.events import Batch, Step
 from trainspec.spec.features import MORE_OPTIMIZERS, OPTIMIZERS
-from trainspec.spec.scenario import Optimizer, Scenario
+from trainspec.spec.scenario import Optimizer, Scenario, loading
 from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Curve, Data, Every, Validation
 from trainspec.spec.tolerances import EXACT, TOLERANCES, Tolerance
 from trainspec.spec.traces import Trace
@@ -25,10 +25,6 @@ ROUNDING = TOLERANCES["float32"]
 # 24 rows are 6 batches of 4. The others end on a batch of 2, 3 or 1.
 _ROWS = {"partial": 22, "last_3": 23, "last_1": 21}
 _LAYERS = ("tied", "batch_norm", "dropout")
-
-
-def loading(scenario: Scenario, **changes: Any) -> Scenario:
-    return scenario.but(data=(scenario.data or Data())._replace(**changes))
 
 
 def _decayed(scenario: Scenario) -> Scenario:
