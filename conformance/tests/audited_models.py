@@ -411,7 +411,7 @@ def nan_stopped_by_check_numerics():
     return trainlib.create_train_op(tf.log(-loss_of()), sgd())
 
 
-@broken(("non-finite", "loss"))
+@broken(("non-finite", "the loss"))
 def infinite_loss():
     return trainlib.create_train_op(loss_of() + np.inf, sgd(), check_numerics=False)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tensorflow.compat.v1 as tf
 from audited_models import BROKEN, SOUND, dense, loss_of, minimize, sgd, stopped_gradient, unused_variable
+from functions import audited
 
 import trainlib
 import trainspec
@@ -15,8 +16,6 @@ from trainspec.cli import main
 from trainspec.harness.loading import load_object
 from trainspec.spec.errors import UsageError
 from trainspec.suite.api.gan_support import Gan
-from trainspec.watch.audit import examine
-from trainspec.watch.findings import REMEDIES
 from trainspec_fixtures import gans, graph_models, problems
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -45,7 +44,7 @@ def assert_sound(build, note=""):
 
 @pytest.mark.parametrize("name", UNREPEATABLE)
 def test_a_resume_that_cannot_be_checked_is_no_pass(name):
-    report = examine(SOUND[name])
+    report = audited(SOUND[name])
     assert not report.passed and not report.findings and "The resume was not checked" in str(report)
     assert trainspec.audit(SOUND[name], allow="unchecked:The resume").allowed
 
@@ -58,15 +57,18 @@ def test_a_sound_model_gets_no_finding(name):
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_broken_model_gets_its_own_findings(name):
     build, expected = BROKEN[name]
-    report = examine(build)
+    report = audited(build)
     assert len(report.findings) == len(expected), str(report)
-    for finding, (kind, pattern) in zip(report.findings, expected):
+    for finding, (kind, pattern) in zip(
+        sorted(report.findings, key=lambda one: one.kind), sorted(expected, key=lambda one: one[0])
+    ):
         assert finding.kind == kind and fnmatch.fnmatchcase(finding.subject, pattern), str(report)
 
 
 def test_every_kind_has_a_broken_model_that_needs_no_keras():
     plain = [findings for name, (_, findings) in BROKEN.items() if not name.startswith("keras")]
-    kinds = {*REMEDIES, "softmax", "broadcast", "penalty"} - {"unchecked"}
+    kinds = {"untrained", "update-op", "statistics", "dropout", "global-step", "unsaved", "names", "resume"}
+    kinds |= {"non-finite", "softmax", "broadcast", "penalty"}
     assert {kind for findings in plain for kind, _ in findings} == kinds
 
 
@@ -98,7 +100,7 @@ def test_the_call_for_tests_raises_with_name_and_remedy():
 
 
 def test_patterns_declare_intended_cases():
-    report = examine(stopped_gradient, allow=["untrained:*/kernel", "dropout:*", "output/*"], steps=2)
+    report = audited(stopped_gradient, allow=["untrained:*/kernel", "dropout:*", "output/*"], steps=2)
     assert [finding.subject for finding in report.findings] == ["hidden/bias"]
     assert [finding.subject for finding in report.allowed] == ["hidden/kernel"]
     assert sum("matches no finding" in note for note in report.notes) == 2
@@ -196,4 +198,4 @@ MISUSES = {
 @pytest.mark.parametrize("complaint", MISUSES)
 def test_a_model_that_cannot_be_run_is_bad_usage(complaint):
     with pytest.raises(UsageError, match=complaint):
-        examine(MISUSES[complaint])
+        audited(MISUSES[complaint])

@@ -6,11 +6,9 @@ import re
 import pytest
 import tensorflow.compat.v1 as tf
 from compared_models import chaotic, mobile_net, on_the_kink, recurrent, regression
+from functions import compared, record
 
-from trainspec.watch.compare import compare
-from trainspec.watch.matching import Incomparable
-from trainspec.watch.record import record
-from trainspec.watch.recording import load
+from trainspec.watch.comparing.replay import Incomparable
 
 
 @pytest.fixture
@@ -21,10 +19,10 @@ def verdict(tmp_path):
         build = functools.partial(model, **(then or {}))
         record(build, tmp_path / "run.npz", steps)
         try:
-            result = compare(functools.partial(build, **changes), load(tmp_path / "run.npz"))
+            result = compared(functools.partial(build, **changes), tmp_path / "run.npz")
         except Incomparable as error:
             return str(error)
-        return "equal" if result.equal else result.divergence.step
+        return "equal" if result.equal else result.difference.step
 
     return of
 
@@ -106,4 +104,4 @@ def test_settings_that_a_variable_holds_are_not_replaced(verdict):
 
 @pytest.mark.parametrize("change", [{"highest": 4}, {"temperature": 2.0}], ids=str)
 def test_a_replayed_draw_hides_no_change_in_its_parameters(verdict, change):
-    assert "A draw is made from" in verdict(sampling, **change)
+    assert "A random op takes" in verdict(sampling, **change)

@@ -9,7 +9,7 @@ import threading
 import pytest
 from command_line import trainspec
 
-from trainspec.watch.inside.publishing.programs import is_upload
+from trainspec.watch.recorders.publishing.programs import is_upload
 
 CLIENTS = {
     "urllib.request": """

@@ -10,14 +10,12 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 from audited_models import SOUND, X, Y, batch_norm, dense, loss_of, minimize, sgd, step
+from functions import compared, record
 
 import trainlib
 from trainspec.cli import main
 from trainspec.spec.errors import UsageError
-from trainspec.watch.compare import compare
-from trainspec.watch.matching import Incomparable
-from trainspec.watch.record import record
-from trainspec.watch.recording import load
+from trainspec.watch.comparing.replay import Incomparable
 
 MODELS = str(Path(__file__).with_name("audited_models.py"))
 
@@ -26,7 +24,7 @@ MODELS = str(Path(__file__).with_name("audited_models.py"))
 def recorded(tmp_path):
     def through_a_file(build, steps=5):
         record(build, tmp_path / "run.npz", steps)
-        return load(tmp_path / "run.npz")
+        return tmp_path / "run.npz"
 
     return through_a_file
 
@@ -50,12 +48,12 @@ def classifier_run(tmp_path_factory):
 
 
 def test_draws_are_replayed_under_other_names_and_seeds(classifier_run):
-    assert compare(functools.partial(classifier, draws="other"), load(classifier_run)).equal
+    assert compared(functools.partial(classifier, draws="other"), classifier_run).equal
 
 
 def test_a_later_change_is_found_at_its_first_step(classifier_run):
-    found = compare(functools.partial(classifier, late_rate=0.02), load(classifier_run)).divergence
-    assert (found.step, found.variable) == (4, "net/hidden/kernel")
+    found = compared(functools.partial(classifier, late_rate=0.02), classifier_run).difference
+    assert (found.step, found.tensor) == (4, "net/hidden/kernel")
 
 
 def test_a_slow_drift_is_traced_to_its_start_unless_the_tolerance_allows_it(recorded):
@@ -63,34 +61,34 @@ def test_a_slow_drift_is_traced_to_its_start_unless_the_tolerance_allows_it(reco
         return minimize(tf.get_variable("weight", initializer=1.0) * 1, tf.where(step() < 3, 1e-3, late_rate))
 
     recording, drifting = recorded(build, steps=8), functools.partial(build, 1.2e-3)
-    assert compare(drifting, recording).divergence.step == 4  # It outgrows the tolerance in step 6.
-    assert compare(drifting, recording, relative=0.01).equal
+    assert compared(drifting, recording).difference.step == 4  # It outgrows the tolerance in step 6.
+    assert compared(drifting, recording, tolerance=0.01).equal
 
 
 def test_renamed_variables_need_a_map_and_their_slots_follow(classifier_run):
-    build, recording = functools.partial(classifier, "renamed"), load(classifier_run)
+    build, recording = functools.partial(classifier, "renamed"), classifier_run
     with pytest.raises(Incomparable, match=r"recording has net/hidden/kernel.*model has renamed/hidden.*--rename"):
-        compare(build, recording)
+        compared(build, recording)
     with pytest.raises(UsageError, match="--rename ne:"):
-        compare(build, recording, {"ne": "renamed"})
+        compared(build, recording, {"ne": "renamed"})
     with pytest.raises(UsageError, match="the same name"):
-        compare(build, recording, {"net/hidden": "renamed/hidden", "net/output": "renamed/hidden"})
-    assert compare(build, recording, {"net": "renamed"}).equal
+        compared(build, recording, {"net/hidden": "renamed/hidden", "net/output": "renamed/hidden"})
+    assert compared(build, recording, {"net": "renamed"}).equal
 
 
 @pytest.mark.parametrize(
     "name", ["wasserstein_gan", "random_feeds", "batches_from_python", "queue_runners", "table_and_sparse_embedding"]
 )
 def test_each_kind_of_input_is_replayed(recorded, name):
-    assert compare(SOUND[name], recorded(SOUND[name], steps=3)).equal
+    assert compared(SOUND[name], recorded(SOUND[name], steps=3)).equal
 
 
 def test_feeds_can_stand_in_for_a_pipeline(recorded):
-    assert compare(SOUND["random_feeds"], recorded(SOUND["one_shot_iterator_that_ends"], steps=3)).equal
+    assert compared(SOUND["random_feeds"], recorded(SOUND["one_shot_iterator_that_ends"], steps=3)).equal
 
 
 def test_a_train_op_without_a_value_compares_with_one_that_has(recorded):
-    result = compare(lambda: minimize(loss_of()), recorded(lambda: trainlib.create_train_op(loss_of(), sgd())))
+    result = compared(lambda: minimize(loss_of()), recorded(lambda: trainlib.create_train_op(loss_of(), sgd())))
     assert result.equal and "losses are left out" in str(result)
 
 
@@ -98,7 +96,7 @@ def test_a_changed_initial_accumulator_is_not_injected_away(recorded):
     def build(start=0.1):
         return tf.train.AdagradOptimizer(0.1, start).minimize(loss_of(), step())
 
-    assert compare(functools.partial(build, 0.2), recorded(build)).divergence.step == 1
+    assert compared(functools.partial(build, 0.2), recorded(build)).difference.step == 1
 
 
 def test_a_fed_rate_is_not_replayed_away(recorded):
@@ -106,8 +104,8 @@ def test_a_fed_rate_is_not_replayed_away(recorded):
         rate = tf.placeholder(tf.float32, [], "rate")
         return minimize(loss_of(), rate), lambda finished: {rate: late if finished >= 2 else 0.125}
 
-    result = compare(functools.partial(build, 0.25), recorded(build))
-    assert result.divergence.step == 3 and "rate:0 is 0.25 at step 3, and was 0.125" in str(result)
+    result = compared(functools.partial(build, 0.25), recorded(build))
+    assert result.difference.step == 3 and "rate:0 is 0.25 at step 3, and was 0.125" in str(result)
 
 
 def test_rounding_that_adam_magnifies_is_no_difference(recorded):
@@ -116,16 +114,16 @@ def test_rounding_that_adam_magnifies_is_no_difference(recorded):
         return trainlib.create_train_op(tf.reduce_mean(tf.square(logits - Y[order])), tf.train.AdamOptimizer(rate))
 
     recording, backwards = recorded(build), slice(None, None, -1)
-    result = compare(functools.partial(build, backwards), recording)
+    result = compared(functools.partial(build, backwards), recording)
     assert result.equal and "no more than rounding" in str(result)
-    assert compare(functools.partial(build, backwards, 0.011), recording).divergence.step == 1
+    assert compared(functools.partial(build, backwards, 0.011), recording).difference.step == 1
 
 
 def test_a_difference_in_the_loss_alone_is_called_that(recorded):
     def build(offset=0.0):
         return trainlib.create_train_op(loss_of() + offset, sgd(), check_numerics=False)
 
-    result = compare(functools.partial(build, 1.0), recorded(build, steps=2))
+    result = compared(functools.partial(build, 1.0), recorded(build, steps=2))
     assert result.verdict.startswith("First difference at step 1, in loss:") and "Only the loss" in str(result)
 
 
@@ -133,8 +131,12 @@ def test_a_run_that_stops_on_nan_differs_there(recorded):
     def build(last=100):
         return trainlib.create_train_op(loss_of() + tf.where(step() < last, 0.0, np.nan), sgd())
 
-    result = compare(functools.partial(build, 2), recorded(build))
-    assert not result.equal and result.verdict.startswith("First difference at step 3.")
+    result = compared(functools.partial(build, 2), recorded(build))
+    assert (
+        not result.equal
+        and result.verdict.startswith("First difference at step 3,")
+        and "Step 3 stopped" in result.verdict
+    )
 
 
 def with_noise(x):
@@ -144,7 +146,11 @@ def with_noise(x):
 @pytest.mark.parametrize(
     ("then", "now", "reason"),
     [
-        (lambda: minimize(loss_of(between=with_noise)), lambda: minimize(loss_of()), "recording has the normal draw"),
+        (
+            lambda: minimize(loss_of(between=with_noise)),
+            lambda: minimize(loss_of()),
+            "recording has the normal random op",
+        ),
         (lambda: minimize(loss_of()), lambda: minimize(loss_of(X[:, :3])), r"hidden/kernel has shape \(3, 3\)"),
         (SOUND["random_python_inside_the_model"], SOUND["random_python_inside_the_model"], "does not repeat itself"),
     ],
@@ -152,12 +158,12 @@ def with_noise(x):
 )
 def test_what_cannot_be_replayed_is_named_as_the_reason(recorded, then, now, reason):
     with pytest.raises(Incomparable, match=reason):
-        compare(now, recorded(then, steps=3))
+        compared(now, recorded(then, steps=3))
 
 
 def test_random_data_in_a_constant_is_named(recorded):
     build = SOUND["unseeded_numpy_data"]
-    assert re.search("The constant .* holds other values", str(compare(build, recorded(build, steps=2))))
+    assert re.search("The constant .* holds other values", str(compared(build, recorded(build, steps=2))))
 
 
 def embedding(row_rate=1.0):
@@ -168,8 +174,8 @@ def embedding(row_rate=1.0):
 def test_a_large_variable_is_stored_once_and_no_entry_escapes(recorded, tmp_path):
     recording = recorded(embedding, steps=10)
     assert (tmp_path / "run.npz").stat().st_size < 4 * 100_000 + 10 * 8 * 1024 + 10_000
-    found = compare(functools.partial(embedding, 2.0), recording).divergence
-    assert found.step == 1 and found.variable.startswith("table")
+    found = compared(functools.partial(embedding, 2.0), recording).difference
+    assert found.step == 1 and found.tensor.startswith("table")
 
 
 def test_a_sampled_entry_is_reported_by_its_place_in_the_variable(recorded):
@@ -178,7 +184,8 @@ def test_a_sampled_entry_is_reported_by_its_place_in_the_variable(recorded):
         weights[50:, 7] = rate
         return minimize(tf.reduce_sum(tf.get_variable("table", [100, 20]) * weights))
 
-    row, column = compare(functools.partial(build, 2.0), recorded(build, steps=1)).divergence.entry
+    result = compared(functools.partial(build, 2.0), recorded(build, steps=1))
+    row, column = map(int, re.search(r"table\[(\d+), (\d+)\]", result.verdict).groups())
     assert row >= 50 and column == 7
 
 
@@ -269,7 +276,7 @@ def add_zeros(path):
 
 
 def widen_a_variable(header, _):
-    header["initial"]["global_step"][0]["shape"] = [10**6, 10**6]
+    header["inputs"]["initial"]["global_step"]["shape"] = [10**6, 10**6]
 
 
 DAMAGE = {
@@ -279,10 +286,10 @@ DAMAGE = {
     "one byte": (flip_a_byte, "damaged"),
     "other arrays": (lambda path: np.savez(path, x=X), "no recording"),
     "pickled": (rewritten(lambda _, arrays: arrays.update({"0": np.array([{}])})), "damaged"),
-    "a step short": (rewritten(lambda header, _: header["draws"].pop()), "do not fit"),
-    "newer": (rewritten(lambda header, _: header.update(version=3)), "version 3 recording"),
+    "a step short": (rewritten(lambda header, _: header["inputs"]["samples"].pop()), "do not fit"),
+    "newer": (rewritten(lambda header, _: header.update(version=4)), "version 4 recording"),
     "unused entry": (rewritten(lambda _, arrays: arrays.update(spare=X)), "nothing uses its entry spare"),
-    "nested": (rewritten(lambda header, _: header.update(hidden=[[["deep"]]])), "hidden/0 is"),
+    "nested": (rewritten(lambda header, _: header["inputs"].update(hidden=[[["deep"]]])), "hidden/0 is"),
     "zip bomb": (add_zeros, "over the limit of 512 MB"),
     "one value for a vast shape": (rewritten(widen_a_variable), "over the limit"),
 }

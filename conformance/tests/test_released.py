@@ -10,13 +10,12 @@ import shutil
 import fastjsonschema
 import pytest
 from command_line import TESTS, trainspec
+from functions import compared
 from released import model
 
 from trainlib.core.logdir import notes
 from trainspec.harness.deviations import load_deviations
 from trainspec.harness.results import SCHEMA, Results
-from trainspec.watch.compare import compare
-from trainspec.watch.recording import load
 
 RELEASED = TESTS / "released"
 
@@ -43,8 +42,8 @@ def test_deviations_open_whole():
 
 @pytest.mark.parametrize(("rate", "step"), [(0.01, None), (0.011, 1)])
 def test_a_recording_still_tells_a_change(rate, step):
-    result = compare(lambda: model.build(rate), load(RELEASED / "recording.npz"))
-    assert (result.divergence and result.divergence.step) == step
+    result = compared(lambda: model.build(rate), RELEASED / "recording.npz")
+    assert (result.difference and result.difference.step) == step
 
 
 def test_a_logdir_resumes_with_its_patience_and_best_score(tmp_path):

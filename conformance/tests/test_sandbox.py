@@ -227,7 +227,7 @@ def test_full_scratch_folder_is_named(tmp_path):
 def test_overlay_watches_a_python_whose_environment_a_shell_has_cleared(tmp_path):
     if not os.access(sysconfig.get_path("purelib"), os.W_OK):
         pytest.skip("needs an environment of the user's own")
-    child = "import sys; print('watched:', 'trainspec.watch.inside.start' in sys.modules)"
+    child = "import sys; print('watched:', 'trainspec.watch.recorders.start' in sys.modules)"
     text = f"import os; os.system({f'env -i {sys.executable} -c {shlex.quote(child)}'!r})"
     assert "watched: True" in watched("overlay", tmp_path, text)
     assert not list(Path(sysconfig.get_path("purelib")).glob("trainspec-watch*"))

@@ -51,11 +51,11 @@ FAULTY = {
         ("clipping: clipping", "no effect"),
         ("penalty: ", "no gradient"),
         ("augmentation: ", "160 of 160"),
-        ("mixing: Net", "mixes the rows"),
+        ("mixing: Net", "mixes the examples"),
         ("mode: Net", "stays on in inference mode"),
     ],
     "torch_classifier broadcast restarted new_optimizer": [
-        ("broadcast: sub", "[16, 1] against a target of [16]"),
+        ("broadcast: sub", "[16, 1] with a target of [16]"),
         ("same-batch: Net", "its loader has 10"),
         ("global-step: AdamW", "stays at 1"),
     ],
@@ -75,7 +75,7 @@ FAULTY = {
     "torch_methods by_hand uphill": [("ascent: the update by hand", "up the gradient")],
     "torch_methods sliced stuck": [("same-batch: Sequential", "out of 320")],
     "torch_methods language unmasked": [("causality: Decoder", "sees the token")],
-    "torch_methods language time_first": [("mixing: Decoder", "mixes the rows")],
+    "torch_methods language time_first": [("mixing: Decoder", "mixes the examples")],
     "lightning_module softmax no_head per_batch overlap": [
         ("softmax: cross_entropy", "what a softmax has made"),
         ("untrained: Classifier.head", "in no optimizer"),
@@ -95,7 +95,7 @@ FAULTY = {
     "keras_model fit raw unscaled centred": [
         ("logits: sparse_categorical_crossentropy", "takes probabilities"),
         ("scaling: net", "validated on"),
-        ("mixing: net", "mixes the rows"),
+        ("mixing: net", "mixes the examples"),
     ],
     "keras_model fit one_unit": [("softmax: binary_crossentropy", "one unit")],
     "keras_model tape no_flag no_penalty no_head over_batch restarted": [
@@ -104,11 +104,11 @@ FAULTY = {
         ("untrained: head/", "in no optimizer"),
         ("softmax: ", "over the batch"),
         ("same-batch: net", "its loader has 10"),
-        ("mixing: net", "mixes the rows"),
+        ("mixing: net", "mixes the examples"),
     ],
     "keras_model tape eager twice broadcast no_eval stopped": [
         ("penalty: hidden/kernel", "2 times"),
-        ("broadcast: Sub", "[16, 1] against a target of [16]"),
+        ("broadcast: Sub", "[16, 1] with a target of [16]"),
         ("mode: net", "validated in training mode"),
         ("untrained: ", "its value reaches the loss"),
     ],
@@ -123,7 +123,7 @@ FAULTY = {
         ("growth: the graph", "grows with each step"),
     ],
     "tf_session broadcast no_head restarted": [
-        ("broadcast: Sub", "against a target"),
+        ("broadcast: Sub", "with a target"),
         ("untrained: head", "in no optimizer"),
         ("same-batch: the model", "out of 240"),
     ],
@@ -145,7 +145,7 @@ def test_faults_are_found_and_nothing_else(line):
     # On TensorFlow, Keras takes the logits back from under the softmax, so that a gradient does flow.
     if line == "keras_model fit one_unit" and os.environ["KERAS_BACKEND"] != "tensorflow":
         expected.append(("untrained: ", "always zero"))
-    texts = [f"{kind}: {subject} {problem}" for kind, subject, problem in report.findings]
+    texts = [f"{one.kind}: {one.subject} {one.problem}" for one in report.findings]
     matches = [[text.startswith(start) and words in text for start, words in expected] for text in texts]
     assert matches and all(map(any, matches)) and all(map(any, zip(*matches))), str(report)
     assert all(finding.where.startswith(str(SCRIPTS)) and finding.remedy for finding in report.findings), str(report)

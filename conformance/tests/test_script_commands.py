@@ -38,11 +38,11 @@ def test_compare_and_resume_write_them_too():
     assert (difference["step"], difference["kind"]) == (9, "rate") and Path("out.html").read_text().count("<svg") == 3
     assert command("resume", "torch_resumable", "--resume-args", "--resume optimizer", *OUTPUTS) == 1
     assert [one["kind"] for one in json.loads(Path("out.json").read_text())["findings"]] == ["optimizer"]
-    assert "unbroken" in Path("out.html").read_text()
+    assert "uninterrupted" in Path("out.html").read_text()
 
 
 def test_one_call_in_a_test():
-    path = Path(script("torch_resumable").path)
+    path = Path(script("torch_resumable").target)
     assert trainspec.audit(path, steps=12).steps == 12
     trainspec.record(path, "before.npz", steps=3)
     with pytest.raises(AssertionError, match="First difference at step 1, in the update"):
@@ -78,7 +78,11 @@ def test_bad_usage_is_refused_before_the_script_runs(words, cause, capsys):
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("", "No findings in 60"), ("unsharded", "the very rows of rank 0"), ("unwrapped", "other weights than rank 0")],
+    [
+        ("", "No findings in 60"),
+        ("unsharded", "the very examples of rank 0"),
+        ("unwrapped", "other weights than rank 0"),
+    ],
 )
 def test_under_torchrun(fault, words):
     path, args, *_ = script(f"torch_methods replicas {fault}")

@@ -4,11 +4,9 @@ import pytest
 from watched import SCRIPTS, in_empty_folder, script  # noqa: F401
 
 from trainspec.spec.errors import UsageError
-from trainspec.watch.inside.events import SCHEDULER, Settings
-from trainspec.watch.limits import MAX_MEGABYTES
-from trainspec.watch.script.compare import compare_script, record_script
-from trainspec.watch.script.recording import load
-from trainspec.watch.script.settings import measured
+from trainspec.watch.compare import compare, record
+from trainspec.watch.comparing.settings import measured
+from trainspec.watch.events import SCHEDULER, Settings
 
 # In one worker, which records each script once.
 pytestmark = pytest.mark.xdist_group("recorded")
@@ -18,14 +16,13 @@ pytestmark = pytest.mark.xdist_group("recorded")
 def compared(tmp_path_factory):
     recordings = {}
 
-    def compare(line, change="", **options):
+    def of(line, change="", **options):
         if line not in recordings:
-            path = tmp_path_factory.mktemp("recorded") / "before.npz"
-            record_script(script(line), path, 30)
-            recordings[line] = load(path, MAX_MEGABYTES)
-        return compare_script(script(f"{line} {change}"), recordings[line], **options)
+            recordings[line] = tmp_path_factory.mktemp("recorded") / "before.npz"
+            record(script(line), recordings[line], 30)
+        return compare(script(f"{line} {change}"), recordings[line], **options)
 
-    return compare
+    return of
 
 
 @pytest.mark.parametrize("line", ["torch_resumable", "keras_model fit", "tf_session"])
@@ -59,7 +56,7 @@ def test_first_difference_is_named(compared, line, change, step, kind):
 def test_script_that_does_not_repeat_is_reported_as_that(compared, tmp_path):
     cause = "does not repeat itself.*initial weights differ.*PyTorch's generator"
     with pytest.raises(UsageError, match=cause):
-        record_script(script("torch_resumable unseeded"), tmp_path / "before.npz", 5)
+        record(script("torch_resumable unseeded"), tmp_path / "before.npz", 5)
     assert not list(tmp_path.iterdir())
     with pytest.raises(UsageError, match=cause):
         compared("torch_resumable", "unseeded")
@@ -95,6 +92,6 @@ def test_a_schedulers_measurement_is_told_from_its_settings():
 
 
 def test_released_recording_still_compares():
-    recording = load(SCRIPTS.parent / "released/script_recording.npz", MAX_MEGABYTES)
-    result = compare_script(script("torch_resumable"), recording)
+    recording = SCRIPTS.parent / "released/script_recording.npz"
+    result = compare(script("torch_resumable"), recording)
     assert result.equal and result.steps == 2 and "no hyperparameters" in str(result), str(result)

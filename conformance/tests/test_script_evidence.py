@@ -9,7 +9,7 @@ from watched import audited, in_empty_folder, script  # noqa: F401
 import trainspec
 from trainspec.cli import main
 from trainspec.spec.errors import UsageError
-from trainspec.watch.script.audit import examine_script
+from trainspec.watch.audit import audit
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_faults_are_found_however_it_runs(line, kinds):
     ],
 )
 def test_gap_is_no_pass(line, causes):
-    report = examine_script(script(f"torch_unusual {line}"))
+    report = audit(script(f"torch_unusual {line}"))
     assert not report.passed and not report.findings and "No findings" not in str(report), str(report)
     assert all(cause in str(report) for cause in causes), str(report)
 
@@ -55,7 +55,7 @@ def test_keras_model_of_a_second_stage_is_looked_into():
 
 
 def test_failed_watch_through_each_interface(capsys):
-    path = script("torch_unusual").path
+    path = script("torch_unusual").target
     assert main(["audit", path, "--json", "out.json", "--html", "out.html", "--allow", "*", "--", "broken_watch"]) == 2
     outcome = json.loads(Path("out.json").read_text())
     assert not outcome["passed"] and outcome["unchecked"][0]["subject"] == "The watch"

@@ -4,11 +4,11 @@ import pytest
 from watched import in_empty_folder, script  # noqa: F401
 
 from trainspec.spec.errors import UsageError
-from trainspec.watch.script.resume import resume_script
+from trainspec.watch.resume import resume
 
 
 def lost(line, *resume_args):
-    report = resume_script(script(line), resume_args)
+    report = resume(script(line), resume_args)
     assert report.steps >= 10 and all(finding.where and finding.remedy for finding in report.findings), str(report)
     return {finding.kind: finding.problem for finding in report.findings}
 
@@ -48,12 +48,12 @@ def test_lightning_replays_its_first_epoch():
 
 
 def test_lightning_that_was_not_asked_to_resume_starts_afresh():
-    assert lost("lightning_module") == {"weights": "starts afresh: its first step is that of the unbroken run."}
+    assert lost("lightning_module") == {"weights": "starts afresh: its first step is that of the uninterrupted run."}
 
 
 def test_script_without_a_checkpoint_is_refused():
     with pytest.raises(UsageError, match="saved no checkpoint in 20 steps"):
-        resume_script(script("torch_methods sliced"))
+        resume(script("torch_methods sliced"))
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_script_without_a_checkpoint_is_refused():
     ],
 )
 def test_state_that_shows_only_later(line, expected):
-    report = resume_script(script(f"torch_fine_tuning {line}"), steps=10)
+    report = resume(script(f"torch_fine_tuning {line}"), steps=10)
     found = {finding.kind: finding.problem for finding in report.findings}
     assert found.keys() == expected.keys() and all(expected[kind] in found[kind] for kind in found), str(report)
     assert "after the checkpoint of step 80" in str(report)

@@ -15,8 +15,9 @@ from command_line import environment, python, trainspec
 from watched import in_empty_folder, script  # noqa: F401
 
 from trainspec.spec.errors import UsageError
-from trainspec.watch.script.audit import examine_script
-from trainspec.watch.script.launch import Script, launcher
+from trainspec.watch.audit import audit
+from trainspec.watch.runners.job import Job
+from trainspec.watch.runners.script.launch import launcher
 
 # A child of its own session outlives a process group. The fourth line tells the test its id.
 STRAY = """
@@ -28,12 +29,12 @@ pathlib.Path(sys.argv[1]).write_text(str(child.pid))
 
 def written(text, *args, **options):
     Path("train.py").write_text(text)
-    return Script("train.py", args, **options)
+    return Job("train.py", args, **options)
 
 
 def refusal(text, *args, **options):
     with pytest.raises(UsageError) as caught:
-        examine_script(written(text, *args, **options))
+        audit(written(text, *args, **options))
     return str(caught.value)
 
 
@@ -73,7 +74,7 @@ def test_watching_changes_no_number(line, tmp_path_factory):
     path, args, *_ = script(line)
     bare = python(path, *args, cwd=tmp_path_factory.mktemp("bare"))
     with launcher(script(line)) as started:
-        started.run(script(line), 100, auditing=True)
+        started.run(100, auditing=True)
         (output,) = Path(started.sandbox.layout.shared).glob("*/output")
         watched = output.read_text()
     (weights,) = re.findall(r"^weights 0x.*|^weights -0x.*", bare.stdout, re.M)
@@ -93,7 +94,7 @@ def test_checkpoint_is_not_overwritten(line, checkpoint):
     Path(checkpoint).parent.mkdir(exist_ok=True)
     Path(checkpoint).write_text("weeks of training")
     before = contents(".")
-    assert examine_script(script(line), steps=25).steps == 25
+    assert audit(script(line), steps=25).steps == 25
     assert contents(".") == before
 
 
@@ -168,7 +169,7 @@ def test_nothing_outlives_the_command(number, note, tmp_path_factory):
 def test_workers_run_under_a_long_temporary_path(monkeypatch):
     with tempfile.TemporaryDirectory(prefix="a-name-of-some-length-") as folder:
         monkeypatch.setattr(tempfile, "tempdir", folder)
-        assert examine_script(script("torch_classifier seeded_workers")._replace(timeout=60), steps=3).steps == 3
+        assert audit(script("torch_classifier seeded_workers")._replace(timeout=60), steps=3).steps == 3
 
 
 def test_transformers_tokenizer_is_saved_by_an_absolute_path(tmp_path_factory):
@@ -186,11 +187,11 @@ tokenizers.Tokenizer.from_file(sys.argv[1] + "/tokenizer.json")
 def test_stopped_script_runs_no_further_line(note):
     path = script("torch_methods sliced").path
     text = f"import runpy\ntry:\n    runpy.run_path({path!r})\nfinally:\n    open({str(note)!r}, 'w')"
-    assert examine_script(written(text, "sliced", writable=[str(note.parent)]), steps=5).steps == 5
+    assert audit(written(text, "sliced", writable=[str(note.parent)]), steps=5).steps == 5
     assert not note.exists()
 
 
 def test_long_run_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr("trainspec.watch.script.launch._PROGRESS_SECS", 0.2)
+    monkeypatch.setattr("trainspec.watch.runners.script.launch._PROGRESS_SECS", 0.2)
     refusal("import time; time.sleep(1)")
     assert re.search(r"trainspec: train.py, \d+ s, before its first update", capsys.readouterr().err)

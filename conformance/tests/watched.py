@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from trainspec.watch.script.audit import examine_script
-from trainspec.watch.script.launch import Script
+from trainspec.watch.audit import audit
+from trainspec.watch.runners.job import Job
 
 SCRIPTS = Path(__file__).resolve().parent / "scripts"
 _FRAMEWORKS = {"tf": "tensorflow"}
@@ -23,11 +23,11 @@ def script(line):
             pytest.skip(f"needs {needed}")
     if framework == "keras" and not importlib.util.find_spec("namex"):
         pytest.skip("needs Keras 3")
-    return Script(str(SCRIPTS / f"{name}.py"), args)
+    return Job(str(SCRIPTS / f"{name}.py"), args)
 
 
 def audited(line):
-    report = examine_script(script(line))
+    report = audit(script(line))
     assert not report.unchecked, str(report)
     return report
 

@@ -67,7 +67,7 @@ def _report_interruption(kind: type[BaseException], error: BaseException, frames
 
 def _run(arguments: argparse.Namespace) -> int:
     from trainspec.harness.loading import command_line, describe_error
-    from trainspec.watch.script.launch import is_spare_rank
+    from trainspec.watch.runners.script.launch import is_spare_rank
 
     if "model" in arguments and is_spare_rank():
         return 0

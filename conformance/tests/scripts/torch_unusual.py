@@ -79,7 +79,7 @@ def run(task):
 
 fork = multiprocessing.get_context("fork").Process
 if "broken_watch" in on:
-    sys.modules["trainspec.watch.inside.summaries"].rows_of = None
+    sys.modules["trainspec.watch.summaries"].batch_of = None
 if "short_faulty_run_first" in on:
     run(fork(target=train, args=(12, True)))
 if "thread" in on or "fork" in on:

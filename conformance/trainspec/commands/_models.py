@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import os
 from pathlib import Path
-from typing import Any
 
-from trainspec.harness.loading import load_object, split_attribute
 from trainspec.harness.outputs import FINDINGS, PAGE, check_writable, write_output
-from trainspec.harness.quiet import quieten_tensorflow
 from trainspec.report.findings import findings_json, findings_page
 from trainspec.spec.errors import BAD_INPUT, UsageError
 from trainspec.watch.findings import Report
-from trainspec.watch.script.launch import TIMEOUT_SECS, Script
+from trainspec.watch.runners.job import TIMEOUT_SECS, Job
 
 _SCRIPT = "a training script, which is run as `python SCRIPT.py` would be, with what follows -- as its arguments"
 _FUNCTION = (
@@ -72,17 +68,5 @@ def conclude(arguments: argparse.Namespace, report: Report) -> int:
     return 0 if report.passed else BAD_INPUT
 
 
-def script_of(arguments: argparse.Namespace) -> Script | None:
-    """None for a function."""
-    is_script = os.path.isfile(arguments.model) or not split_attribute(arguments.model)[1]
-    if not is_script:
-        return None
-    return Script(arguments.model, arguments.passed_on, arguments.timeout, arguments.publish, arguments.writable)
-
-
-def load_function(spec: str) -> Any:
-    quieten_tensorflow()
-    function = load_object(spec)
-    if not callable(function):
-        raise UsageError(f"{spec} is not a function, but a value of type {type(function).__name__}.")
-    return function
+def job_of(arguments: argparse.Namespace) -> Job:
+    return Job(arguments.model, arguments.passed_on, arguments.timeout, arguments.publish, arguments.writable)

@@ -1,7 +1,7 @@
 """Check that your own script or model still trains as a recording says.
 
 Reports the first step and tensor that differ. A function starts from the recorded values, with its inputs and random
-draws replayed.
+samples replayed.
 """
 
 from __future__ import annotations
@@ -11,13 +11,9 @@ from pathlib import Path
 
 from trainspec.commands import _models
 from trainspec.harness.outputs import write_output
-from trainspec.report.comparison import comparison_page
-from trainspec.report.findings import comparison_json
-from trainspec.watch.compare import Comparison, compare
-from trainspec.watch.limits import MAX_MEGABYTES
-from trainspec.watch.recording import load
-from trainspec.watch.script import recording as script_recording
-from trainspec.watch.script.compare import ScriptComparison, compare_script
+from trainspec.report.findings import comparison_json, comparison_page
+from trainspec.watch.compare import compare
+from trainspec.watch.recordings.archive import MAX_MEGABYTES
 
 
 def _rename(text: str) -> tuple[str, str]:
@@ -43,10 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="OLD=NEW",
-        help="the new name of a recorded variable or scope; optimizer slots follow",
+        help="the new name of a recorded variable or scope; optimizer state follows",
     )
     parser.add_argument(
-        "--tolerance", type=_tolerance, help="accept any difference up to this share of a variable's largest entry"
+        "--tolerance", type=_tolerance, help="accept any difference up to this share of a tensor's size"
     )
     parser.add_argument(
         "--max-mb", type=float, default=MAX_MEGABYTES, help="refuse to open a larger recording (default: %(default)s)"
@@ -56,13 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     _models.check_outputs(arguments)
-    script, options = _models.script_of(arguments), (dict(arguments.rename), arguments.tolerance)
-    result: Comparison | ScriptComparison
-    if script:
-        result = compare_script(script, script_recording.load(arguments.recording, arguments.max_mb), *options)
-    else:
-        recording = load(arguments.recording, arguments.max_mb)
-        result = compare(_models.load_function(arguments.model), recording, *options)
+    job = _models.job_of(arguments)
+    result = compare(job, arguments.recording, dict(arguments.rename), arguments.tolerance, arguments.max_mb)
     print(result)
     if arguments.json:
         write_output(arguments.json, comparison_json(arguments.model, result))

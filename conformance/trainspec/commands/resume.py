@@ -1,7 +1,7 @@
 """Check that your own script goes on exactly after it is killed.
 
-Runs it unbroken, then kills it just after one of its own checkpoints and starts it again. Names what was not restored:
-weights, optimizer state, schedule, data position or random state.
+Runs it uninterrupted, then kills it just after one of its own checkpoints and starts it again. Names what was not
+restored: weights, optimizer state, schedule, data position or RNG state.
 """
 
 from __future__ import annotations
@@ -9,9 +9,8 @@ from __future__ import annotations
 import argparse
 
 from trainspec.commands import _models
-from trainspec.spec.errors import UsageError
-from trainspec.watch.script.launch import SCRIPT_STEPS, words_of
-from trainspec.watch.script.resume import resume_script
+from trainspec.watch.resume import resume
+from trainspec.watch.runners.job import SCRIPT_STEPS, words_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +30,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     _models.check_outputs(arguments)
-    script = _models.script_of(arguments)
-    if not script:
-        raise UsageError(
-            f"`resume` takes a script. For a function, `trainspec audit {arguments.model}` tries a resume."
-        )
-    report = resume_script(script, words_of(arguments.resume_args), arguments.allow, arguments.steps)
+    report = resume(_models.job_of(arguments), words_of(arguments.resume_args), arguments.allow, arguments.steps)
     return _models.conclude(arguments, report)

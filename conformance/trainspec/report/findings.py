@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-from typing import Any, Sequence
+from typing import Sequence
 
 from trainspec.report.page import render
 from trainspec.report.plot import plot_svg
 from trainspec.watch.compare import Comparison
-from trainspec.watch.findings import Curves, Finding, Report
-from trainspec.watch.script.compare import ScriptComparison
+from trainspec.watch.findings import Curves, Report
 
 FORMAT, VERSION = "trainspec-findings", 1
 
@@ -26,30 +24,27 @@ def plots(curves: Curves, labels: Sequence[str] = (), marked_step: int | None = 
 
 
 def findings_page(command: str, subject: str, report: Report) -> str:
-    labels = ("unbroken", "resumed") if command == "resume" else ()
+    labels = ("uninterrupted", "resumed") if command == "resume" else ()
     title = f"{command.capitalize()} of {subject}"
     return render("findings.html", heading=title, report=report, plots=plots(report.curves, labels))
 
 
 def findings_json(command: str, subject: str, report: Report) -> str:
-    parts = {name: list(map(_fields, getattr(report, name))) for name in ("findings", "unchecked", "allowed")}
+    parts = {name: [one._asdict() for one in getattr(report, name)] for name in ("findings", "unchecked", "allowed")}
     return _document(command, subject, report.passed, report.steps, report.notes, **parts)
 
 
-def comparison_json(subject: str, result: Comparison | ScriptComparison) -> str:
-    if isinstance(result, ScriptComparison):
-        steps, difference = result.steps, result.difference and dataclasses.asdict(result.difference)
-    else:
-        steps, found = len(result.actual), result.divergence
-        place = {"step": found.step, "tensor": found.variable} if found else {"step": steps + 1, "tensor": ""}
-        difference = None if result.equal else {**place, "kind": "", "text": result.verdict}
-    return _document("compare", subject, result.equal, steps, result.notes, difference=difference)
+def comparison_page(result: Comparison) -> str:
+    drawn = plots(result.curves, ("recorded", "now"), result.difference.step if result.difference else None)
+    return render("comparison.html", lines=[result.verdict, *result.notes], plots=drawn)
 
 
-def _fields(finding: Finding) -> dict[str, str]:
-    return {**finding._asdict(), "where": finding.where, "remedy": finding.remedy}
+def comparison_json(subject: str, result: Comparison) -> str:
+    found = result.difference
+    difference = found and {"step": found.step, "kind": found.kind, "tensor": found.tensor, "text": found.text}
+    return _document("compare", subject, result.equal, result.steps, result.notes, difference=difference)
 
 
-def _document(command: str, subject: str, passed: bool, steps: int, notes: list[str], **more: Any) -> str:
+def _document(command: str, subject: str, passed: bool, steps: int, notes: list[str], **more: object) -> str:
     head = {"format": FORMAT, "version": VERSION, "command": command, "subject": subject}
     return json.dumps({**head, "passed": passed, "steps": steps, **more, "notes": notes}, indent=1) + "\n"

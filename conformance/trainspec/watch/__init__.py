@@ -1,1 +1,1 @@
-"""Checks on the user's own model: audit it, record it, and compare it with a recording."""
+"""Checks of the user's own training: a runner collects events, and rules and one comparer judge them."""

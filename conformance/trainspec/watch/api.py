@@ -4,30 +4,20 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Sequence, Union
+from typing import Iterable, Mapping, Sequence, Union
 
-from trainspec.harness.loading import command_line
-from trainspec.watch import recording as graph_recording
-from trainspec.watch.audit import AUDIT_STEPS, examine
-from trainspec.watch.compare import Comparison
-from trainspec.watch.compare import compare as compare_function
+from trainspec.watch import audit as auditing
+from trainspec.watch import compare as comparing
+from trainspec.watch import resume as resuming
 from trainspec.watch.findings import Report
-from trainspec.watch.limits import MAX_MEGABYTES
-from trainspec.watch.observers import Build
-from trainspec.watch.record import RECORDED_STEPS
-from trainspec.watch.record import record as record_function
-from trainspec.watch.script import recording as script_recording
-from trainspec.watch.script.audit import examine_script
-from trainspec.watch.script.compare import ScriptComparison, compare_script, record_script
-from trainspec.watch.script.launch import SCRIPT_STEPS, TIMEOUT_SECS, Script, words_of
-from trainspec.watch.script.resume import resume_script
+from trainspec.watch.runners.job import SCRIPT_STEPS, TIMEOUT_SECS, Build, Job, words_of
 
 File = Union[str, "os.PathLike[str]"]
-Words = Union[str, Sequence[Any]]
+Words = Union[str, Sequence[object]]
 
 
 class AuditFailure(AssertionError):
-    def __init__(self, report: Any) -> None:
+    def __init__(self, report: Report | comparing.Comparison) -> None:
         super().__init__(f"\n{report}")
         self.report = report
 
@@ -42,7 +32,7 @@ def audit(
     publish: bool = False,
     writable: Iterable[File] | File = (),
 ) -> Report:
-    """Look for training faults.
+    """Look for training faults, and raise an `AssertionError` that lists them.
 
     Args:
         build: A script's path. Or a function without arguments that builds into the default graph, and returns a
@@ -53,13 +43,12 @@ def audit(
         timeout: The seconds that a script may go without training.
         publish: Whether a script's uploads go through. By default they are held back.
         writable: The folders that a script really writes to. By default it changes no file.
+
+    Example:
+        trainspec.audit("train.py", args="--batch-size 16", allow=["untrained:*encoder*"])
     """
     __tracebackhide__ = True
-    if isinstance(build, (str, os.PathLike)):
-        script = _script(build, args, timeout, publish, writable)
-        return _passing(examine_script(script, _patterns(allow), SCRIPT_STEPS if steps is None else steps))
-    with command_line(words_of(args)):
-        return _passing(examine(build, allow=allow, steps=AUDIT_STEPS if steps is None else steps))
+    return _passing(auditing.audit(_job(build, args, timeout, publish, writable), _patterns(allow), steps))
 
 
 def record(
@@ -72,13 +61,12 @@ def record(
     publish: bool = False,
     writable: Iterable[File] | File = (),
 ) -> None:
-    """Write a recording for `compare`: 60 steps of a script, or 20 of a function. The arguments are `audit`'s."""
-    if isinstance(build, (str, os.PathLike)):
-        script = _script(build, args, timeout, publish, writable)
-        record_script(script, Path(output), SCRIPT_STEPS if steps is None else steps)
-        return
-    with command_line(words_of(args)):
-        record_function(build, Path(output), RECORDED_STEPS if steps is None else steps, MAX_MEGABYTES)
+    """Write a recording for `compare`: 60 steps of a script, or 20 of a function. The arguments are `audit`'s.
+
+    Example:
+        trainspec.record("train.py", "before.npz", steps=30)
+    """
+    comparing.record(_job(build, args, timeout, publish, writable), Path(output), steps)
 
 
 def compare(
@@ -91,16 +79,14 @@ def compare(
     timeout: float = TIMEOUT_SECS,
     publish: bool = False,
     writable: Iterable[File] | File = (),
-) -> Comparison | ScriptComparison:
-    """Check that it trains as recorded. `rename` and `tolerance` are the command's options, and the rest `audit`'s."""
+) -> comparing.Comparison:
+    """Check that it trains as recorded. `rename` and `tolerance` are the command's options, and the rest `audit`'s.
+
+    Example:
+        trainspec.compare("train.py", "before.npz", rename={"Net": "Classifier"})
+    """
     __tracebackhide__ = True
-    result: Comparison | ScriptComparison
-    if isinstance(build, (str, os.PathLike)):
-        script = _script(build, args, timeout, publish, writable)
-        result = compare_script(script, script_recording.load(Path(recording), MAX_MEGABYTES), rename, tolerance)
-    else:
-        with command_line(words_of(args)):
-            result = compare_function(build, graph_recording.load(Path(recording)), rename, tolerance)
+    result = comparing.compare(_job(build, args, timeout, publish, writable), Path(recording), rename, tolerance)
     if not result.equal:
         raise AuditFailure(result)
     return result
@@ -117,15 +103,20 @@ def resume(
     publish: bool = False,
     writable: Iterable[File] | File = (),
 ) -> Report:
-    """Check that a script goes on exactly after a kill. Its second start gets `resume_args` after `args`."""
+    """Check that a script goes on exactly after a kill. Its second start gets `resume_args` after `args`.
+
+    Example:
+        trainspec.resume("train.py", resume_args="--resume last.pt")
+    """
     __tracebackhide__ = True
-    started = _script(script, args, timeout, publish, writable)
-    return _passing(resume_script(started, words_of(resume_args), _patterns(allow), steps))
+    job = _job(script, args, timeout, publish, writable)
+    return _passing(resuming.resume(job, words_of(resume_args), _patterns(allow), steps))
 
 
-def _script(path: File, args: Words, timeout: float, publish: bool, writable: Iterable[File] | File) -> Script:
+def _job(target: Build | File, args: Words, timeout: float, publish: bool, writable: Iterable[File] | File) -> Job:
     folders = [writable] if isinstance(writable, (str, os.PathLike)) else writable
-    return Script(os.fspath(path), words_of(args), timeout, publish, [os.fspath(folder) for folder in folders])
+    target = os.fspath(target) if isinstance(target, os.PathLike) else target
+    return Job(target, words_of(args), timeout, publish, [os.fspath(folder) for folder in folders])
 
 
 def _patterns(allow: Iterable[str]) -> list[str]:

@@ -1,59 +1,35 @@
-"""Takes a few steps with the user's model, and says what is wrong with its training."""
+"""Watches a run's first updates, and holds its events against the rules."""
 
 from __future__ import annotations
 
-import tempfile
-from pathlib import Path
-from typing import Iterable
+from typing import Sequence
 
 from trainspec.spec.errors import UsageError
-from trainspec.watch import checks
-from trainspec.watch.findings import UNCHECKED, Finding, Report, check_patterns, listed
-from trainspec.watch.history import History, observe
-from trainspec.watch.observer import Model
-from trainspec.watch.observers import Build, model_of
-from trainspec.watch.resume import check_resume
-from trainspec.watch.script.registry import judge, load_checks
-from trainspec.watch.script.run import Run
-
-AUDIT_STEPS = 6
+from trainspec.watch.comparing.snapshots import curves_of, trace_of
+from trainspec.watch.events import Unchecked
+from trainspec.watch.findings import UNCHECKED, Finding, Report
+from trainspec.watch.rules.registry import all_rules, check_patterns, judge
+from trainspec.watch.runners.choice import runner_for
+from trainspec.watch.runners.job import Job
 
 
-def examine(build: Build, *, allow: Iterable[str] = (), steps: int = AUDIT_STEPS) -> Report:
-    patterns = [allow] if isinstance(allow, str) else list(allow)
-    load_checks()
-    check_patterns(patterns)
-    if steps < 2:
+def audit(job: Job, allow: Sequence[str] = (), steps: int | None = None) -> Report:
+    check_patterns(allow)
+    if steps is not None and steps < 2:
         raise UsageError(f"An audit needs at least 2 steps, not {steps}.")
-    model = model_of(build)
-    with tempfile.TemporaryDirectory(prefix="trainspec-") as folder:
-        history = observe(model, steps, Path(folder))
-        of_losses, notes = judge(Run(model.losses()))
-        findings = [*history.non_finite, *checks.idle_updates(model), *of_losses]
-        report = Report(len(history.trace), findings, notes=notes)
-        if history.non_finite:
-            problem = "ended at the first value that is not finite, with checks left undone."
-            report.unchecked.append(Finding(UNCHECKED, "The audit", problem))
-        else:
-            report.findings += [finding for check in checks.CHECKS for finding in check(model, history)]
-            report.notes += _open_questions(model, history, report, steps)
-            check_resume(model, history, report)
-    report.allow(patterns)
+    with runner_for(job) as runner:
+        run = runner.watch(steps or runner.audited_steps)
+    report = judge(run, all_rules())
+    for sibling in run.siblings:
+        report.findings += [one for one in judge(sibling, all_rules()).findings if one not in report.findings]
+    report.unchecked = [Finding(UNCHECKED, *gap) for gap in run.anywhere(Unchecked)]
+    if run.gradients and not run.updates and (report.unchecked or not report.findings):
+        causes = [*(f"{gap.subject} {gap.problem}" for gap in report.unchecked), *run.remarks]
+        raise UsageError(" ".join([f"{job.target} took gradients, but made no update.", *causes]))
+    if not run.has_ended and run.updates and not run.validations():
+        advice = "If one comes later, raise --steps or use less data."
+        report.notes.append(f"No validation was recognised in {run.steps} steps. {advice}")
+    report.notes += run.remarks
+    report.curves = curves_of(trace_of(run))
+    report.allow(allow)
     return report
-
-
-def _open_questions(model: Model, history: History, report: Report, steps: int) -> list[str]:
-    notes = []
-    if report.steps < steps:
-        notes.append(f"The input ended after {report.steps} steps.")
-    if model.step_counter is None:
-        notes.append("The graph has no global step.")
-    named = {finding.subject for finding in report.findings}
-    still = [name for name, v in model.variables.items() if v.trainable and history.is_still(name)]
-    still = [name for name in still if name not in named]
-    if still:
-        notes.append(
-            f"The optimizer reaches {listed(still)}, but made no change yet. "
-            "That is expected during a warm-up, for a bias whose gradient cancels, and for rows not yet looked up."
-        )
-    return notes

@@ -1,0 +1,1 @@
+"""Finds the first difference between two runs that rounding does not explain."""

@@ -1,0 +1,117 @@
+"""A run as the comparer sees it: for each update, summaries of its tensors, by the stage of the step."""
+
+from __future__ import annotations
+
+import collections
+from typing import Iterator, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from trainspec.watch.events import CLIPPING, SCHEDULER, Clipped, RngStates, Settings, Tensors, Update, Value
+from trainspec.watch.findings import Curves
+from trainspec.watch.run import Run, batches_of, grouped
+from trainspec.watch.summaries import AFTER_NORM
+
+# Recordings and the JSON of a comparison hold these words.
+START, DATA, RATE, LOSS, GRADIENT, UPDATE, STATE = "start", "data", "rate", "loss", "gradient", "update", "state"
+LEARNING_RATE = "the learning rate"
+
+
+class Snapshot(NamedTuple):
+    """One update. `step` counts those of its optimizer, which a function's graph does not name.
+
+    UPDATE has the tensors after it. START has them before it, and may leave out those that the last update left.
+    """
+
+    optimizer: str
+    step: int
+    parts: Mapping[str, Tensors]
+    rng: RngStates = {}
+    settings: Sequence[Settings] = ()
+
+    def tensors(self, stage: str) -> Tensors:
+        return self.parts.get(stage, {})
+
+
+Trace = Sequence[Snapshot]
+
+
+def trace_of(run: Run) -> list[Snapshot]:
+    trace = []
+    counts: collections.Counter[str] = collections.Counter()
+    for update, clipping in zip(run.updates, _clipping(run)):
+        counts[update.optimizer] += 1
+        sums = [batch.sums for batch in batches_of(run.forwards_of(update)) if batch.sums is not None]
+        loss, values = run.loss_of(update), update.learning_rates
+        parts = {
+            START: without_norms({name: update.before[name] for name in update.weights if name in update.before}),
+            # Summed, so that a batch equals its micro-batches.
+            DATA: {"the batch": np.sum(sums, 0)} if sums else {},
+            RATE: {LEARNING_RATE: np.array([min(values), max(values)])} if values else {},
+            LOSS: {} if loss is None else {"the loss": np.array([loss])},
+            GRADIENT: update.gradients,
+            UPDATE: without_norms(update.weights),
+            STATE: update.buffers,
+        }
+        schedulers = [one.owners[0].partition(" ")[0] for one in update.settings if one.kind == SCHEDULER]
+        settings = [
+            *update.settings,
+            Settings(CLIPPING, ["clipping"], clipping),
+            Settings(SCHEDULER, ["the schedule"], {"the scheduler": ", ".join(schedulers) or "None"}),
+        ]
+        trace.append(Snapshot(update.optimizer, counts[update.optimizer], parts, update.rng, settings))
+    return trace
+
+
+def without_norms(tensors: Tensors) -> Tensors:
+    """Weights are compared by their change, and the change of a norm is mostly rounding."""
+    return {name: summary[AFTER_NORM] for name, summary in tensors.items()}
+
+
+def _clipping(run: Run) -> Iterator[dict[str, Value]]:
+    """That before each update. An infinite limit only measures the norm."""
+    is_clipped = any(np.isfinite(event.limit) for event in run.all(Clipped))
+    values: dict[str, Value] = {}
+    for event in run.events:
+        if isinstance(event, Clipped) and np.isfinite(event.limit):
+            values = {"the limit": event.limit}
+            if event.measure:
+                values["what is limited"] = event.measure
+        elif isinstance(event, Update):
+            yield values if is_clipped else {"the limit": "None"}
+            values = {}
+
+
+def finite(array: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(array), array, 0.0)
+
+
+def with_starts(trace: Trace) -> Iterator[tuple[Snapshot, Tensors]]:
+    """Each update, with all the tensors as they were before it."""
+    latest: dict[str, np.ndarray] = {}
+    for snapshot in trace:
+        latest.update(snapshot.tensors(START))
+        yield snapshot, {name: latest[name] for name in snapshot.tensors(UPDATE) if name in latest}
+        latest.update(snapshot.tensors(UPDATE))
+
+
+def curves_of(*traces: Trace) -> Curves:
+    """The loss, the learning rate and the size of the updates, with a line for each trace."""
+    lines: dict[str, list[list[float | None]]] = collections.defaultdict(lambda: [[] for _ in traces])
+    for index, trace in enumerate(traces):
+        for optimizer, updates in grouped(with_starts(trace), lambda pair: pair[0].optimizer).items():
+            for snapshot, before in updates:
+                for title, value in _points(snapshot, before).items():
+                    lines[f"{title} ({optimizer})" if optimizer else title][index].append(value)
+    return {**lines}
+
+
+def _points(snapshot: Snapshot, before: Tensors) -> dict[str, float | None]:
+    points: dict[str, float | None] = {}
+    for title, stage in (("loss", LOSS), ("learning rate", RATE)):
+        points[title] = next((float(values[-1]) for values in snapshot.tensors(stage).values()), None)
+    with np.errstate(all="ignore"):
+        after = snapshot.tensors(UPDATE)
+        squares = [[np.square(after[name] - old).sum(), np.square(old).sum()] for name, old in before.items()]
+        share = float(np.sqrt(np.divide(*np.sum(squares, 0)))) if squares else None
+    return {**points, "size of the update, as a share of the weights": share}

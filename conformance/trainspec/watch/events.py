@@ -1,0 +1,405 @@
+"""What a runner reports about a run, in the order in which it happened. `where` is FILE:LINE in the user's code.
+
+Rules and the comparer know a framework through these events alone. A new event goes into `Event`, at the end.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Mapping, NamedTuple, Optional, Sequence, Union
+
+# A script imports this module before NumPy, whose settings it may yet change.
+if TYPE_CHECKING:
+    import numpy as np
+
+LOGITS, PROBABILITIES, LOG_PROBABILITIES, VALUES = "logits", "probabilities", "log-probabilities", "values"
+BY_HAND = "the update by hand"
+OPTIMIZER, SCHEDULER, SCALER, CLIPPING = "optimizer", "schedule", "scaler", "clipping"
+Value = Union[float, str]
+# A schedule's values, by the number of steps from now. None is past its end.
+Forecast = Mapping[int, Optional[float]]
+# What `summaries.py` makes of tensors, by name.
+Tensors = Mapping[str, "np.ndarray"]
+# A digest of each random generator's state, by the generator's name.
+RngStates = Mapping[str, int]
+
+
+class Batch(NamedTuple):
+    """A model's input.
+
+    Attributes:
+        digests: A hash of each of its first examples.
+        moments: For real numbers: their mean, their standard deviation, and that within one example.
+        sums: A summary to which every example adds, whatever their order.
+        cut_from: For a batch that keeps coming, the length of the script's largest array that holds it.
+    """
+
+    size: int
+    digests: Sequence[int] = ()
+    moments: Sequence[float] = ()
+    sums: np.ndarray | None = None
+    cut_from: int = 0
+
+
+class Epoch(NamedTuple):
+    """One iteration over a loader. `batches` is its length, or 0 if unknown, and `taken` counts those given so far."""
+
+    loader: int
+    number: int
+    batches: int = 0
+    taken: int = 0
+
+
+class Settings(NamedTuple):
+    """Hyperparameters and counters, by name.
+
+    Attributes:
+        kind: OPTIMIZER, SCHEDULER, SCALER or CLIPPING.
+        owners: The weights that an optimizer has them for, or else the name of the object.
+        forecast: A scheduler's later values. Only the first update of a run, or after a checkpoint, has it.
+    """
+
+    kind: str
+    owners: Sequence[str]
+    values: Mapping[str, Value]
+    forecast: Forecast | None = None
+
+
+class Forward(NamedTuple):
+    """A model was called, from outside any model.
+
+    Attributes:
+        entry: The part of `model` that was called.
+        training: The model's mode.
+        layers_off: Its trainable dropout and batch norm layers that were in inference mode.
+        layers_on: Those that were in training mode.
+        is_validation: Whether a trainer says that the call is validation.
+        unread: The type of an input that could not be read, if that is why there is no `batch`.
+    """
+
+    number: int
+    model: str
+    entry: str
+    where: str
+    training: bool = True
+    layers_off: Sequence[str] = ()
+    layers_on: Sequence[str] = ()
+    batch: Batch | None = None
+    epoch: Epoch | None = None
+    is_validation: bool = False
+    unread: str = ""
+
+
+class Gradient(NamedTuple):
+    """The gradient of a loss was taken, through the forward calls with these numbers."""
+
+    number: int
+    where: str
+    loss: float | None
+    forwards: Sequence[int] = ()
+
+
+class Update(NamedTuple):
+    """An optimizer took a step.
+
+    Attributes:
+        sources: The numbers of the gradients that were added up for it.
+        weights: The weights after the step.
+        models: The models whose weights it holds.
+        step_count: The optimizer's own count of its steps, if it has one.
+        counter: The name of the variable that holds that count, if it is known to count these steps alone.
+        was_cleared: Whether its gradients had been taken, and were then cleared.
+        state: The optimizer state before the step. An audit does without it, and without the next four.
+        before: The weights before the step.
+        buffers: The models' other state, such as moving statistics.
+        settings: Those of the optimizer, its schedulers and its loss scaler.
+        kept_graphs: How many autograd graphs of past updates are still in memory.
+        graph_size: The ops in the graph, or the times that the step has been traced.
+    """
+
+    optimizer: str
+    where: str
+    learning_rates: Sequence[float] = ()
+    sources: Sequence[int] = ()
+    gradients: Tensors = {}
+    weights: Tensors = {}
+    models: Sequence[str] = ()
+    step_count: int | None = None
+    counter: str = ""
+    maximizes: bool = False
+    was_cleared: bool = False
+    state: Tensors = {}
+    before: Tensors = {}
+    buffers: Tensors = {}
+    rng: RngStates = {}
+    settings: Sequence[Settings] = ()
+    kept_graphs: int = 0
+    graph_size: int = 0
+    megabytes: float = 0.0
+
+
+class Clipped(NamedTuple):
+    """Gradients were clipped to `limit`. `is_fresh` says that some were waiting for their update."""
+
+    where: str
+    limit: float
+    is_fresh: bool
+    measure: str = ""
+
+
+class Unscaled(NamedTuple):
+    """Gradients were divided by the loss scale."""
+
+    scale: float
+
+
+class LossInput(NamedTuple):
+    """A loss function got a prediction.
+
+    Attributes:
+        expects: LOGITS, PROBABILITIES, LOG_PROBABILITIES or VALUES.
+        activation: "softmax" or "sigmoid", if that is what made the prediction.
+        classes: How many it is a choice among, or 0 if each entry stands alone.
+        low, high: The range of its values.
+        normalised: Where it, or its exponential, sums to one: over "classes", "examples", both or neither.
+    """
+
+    where: str
+    function: str
+    expects: str
+    shape: Sequence[int | None] = ()
+    target_shape: Sequence[int | None] = ()
+    activation: str = ""
+    classes: int = 0
+    low: float = 0.0
+    high: float = 0.0
+    normalised: Sequence[str] = ()
+
+
+class Regularizer(NamedTuple):
+    """A regularization loss was made, and its gradient is in the loss so many `times`."""
+
+    name: str
+    where: str
+    times: int
+
+
+class Sampled(NamedTuple):
+    """A trained layer was fed a random sample that gives no gradient to its distribution."""
+
+    name: str
+    where: str
+
+
+class Seeded(NamedTuple):
+    """A global random generator was given a seed."""
+
+    where: str
+    seed: str
+
+
+class WorkerRng(NamedTuple):
+    """A loader's worker used a random generator for its first batch, which was in this state."""
+
+    dataset: int
+    generator: str
+    state: int
+
+
+class Saved(NamedTuple):
+    """A model's state was written to a file."""
+
+    where: str
+    rng: RngStates = {}
+
+
+class RngRestored(NamedTuple):
+    """A random generator's state was set."""
+
+    rng: RngStates
+
+
+class Replicated(NamedTuple):
+    """The script has asked for its model to be kept the same on all ranks."""
+
+    where: str
+
+
+class Parameter(NamedTuple):
+    """A trainable tensor, at the end of the run.
+
+    Attributes:
+        optimizer: The one that holds it, if any does.
+        loaded: Whether its values came from a file or from another model.
+        hidden: Whether its layer is called by a model that does not hold it.
+        output: Where its layer's output goes, if known: "loss", "dropped", "elsewhere", or "unused" if there is none.
+    """
+
+    name: str
+    where: str
+    optimizer: str
+    has_gradient: bool
+    moved: bool
+    loaded: bool = False
+    hidden: bool = False
+    output: str = ""
+
+
+class Statistic(NamedTuple):
+    """A moving statistic of a layer that was trained, at the end. `cause` is why it cannot move, if that is known."""
+
+    name: str
+    where: str
+    moved: bool
+    cause: str = ""
+
+
+class Scheduler(NamedTuple):
+    """A scheduler, at the end. `half_period` is the steps after which its learning rate rises again, if it does."""
+
+    name: str
+    where: str
+    optimizer: str
+    steps: int
+    half_period: int = 0
+
+
+class Loader(NamedTuple):
+    """A loader of training data, at the end.
+
+    Attributes:
+        augments: Whether it adds randomness to data that it holds.
+        varies: Whether an example differs each time that it is asked for.
+    """
+
+    loader: int
+    dataset: int
+    where: str
+    augments: bool
+    varies: bool
+
+
+class Probed(NamedTuple):
+    """The model was asked whether one output depends `on` other "examples", on later "tokens", or on "dropout".
+
+    `change` is relative. The model was in inference mode, except when asked for a dropout that goes by its "mode".
+    Unless `is_sure`, what was taken for examples may be the steps of a sequence or the nodes of a graph.
+    """
+
+    model: str
+    where: str
+    on: str
+    change: float
+    is_sure: bool = True
+
+
+class Sharded(NamedTuple):
+    """Each rank holds its own part of the weights."""
+
+
+class Stuck(NamedTuple):
+    """A graph shows that a trainable variable can never change."""
+
+    name: str
+    cause: str
+
+
+class IdleUpdate(NamedTuple):
+    """No step runs this op of UPDATE_OPS, so the `stale` variables are not updated."""
+
+    name: str
+    stale: Sequence[str] = ()
+
+
+class FixedMask(NamedTuple):
+    """A dropout's random op gives the same values at each step, or its seed variable never advances."""
+
+    name: str
+    is_seed: bool = False
+
+
+class NotFinite(NamedTuple):
+    """A graph's own numeric check failed, or a variable started at NaN or infinity."""
+
+    name: str
+    problem: str
+
+
+class Unsaved(NamedTuple):
+    """A checkpoint leaves out a variable that training changes. `effect` is what that did to a resume, if known."""
+
+    name: str
+    effect: str = ""
+
+
+class Renamed(NamedTuple):
+    """A second build of a graph has another name for a variable, or "" if only one build has it."""
+
+    name: str
+    new_name: str
+
+
+class Diverged(NamedTuple):
+    """A graph that was resumed after `step` trained differently. `suspects` get their values from Python."""
+
+    name: str
+    step: int
+    difference: str
+    suspects: Sequence[str] = ()
+
+
+class Resumed(NamedTuple):
+    """This run of a script was started after a kill. `checkpoints` are by the number of updates before them."""
+
+    uninterrupted: Sequence[Event]
+    checkpoints: Mapping[int, Saved]
+
+
+class Remark(NamedTuple):
+    """Something that the watch changed, or a check that does not apply."""
+
+    text: str
+
+
+class Unchecked(NamedTuple):
+    """Evidence that the watch should have got, and did not. The run cannot pass."""
+
+    subject: str
+    problem: str
+    where: str = ""
+
+
+class Crashed(NamedTuple):
+    """An error ended a thread or a process, which need not end the script."""
+
+    subject: str
+    cause: str
+
+
+class Patched(NamedTuple):
+    """For the debug log: a library's function was patched, unless this release of the library lacks it."""
+
+    function: str
+    exists: bool
+
+
+class Started(NamedTuple):
+    """The process has begun to train. `time` is in seconds since 1970."""
+
+    rank: int
+    world: int
+    time: float
+
+
+class Finished(NamedTuple):
+    """The watch is over. Unless `stopped`, the script came to its own end."""
+
+    stopped: bool
+    versions: str = ""
+
+
+InStep = Union[Forward, Gradient, Update, Clipped, Unscaled, LossInput, Regularizer, Sampled]
+BetweenSteps = Union[Seeded, WorkerRng, Saved, RngRestored, Replicated, Resumed]
+AtEnd = Union[Parameter, Statistic, Scheduler, Loader, Probed, Sharded]
+OfGraph = Union[Stuck, IdleUpdate, FixedMask, NotFinite, Unsaved, Renamed, Diverged]
+OfWatch = Union[Remark, Unchecked, Crashed, Patched, Started, Finished]
+Event = Union[InStep, BetweenSteps, AtEnd, OfGraph, OfWatch]

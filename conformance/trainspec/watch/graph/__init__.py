@@ -1,1 +1,0 @@
-"""The observer of a TensorFlow graph that a function builds."""

@@ -1,1 +1,0 @@
-"""The observer of Keras 3, on any backend."""

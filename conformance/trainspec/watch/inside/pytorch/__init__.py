@@ -1,1 +1,0 @@
-"""The observer of PyTorch, and so of Lightning, Accelerate and the Hugging Face Trainer."""

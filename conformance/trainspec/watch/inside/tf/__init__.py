@@ -1,1 +1,0 @@
-"""The observer of TensorFlow: gradient tapes, and sessions."""

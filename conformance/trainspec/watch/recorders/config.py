@@ -1,0 +1,62 @@
+"""What the command tells the processes that it watches, through their environment."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Mapping, NamedTuple
+
+VARIABLE = "TRAINSPEC_WATCH"
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+# How long a checkpoint is waited for.
+MOST_UPDATES = 2000
+
+
+class Config(NamedTuple):
+    """Of one run.
+
+    Attributes:
+        events: The folder where each process writes its events.
+        libraries: The folder that has wrapt, for a process of another Python environment.
+        publishes: Whether the script may upload.
+        updates: How many to watch, of the optimizer that makes the most.
+        auditing: Whether to collect evidence of faults, or else all that tells two runs apart.
+        saves: How many of the script's checkpoints to wait for, before the count of `updates` begins.
+        ulps: By how many ULPs to perturb the weights after each update.
+    """
+
+    events: str
+    libraries: str
+    publishes: bool
+    updates: int
+    auditing: bool
+    saves: int = 0
+    ulps: int = 0
+    debug: bool = False
+
+    @property
+    def held_back(self) -> str:
+        """The file that has a line for each upload that was held back."""
+        return os.path.join(self.events, "held-back")
+
+    @property
+    def programs(self) -> str:
+        """The folder of the shims for the programs that upload."""
+        return os.path.join(self.events, "programs")
+
+    def environment(self, given: Mapping[str, str]) -> dict[str, str]:
+        """With what makes a process that gets it watched."""
+        variables = {"PATH": os.defpath, **{os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}}
+        for name, first in (("PYTHONPATH", _BOOT), ("PATH", self.programs)):
+            others = variables[name].split(os.pathsep) if variables.get(name) else []
+            variables[name] = os.pathsep.join([first, *(entry for entry in others if entry != first)])
+        return {**variables, VARIABLE: json.dumps(self)}
+
+    def pth_line(self) -> str:
+        """For a .pth file, which Python runs whatever a shell has done to its environment."""
+        config = f"os.environ.setdefault({VARIABLE!r}, {json.dumps(self)!a})"
+        return f"import os, sys; {config}; sys.path.insert(0, {_BOOT!a})\n"
+
+
+def received() -> Config:
+    return Config(*json.loads(os.environ[VARIABLE]))

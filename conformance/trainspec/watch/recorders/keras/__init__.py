@@ -1,0 +1,1 @@
+"""The recorder of Keras 3, on any backend."""

@@ -1,0 +1,182 @@
+"""Sees each call of a model, with the modes of its layers, and probes the model at the end."""
+
+from __future__ import annotations
+
+import threading
+from functools import partial
+from typing import Mapping, NamedTuple, Sequence
+
+import keras
+import numpy as np
+from keras.layers import Layer
+
+from trainspec.watch import events, summaries
+from trainspec.watch.recorders import probes
+from trainspec.watch.recorders.batches import Batches
+from trainspec.watch.recorders.keras.backends import NAME, Backend, Tensor
+from trainspec.watch.recorders.losses import Losses
+from trainspec.watch.recorders.patching import Original, argument
+from trainspec.watch.recorders.places import user_line
+from trainspec.watch.recorders.registry import Entry, Registry
+from trainspec.watch.recorders.watcher import Watcher
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.depth = 0
+        self.layers_off: list[str] = []
+        self.layers_on: list[str] = []
+
+
+class _Call(NamedTuple):
+    model: Layer
+    structure: object
+    arrays: list[np.ndarray]
+    where: str
+
+
+class Layers:
+    """JAX lets the variables that are not trained be read only in a forward call, so they are read there.
+
+    Attributes:
+        statistics: By name, a summary of each after its last call in training mode.
+        seeds: Likewise, a digest of each seed generator's state.
+    """
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher, self._backend, self._registry = watcher, Backend(watcher), watcher.shared(Registry)
+        self.statistics: dict[str, np.ndarray] = {}
+        self.seeds: dict[str, int] = {}
+        self._untrained: dict[str, list[Entry]] = {}
+        self._thread = _Thread()
+        self._names: dict[int, tuple[str, Layer]] = {}
+        self._trained: dict[str, _Call] = {}
+        self._latest = ""
+        self._next_tokens: dict[str, tuple[_Call, probes.TokenLayout]] = {}
+        watcher.patch(Layer, "__call__", self._call)
+        if NAME == "jax":  # In newer releases, stateless_call goes round __call__.
+            watcher.patch(Layer, "_dispatch_call", self._call)
+        for holder in (keras.layers.Dropout, keras.layers.BatchNormalization):
+            watcher.patch(holder, "call", self._note_mode)
+        for holder, name in ((Layer, "set_weights"), (keras.Model, "load_weights"), (Layer, "load_own_variables")):
+            watcher.patch(holder, name, self._load)
+        watcher.shared(Losses).on_targets.append(self._see_targets)
+        watcher.closing.append(self._probe)
+
+    def _call(self, call: Original, _layer: Layer, *args: object, **kwargs: object) -> object:
+        thread = self._thread
+        if not thread.depth:
+            thread.layers_off, thread.layers_on = [], []
+        thread.depth += 1
+        try:
+            output = call(_layer, *args, **kwargs)
+        finally:
+            thread.depth -= 1
+        if not thread.depth:
+            with self._watcher.guard():
+                self._see_forward(_layer, args, kwargs)
+        return output
+
+    def _note_mode(self, call: Original, layer: Layer, *args: object, **kwargs: object) -> object:
+        training = argument(args, kwargs, 1, "training")
+        is_norm = hasattr(layer, "moving_mean")
+        has_modes = layer.trainable if is_norm else not isinstance(layer.rate, (int, float)) or layer.rate > 0
+        if has_modes and isinstance(training, (bool, type(None))):
+            (self._thread.layers_on if training else self._thread.layers_off).append(layer.name)
+            if training and is_norm and self._backend.is_tappable():
+                self._registry.of(layer.moving_mean).is_statistic = True
+        return call(layer, *args, **kwargs)
+
+    def _load(self, load: Original, layer: Layer, *args: object, **kwargs: object) -> object:
+        result = load(layer, *args, **kwargs)
+        with self._watcher.guard():
+            if self._backend.is_tappable():
+                for variable in layer.weights:
+                    self._registry.of(variable).loaded = True
+        return result
+
+    def _see_forward(self, model: Layer, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        watcher, backend, leaves = self._watcher, self._backend, keras.tree.flatten(args)
+        if not backend.is_tappable() or any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
+            return
+        where = user_line()
+        if id(model) not in self._names:
+            if not model.trainable_variables:
+                return
+            self._meet(model, where)
+        name, training = self._names[id(model)][0], kwargs.get("training") is True
+        modes, is_for_gradient = (
+            (training, self._thread.layers_off, self._thread.layers_on),
+            backend.will_take_gradient(),
+        )
+        inputs = [leaf for leaf in leaves if _is_dense(leaf)]
+        unread = f"a {type(leaves[0]).__name__} that is sparse, ragged or text" if leaves and not inputs else ""
+        can_be_repeated = watcher.auditing and len(inputs) == len(leaves) and set(kwargs) <= {"training"}
+        structure = keras.tree.map_structure(lambda _: 0, args) if can_be_repeated else None
+
+        def emit(arrays: list[np.ndarray]) -> None:
+            if not watcher.wants_forward(is_for_gradient()):
+                return
+            number, batch = next(watcher.numbers), watcher.shared(Batches).of(arrays)
+            watcher.emit(
+                events.Forward(number, name, name, where, *modes, batch, watcher.epoch, watcher.is_validating, unread)
+            )
+            if is_for_gradient():
+                watcher.awaiting.append(number)
+                if can_be_repeated and watcher.updates < 8:
+                    self._trained[name], self._latest = (
+                        _Call(model, structure, list(map(np.array, arrays)), where),
+                        name,
+                    )
+
+        backend.tap(emit, inputs)
+        others = [one for one in self._untrained[name] if one.is_statistic or not watcher.auditing]
+        if others and (training or self._thread.layers_on):
+            backend.tap(partial(self._see_untrained, others), [entry.variable for entry in others])
+
+    def _see_untrained(self, entries: list[Entry], arrays: list[np.ndarray]) -> None:
+        for entry, array in zip(entries, arrays):
+            if "seed_generator" in entry.name:
+                self.seeds[entry.name] = summaries.digest(array)
+            else:
+                self.statistics.update(self._registry.seen([entry], [array]))
+
+    def _meet(self, model: Layer, where: str) -> None:
+        """A model that shares weights with a known one, as a part of it does, is a way into that one."""
+        entries = [self._registry.of(variable) for variable in model.variables]
+        name = self._watcher.unique(model.name)
+        self._names[id(model)] = name, model
+        for entry in entries:
+            entry.model, entry.where = entry.model or name, entry.where or where
+        weights = {id(variable) for variable in model.trainable_variables}
+        untrained = (entry for entry in entries if id(entry.variable) not in weights)
+        self._untrained[name] = [one for one in untrained if "moving_" in one.name or "seed_generator" in one.name]
+
+    def _see_targets(self, target: np.ndarray) -> None:
+        call = self._trained.get(self._latest)
+        layout = probes.next_token_layout(call.arrays, target.astype(np.int64)) if call else None
+        if call and layout:
+            self._next_tokens[self._latest] = call, layout
+
+    def _probe(self) -> None:
+        if NAME == "jax":  # Its models hand their weights over while they are fitted.
+            self._watcher.emit(events.Remark("On JAX, a model is not checked for `mixing` or `causality`."))
+            return
+        for name, call in self._trained.items():
+            question = partial(probes.dependence_on_examples, partial(_ask, call), call.arrays, is_batch=True)
+            probes.probe(self._watcher, name, call.where, "examples", question)
+        for name, (call, layout) in self._next_tokens.items():
+            question = partial(probes.dependence_on_later_tokens, partial(_ask, call), call.arrays, layout)
+            probes.probe(self._watcher, name, call.where, "tokens", question)
+
+
+def _is_dense(value: Tensor) -> bool:
+    if not (isinstance(value, np.ndarray) or keras.ops.is_tensor(value)):
+        return False
+    return not any(word in type(value).__name__ + str(value.dtype) for word in ("Sparse", "Ragged", "string", "object"))
+
+
+def _ask(call: _Call, arrays: probes.Arrays) -> probes.Arrays:
+    args = keras.tree.pack_sequence_as(call.structure, [keras.ops.convert_to_tensor(array) for array in arrays])
+    outputs = [keras.ops.convert_to_numpy(one) for one in keras.tree.flatten(call.model(*args, training=False))]
+    return [output for output in outputs if output.dtype.kind == "f"]

@@ -1,0 +1,16 @@
+"""Joins the parts."""
+
+from __future__ import annotations
+
+import keras
+
+from trainspec.watch.recorders.keras.layers import Layers
+from trainspec.watch.recorders.keras.losses import KerasLosses
+from trainspec.watch.recorders.keras.updates import Updates
+from trainspec.watch.recorders.watcher import Watcher
+
+
+def install(watcher: Watcher) -> None:
+    Updates(watcher, Layers(watcher))
+    KerasLosses(watcher)
+    watcher.patch(keras.Model, "export", watcher.muted)

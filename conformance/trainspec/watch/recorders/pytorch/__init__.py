@@ -1,0 +1,1 @@
+"""The recorder of PyTorch, and so of Lightning, Accelerate and the Hugging Face Trainer."""

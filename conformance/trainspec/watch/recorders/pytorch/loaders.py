@@ -1,0 +1,112 @@
+"""Sees a DataLoader's epochs, and asks whether its dataset augments what it holds."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import random
+import sys
+import weakref
+from types import FrameType
+from typing import Sized
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, _utils
+from torch.utils.data.dataloader import _BaseDataLoaderIter as _Iterator
+
+from trainspec.watch import events
+from trainspec.watch.recorders import rng
+from trainspec.watch.recorders.patching import Original
+from trainspec.watch.recorders.places import user_line
+from trainspec.watch.recorders.pytorch.models import Models
+from trainspec.watch.recorders.pytorch.tensors import digest, tensors_in
+from trainspec.watch.recorders.watcher import Watcher
+
+_GENERATORS = (np.random.RandomState, getattr(np.random, "Generator", ()), random.Random, torch.Generator)
+_MOST_DATASETS, _ITEMS_ASKED = 16, 4
+
+
+class Loaders:
+    def __init__(self, watcher: Watcher, models: Models) -> None:
+        self._watcher, self._models = watcher, models
+        self._datasets: dict[int, tuple[Dataset, str]] = {}
+        self._epochs: weakref.WeakKeyDictionary[_Iterator, tuple[events.Epoch, int | None]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._has_fetched = False
+        watcher.patch(_Iterator, "_reset", self._reset)
+        watcher.patch(_Iterator, "__init__", self._reset)
+        watcher.patch(_Iterator, "__next__", self._next)
+        watcher.patch(_utils.fetch._MapDatasetFetcher, "fetch", self._fetch)
+        watcher.closing.append(self._emit_loaders)
+
+    def _reset(self, reset: Original, iterator: _Iterator, loader: DataLoader, *args: object, **kwargs: object) -> None:
+        reset(iterator, loader, *args, **kwargs)
+        with self._watcher.guard():
+            batches = 0
+            with contextlib.suppress(TypeError):
+                batches = 0 if isinstance(loader.dataset, IterableDataset) else len(loader)
+            # Two samplers may split one dataset between training and validation.
+            indices = np.asarray(getattr(loader.sampler, "indices", []))
+            key = hash((id(loader.dataset), len(indices), int(indices.sum())))
+            size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+            self._epochs[iterator] = events.Epoch(key, next(self._watcher.numbers), batches), size
+            if len(self._datasets) < _MOST_DATASETS:
+                self._datasets.setdefault(key, (loader.dataset, user_line()))
+
+    def _next(self, following: Original, iterator: _Iterator) -> object:
+        batch = following(iterator)
+        epoch, self._models.batch_size = self._epochs.get(iterator, (None, None))
+        self._watcher.epoch = epoch and epoch._replace(taken=iterator._num_yielded)
+        return batch
+
+    def _fetch(self, fetch: Original, fetcher: _utils.fetch._MapDatasetFetcher, indices: object) -> object:
+        if self._has_fetched or not torch.utils.data.get_worker_info():
+            return fetch(fetcher, indices)
+        self._has_fetched, before = True, rng.states()
+        batch = fetch(fetcher, indices)
+        for generator, state in rng.states().items():
+            if before.get(generator, state) != state:
+                self._watcher.emit(events.WorkerRng(id(fetcher.dataset), generator, before[generator]))
+        return batch
+
+    def _emit_loaders(self) -> None:
+        for key, (dataset, where) in self._datasets.items():
+            if key in self._models.trained_loaders and not isinstance(dataset, IterableDataset):
+                self._watcher.emit(events.Loader(key, id(dataset), *_augmentation(dataset, where)))
+
+
+def _augmentation(dataset: Dataset, where: str) -> tuple[str, bool, bool]:
+    """The last fields of `Loader`. A dataset that makes its data from a seed does not augment it."""
+    sampling: list[str] = []
+    holders: list[object] = []
+
+    def see(frame: FrameType, event: str, _: object) -> None:
+        if event == "return" and frame.f_code.co_name == "__getitem__":
+            holders.append(frame.f_locals.get("self"))
+        if event == "return" and any(isinstance(value, _GENERATORS) for value in frame.f_locals.values()):
+            sampling.append(user_line())
+
+    before = rng.states()
+    sys.setprofile(see)
+    try:
+        items = [[_digests(dataset[index]) for _ in range(3)] for index in range(min(_ITEMS_ASKED, len(dataset)))]
+    finally:
+        sys.setprofile(None)
+    varies = any(tries[0] != other for tries in items for other in tries)
+    # A global generator that is seeded for each item ends in a state that depends on the item alone.
+    states = [(dataset[0], rng.states())[1] for _ in range(2)]
+    reseeds = states[0] == states[1] != before
+    holds_data = any(_holds_data(holder) for holder in holders if isinstance(holder, Sized))
+    return next(filter(None, sampling), where), holds_data and bool(varies or sampling or reseeds), varies
+
+
+def _digests(item: object) -> list[int]:
+    return [digest(tensor) for tensor in tensors_in(_utils.collate.default_convert(item))]
+
+
+def _holds_data(dataset: Dataset) -> bool:
+    parts = getattr(dataset, "__dict__", {}).values()
+    sized = (part for part in parts if isinstance(part, Sized) and getattr(part, "ndim", None) != 0)
+    return collections.Counter(map(len, sized))[len(dataset)] > 0

@@ -1,0 +1,305 @@
+"""Sees each call of a module, and names the models and their parameters."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from typing import Callable, Dict, Sequence, Tuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainspec.watch import events
+from trainspec.watch.recorders.batches import Batches
+from trainspec.watch.recorders.patching import Original
+from trainspec.watch.recorders.places import frames, is_in_declared_validation, user_line
+from trainspec.watch.recorders.pytorch.tensors import INPUTS, as_array, digest, is_plain, tensors_in, with_tensors
+from trainspec.watch.recorders.watcher import Watcher
+
+_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_STATISTICS = ("running_mean", "running_var")
+_MOST_SPARSE_ENTRIES = 2**25
+Arguments = Tuple[Sequence[object], Dict[str, object]]
+
+
+@dataclasses.dataclass
+class Layer:
+    """A module that has been called. `model` is the whole of which it is a part, and `where` its first call.
+
+    A call with gradients takes the place of one without.
+    """
+
+    name: str
+    model: nn.Module
+    model_name: str
+    hidden: bool
+    where: str = ""
+    is_called_by_user: bool = False
+    had_gradients_on: bool = False
+
+
+@dataclasses.dataclass
+class Weight:
+    """A parameter of a module that has been called, or of an optimizer.
+
+    Attributes:
+        first: A digest from the first gradient: its own, or else any.
+        sources: The gradients that have been added to its own since that was last cleared.
+    """
+
+    tensor: torch.Tensor
+    name: str
+    layer: Layer | None = None
+    first: int | None = None
+    has_gradient: bool = False
+    sources: list[int] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Call:
+    """A call from outside any module, kept so that it can be made again. `autocast` has the type by device."""
+
+    module: nn.Module
+    arguments: Arguments
+    where: str
+    batch_size: int | None
+    autocast: dict[str, torch.dtype]
+
+    def arrays(self) -> list[np.ndarray]:
+        return [as_array(one) for one in tensors_in(self.arguments, kinds=INPUTS) if is_readable(one)]
+
+
+@dataclasses.dataclass(eq=False)
+class Tag:
+    """Lives as long as the autograd graph that it is put in, which was made after so many `updates`."""
+
+    updates: int
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[nn.Module] = []
+        self.layers_off: list[str] = []
+        self.layers_on: list[str] = []
+
+
+class Models:
+    """Attributes:
+    reached: The forward calls that the gradient now being taken has gone through.
+    last_trained: For each entry of a model, the last of its calls that a gradient went through.
+    first_of_step: The first call with gradients since the last gradient.
+    tags: Those of the graphs that a gradient has gone through, and that are still in memory.
+    statistics: By name, the buffer's module, its first digest and its layer's place.
+    """
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self.layers: weakref.WeakKeyDictionary[nn.Module, Layer] = weakref.WeakKeyDictionary()
+        self.weights: dict[int, Weight] = {}
+        self.loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.statistics: dict[str, tuple[nn.Module, int, str]] = {}
+        self.reached: list[int] = []
+        self.tags: weakref.WeakSet[Tag] = weakref.WeakSet()
+        self.last_trained: dict[str, Call] = {}
+        self.first_of_step: Call | None = None
+        self.trained_loaders: set[int] = set()
+        self.is_in_backward = False
+        self.batch_size: int | None = None
+        self.before_forward: list[Callable[[], None]] = []
+        self.after_forward: list[Callable[[object], None]] = []
+        self.names: list[str] = []
+        self._thread = _Thread()
+        watcher.patch(nn.Module, "__call__", self._call)
+        for name in ("load_state_dict", "__setstate__"):
+            watcher.patch(nn.Module, name, self._load)
+        watcher.patch(nn.parallel.DistributedDataParallel, "__init__", self._replicate)
+
+    def _replicate(self, init: Original, *args: object, **kwargs: object) -> None:
+        init(*args, **kwargs)
+        self._watcher.emit_once(events.Replicated(user_line()))
+
+    def weight(self, tensor: torch.Tensor, name: str) -> Weight:
+        if id(tensor) not in self.weights:
+            self.weights[id(tensor)] = Weight(tensor, name)
+        return self.weights[id(tensor)]
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        layers = list(self.layers.items())
+        return {name: b for module, layer in layers for name, b in module.named_buffers(layer.name, recurse=False)}
+
+    def is_loaded(self, layer: Layer) -> bool:
+        """Libraries copy a block to make a stack of them, so a copy counts only from a model's own part upwards."""
+        chain = [layer.model]
+        for name in layer.name.split(".")[1:]:
+            if name in chain[-1]._modules:
+                chain.append(chain[-1]._modules[name])
+        from_a_hub = any(getattr(getattr(module, "config", None), "_name_or_path", "") for module in chain)
+        return from_a_hub or any(module in self.loaded for module in chain[:2])
+
+    def _load(self, load: Original, module: nn.Module, *args: object, **kwargs: object) -> object:
+        result = load(module, *args, **kwargs)
+        self.loaded.add(module)
+        return result
+
+    def _call(self, call: Original, _module: nn.Module, *args: object, **kwargs: object) -> object:
+        module, thread = _module, self._thread
+        layer = self.layers.get(module)
+        if self._watcher.is_over or not (layer and layer.where and layer.had_gradients_on >= torch.is_grad_enabled()):
+            layer = None
+            with self._watcher.guard():
+                layer = None if self._watcher.is_over else self._meet(module)
+            if layer is None:
+                return call(module, *args, **kwargs)
+        is_forward = not thread.stack and not self.is_in_backward and self._is_model(module)
+        if is_forward:
+            thread.layers_off, thread.layers_on = [], []
+            with self._watcher.guard():
+                for action in self.before_forward:
+                    action()
+        thread.stack.append(module)
+        try:
+            output = call(module, *args, **kwargs)
+        finally:
+            thread.stack.pop()
+        if _has_modes(module):
+            self._note_mode(module, layer, output)
+        if is_forward:
+            with self._watcher.guard(), torch._C.DisableTorchFunction():
+                self._emit_forward(module, layer, (args, kwargs), output)
+            with self._watcher.guard():
+                for see in self.after_forward:
+                    see(output)
+        return output
+
+    def _is_model(self, module: nn.Module) -> bool:
+        return _has_modes(module) or next(module.parameters(), None) is not None
+
+    def _meet(self, module: nn.Module) -> Layer | None:
+        is_wrapper = isinstance(module, _WRAPPERS) or hasattr(module, "_orig_mod") or module.__dict__.get("_is_replica")
+        if is_wrapper or is_keras(module) or torch.utils.data.get_worker_info():
+            return None
+        stack = self._thread.stack
+        if not stack and not self._is_model(module):
+            return None
+        if module not in self.layers:
+            self._name(self._owner_of(module))
+        layer = self.layers[module]
+        layer.where, layer.had_gradients_on = user_line() or "?", torch.is_grad_enabled()
+        if self._watcher.auditing and isinstance(module, torch.jit.ScriptModule) and torch.is_grad_enabled():
+            if any(tensor.requires_grad for tensor in module.parameters()):
+                problem = "is TorchScript, so its layers and their modes cannot be seen. Audit it uncompiled."
+                self._watcher.emit_once(events.Unchecked(layer.name, problem, layer.where))
+        caller = next(frame for frame in frames() if not _is_plumbing(frame.f_code.co_filename))
+        layer.is_called_by_user = layer.where == f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        return layer
+
+    def _owner_of(self, module: nn.Module) -> nn.Module:
+        """The outermost module that holds it and is running a method, as a LightningModule does."""
+        selves = [frame.f_locals.get("self") for frame in frames() if frame.f_code.co_varnames[:1] == ("self",)]
+        owners = [one for one in selves if isinstance(one, nn.Module) and not isinstance(one, _WRAPPERS)]
+        holding = (one for one in reversed(owners) if not hasattr(one, "_orig_mod") and module in set(one.modules()))
+        return next(holding, module)
+
+    def _name(self, model: nn.Module) -> None:
+        stack = self._thread.stack
+        caller = self.layers[stack[-1]] if stack and model not in stack else None
+        known = self.layers.get(model)
+        name = known.name if known else type(model).__name__
+        if not known and self._is_model(model):
+            name = f"{caller.name}.{name}" if caller else name
+            self.names.append(name)
+            if self.names.count(name) > 1:
+                name += f"_{self.names.count(name)}"
+        whole = caller or known
+        belonging = (whole.model, whole.model_name) if whole else (model, name)
+        for path, module in model.named_modules(prefix=name):
+            path = path.replace("._orig_mod", "")
+            layer = self.layers.setdefault(module, Layer(path, *belonging, hidden=bool(caller)))
+            for key, tensor in module.named_parameters(prefix=layer.name, recurse=False):
+                weight = self.weight(tensor, key)
+                weight.layer = weight.layer or layer
+
+    def _note_mode(self, module: nn.Module, layer: Layer, output: object) -> None:
+        trainable = any(tensor.requires_grad for tensor in tensors_in(output))
+        if module.training:
+            self._thread.layers_on.append(layer.name)
+        elif trainable:
+            self._thread.layers_off.append(layer.name)
+        if module.training and trainable and self._watcher.auditing:
+            for key in _STATISTICS:
+                name = f"{layer.name}.{key}"
+                if name not in self.statistics and getattr(module, key, None) is not None:
+                    with torch._C.DisableTorchFunction():
+                        self.statistics[name] = module, digest(getattr(module, key)), layer.where
+
+    def _emit_forward(self, module: nn.Module, layer: Layer, arguments: Arguments, output: object) -> None:
+        # Reentrant checkpointing runs a part without gradients first, inside an autograd.Function.
+        is_rehearsal = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        inputs = list(tensors_in(arguments, kinds=INPUTS))
+        tensors = [one for one in inputs if isinstance(one, torch.Tensor)]
+        is_transformed = not all(is_plain(tensor) or tensor.is_nested for tensor in tensors)
+        if is_rehearsal or is_transformed or not self._watcher.wants_forward(torch.is_grad_enabled()):
+            return
+        watcher, batch, unread = self._watcher, None, _unreadable(arguments, inputs)
+        if inputs and not unread and getattr(inputs[0], "grad_fn", None) is None:
+            data = [one for one in inputs if getattr(one, "grad_fn", None) is None and is_readable(one)]
+            batch = watcher.shared(Batches).of(list(map(as_array, data)))
+        number, where, epoch, tag = next(watcher.numbers), user_line(), watcher.epoch, Tag(watcher.updates)
+        modes = layer.model.training, self._thread.layers_off, self._thread.layers_on
+        is_validation = not torch.is_grad_enabled() and is_in_declared_validation()
+        watcher.emit(
+            events.Forward(number, layer.model_name, layer.name, where, *modes, batch, epoch, is_validation, unread)
+        )
+        call = None
+        if watcher.auditing and batch and torch.is_grad_enabled():
+            batch_size = self.batch_size if epoch else None
+            call = Call(module, with_tensors(arguments, torch.Tensor.detach), where, batch_size, _autocast(tensors))
+            self.first_of_step = self.first_of_step or call
+
+        def reach(_: object) -> None:
+            self.reached.append(number)
+            self.tags.add(tag)
+            if epoch:
+                self.trained_loaders.add(epoch.loader)
+            if call:
+                self.last_trained[layer.name] = call
+
+        for node in {tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None}:
+            node.register_prehook(reach)
+
+
+def is_readable(value: torch.Tensor | np.ndarray) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "OSU"
+    return not value.is_nested and (value.layout == torch.strided or value.numel() <= _MOST_SPARSE_ENTRIES)
+
+
+def _unreadable(arguments: Arguments, inputs: Sequence[torch.Tensor]) -> str:
+    """What kind of batch it is, if it cannot be read. A model that is given only numbers has no batch."""
+    if inputs:
+        return "" if is_readable(inputs[0]) else "a large sparse tensor, a nested one or an array of objects"
+    given = [one for one in (*arguments[0], *arguments[1].values()) if not isinstance(one, (int, float, type(None)))]
+    return f"a {type(given[0]).__name__} in which no tensor was found" if given else ""
+
+
+def _autocast(tensors: Sequence[torch.Tensor]) -> dict[str, torch.dtype]:
+    if not hasattr(torch, "get_autocast_dtype"):
+        return {"cuda": torch.get_autocast_gpu_dtype()} if torch.is_autocast_enabled() else {}
+    devices = {tensor.device.type for tensor in tensors}
+    return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
+
+
+def is_keras(module: nn.Module) -> bool:
+    return hasattr(type(module), "_post_track_variable")
+
+
+def _is_plumbing(filename: str) -> bool:
+    return "trainspec" in filename and "recorders" in filename
+
+
+def _has_modes(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return bool(module.p > 0)
+    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats

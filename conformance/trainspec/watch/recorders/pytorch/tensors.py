@@ -1,0 +1,108 @@
+"""From tensors to arrays and summaries."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import types
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple, Union
+
+import numpy as np
+import torch
+
+from trainspec.watch import summaries
+
+Kinds = Union[type, Tuple[type, ...]]
+# A model may be given arrays, and convert them itself.
+INPUTS = (torch.Tensor, np.ndarray)
+
+
+def tensors_in(value: object, depth: int = 3, kinds: Kinds = torch.Tensor) -> Iterator[torch.Tensor]:
+    if isinstance(value, kinds):
+        yield value
+    elif depth and isinstance(value, (tuple, list, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item, depth - 1, kinds)
+    elif depth and _is_record(value):
+        yield from tensors_in(vars(value), depth, kinds)
+
+
+def with_tensors(
+    value: Any, replace: Callable[[torch.Tensor], torch.Tensor], depth: int = 3, kinds: Kinds = torch.Tensor
+) -> Any:
+    """The same structure, with what `tensors_in` finds replaced."""
+    if isinstance(value, kinds):
+        return replace(value)
+    if next(tensors_in(value, depth, kinds), None) is None:
+        return value
+    if isinstance(value, Mapping):
+        items = {key: with_tensors(item, replace, depth - 1, kinds) for key, item in value.items()}
+        # A tokenizer's output is also read by attribute.
+        return type(value)(items) if isinstance(value, collections.UserDict) else items
+    if isinstance(value, (tuple, list)):
+        parts = [with_tensors(item, replace, depth - 1, kinds) for item in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    record = copy.copy(value)
+    vars(record).update(with_tensors(vars(value), replace, depth, kinds))
+    return record
+
+
+def _is_record(value: object) -> bool:
+    is_record = hasattr(type(value), "__dataclass_fields__") or isinstance(value, types.SimpleNamespace)
+    return is_record and hasattr(value, "__dict__") and not isinstance(value, torch.nn.Module)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it has values to read, which one inside a function transform has not."""
+    return not (tensor.is_meta or tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    if type(tensor) is not torch.Tensor and hasattr(tensor, "to_local"):
+        tensor = tensor.to_local()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    if isinstance(tensor, np.ndarray):
+        return tensor
+    tensor = dense(tensor).cpu()
+    array: np.ndarray = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+    return array
+
+
+@functools.lru_cache(maxsize=None)
+def _positions(size: int, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.from_numpy(summaries.positions(size)).to(device)
+
+
+def summarised(tensors: Sequence[torch.Tensor], with_sums: bool, from_sample: bool = False) -> Iterable[np.ndarray]:
+    """As `summaries.summary`. The short form is made where the tensors are, and may take the sample's norm."""
+    if with_sums or not tensors:
+        return [summaries.summary(as_array(tensor), with_sums) for tensor in tensors]
+    plain = [dense(tensor) if tensor.numel() else torch.zeros(1) for tensor in tensors]
+    device = plain[0].device
+    samples = torch.stack([tensor.take(_positions(tensor.numel(), tensor.device)).to(device) for tensor in plain])
+    norms = _norm(samples, 1) if from_sample else torch.stack([_norm(tensor).to(device) for tensor in plain])
+    return np.concatenate([as_array(norms)[:, None], as_array(samples)], 1)
+
+
+def _norm(tensor: torch.Tensor, axis: int | None = None) -> torch.Tensor:
+    return torch.linalg.vector_norm(tensor, dim=axis, dtype=torch.promote_types(tensor.dtype, torch.float32))
+
+
+def is_zero(tensor: torch.Tensor) -> bool:
+    plain = dense(tensor)
+    if not plain.numel():
+        return True
+    # Dead units can leave the sample empty. The extremes are found four times as fast as `any`.
+    return not (plain.take(_positions(plain.numel(), plain.device)).any() or any(plain.aminmax()))
+
+
+def digest(tensor: torch.Tensor) -> int:
+    return summaries.digest(as_array(tensor))

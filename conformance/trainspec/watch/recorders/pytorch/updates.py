@@ -1,0 +1,324 @@
+"""Follows gradients from `backward` through clearing, clipping and unscaling to an optimizer's step."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from typing import Callable, Mapping
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from trainspec.watch import events, summaries
+from trainspec.watch.recorders import rng
+from trainspec.watch.recorders.patching import Original, argument
+from trainspec.watch.recorders.places import user_line
+from trainspec.watch.recorders.pytorch import settings
+from trainspec.watch.recorders.pytorch.models import Models, Tag, Weight
+from trainspec.watch.recorders.pytorch.tensors import digest, is_plain, is_zero, summarised, tensors_in
+from trainspec.watch.recorders.watcher import Watcher
+from trainspec.watch.traversal import reached
+
+_TURN = threading.RLock()
+
+
+class Updates:
+    """Attributes:
+    optimizers: Each that was made, with the place.
+    schedulers: The same, with the count at which it started.
+    before_backward: What to call with the loss. `after_update` is called after a step.
+    """
+
+    def __init__(self, watcher: Watcher, models: Models) -> None:
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
+        self.schedulers: dict[LRScheduler, tuple[str, int]] = {}
+        self.holders: dict[int, str] = {}
+        self.before_backward: list[Callable[[list[torch.Tensor]], None]] = []
+        self.after_update: list[Callable[[], None]] = []
+        self._watcher, self._models = watcher, models
+        self._names: dict[int, str] = {}
+        self._applied: set[int] = set()
+        self._filled: set[int] = set()
+        self._scale = 1.0
+        self._scaler: torch.amp.GradScaler | None = None
+        self._depth = 0
+        self._by_hand: tuple[list[Weight], list[int], events.Update] | None = None
+        self._kept: list[Optimizer] = []
+        self._install(watcher)
+
+    def _install(self, watcher: Watcher) -> None:
+        watcher.patch(torch.autograd, "backward", _in_turns(self._backward))
+        for holder in (Optimizer, torch.nn.Module):  # Reading a gradient while it is freed is fatal.
+            watcher.patch(holder, "zero_grad", _in_turns(lambda clear, *args, **kwargs: clear(*args, **kwargs)))
+        watcher.patch(Optimizer, "__init__", self._made)
+        # Outermost, so that a wrapper's step and that of the optimizer inside it count as one.
+        watcher.patch(Optimizer, "profile_hook_step", lambda hook, step: _in_turns(self._watched(hook(step))))
+        Optimizer.profile_hook_step = staticmethod(Optimizer.profile_hook_step)
+        for name, limit in (("clip_grad_norm_", "max_norm"), ("clip_grad_value_", "clip_value")):
+            watcher.patch(torch.nn.utils.clip_grad, name, functools.partial(self._clip, limit), torch.nn.utils)
+        watcher.patch(torch.nn.utils, "clip_grads_with_norm_", functools.partial(self._clip, "max_norm"))
+        scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+        watcher.patch(scaler, "scale", self._scaled)
+        watcher.patch(scaler, "_unscale_grads_", self._unscaled)
+        for holder in (LRScheduler, ReduceLROnPlateau):
+            watcher.patch(holder, "__init__", self._made_scheduler)
+        self._models.before_forward.append(self._notice_update_by_hand)
+
+    def name_of(self, optimizer: Optimizer) -> str:
+        """One that is made anew for the same parameters keeps its name."""
+        key = id(next(iter(_held(optimizer)), optimizer))
+        if key not in self._names:
+            self._names[key] = self._watcher.unique(type(optimizer).__name__)
+        return self._names[key]
+
+    def weights_of(self, optimizer: Optimizer) -> list[Weight]:
+        name = self.name_of(optimizer)
+        return [self._models.weight(tensor, f"{name}[{index}]") for index, tensor in enumerate(_held(optimizer))]
+
+    def _made(self, init: Original, optimizer: Optimizer, *args: object, **kwargs: object) -> None:
+        init(optimizer, *args, **kwargs)
+        self.optimizers[optimizer] = user_line()
+        # A script's optimizers may be gone by its end, when they are asked what they held.
+        self._kept = [*self._kept[-15:], optimizer]
+
+    def _made_scheduler(self, init: Original, scheduler: LRScheduler, *args: object, **kwargs: object) -> None:
+        init(scheduler, *args, **kwargs)
+        self.schedulers[scheduler] = user_line(), scheduler.last_epoch
+
+    def _scaled(self, scale: Original, scaler: torch.amp.GradScaler, *args: object, **kwargs: object) -> object:
+        result = scale(scaler, *args, **kwargs)
+        self._scale, self._scaler = scaler.get_scale(), scaler
+        return result
+
+    def _unscaled(self, unscale: Original, scaler: torch.amp.GradScaler, *args: object, **kwargs: object) -> object:
+        self._watcher.emit(events.Unscaled(scaler.get_scale()))
+        return unscale(scaler, *args, **kwargs)
+
+    def _clip(self, keyword: str, clip: Original, *args: object, **kwargs: object) -> object:
+        given = argument(args, kwargs, 0, "parameters")
+        tensors = [given] if isinstance(given, torch.Tensor) else list(given)
+        with self._watcher.guard(), torch._C.DisableTorchFunction():
+            known = [self._models.weights.get(id(tensor)) for tensor in tensors if tensor.grad is not None]
+            fresh = any(
+                not weight or (set(weight.sources) - self._applied and not is_zero(weight.tensor.grad))
+                for weight in known
+            )
+            measure = "each value" if keyword == "clip_value" else ""
+            if clip.__name__ == "clip_grad_norm_":
+                measure = f"the {float(argument(args, kwargs, 2, 'norm_type', 2)):g}-norm"
+            self._watcher.emit(events.Clipped(user_line(), float(argument(args, kwargs, 1, keyword)), fresh, measure))
+        kwargs.pop("parameters", None)
+        return clip(tensors, *args[1:], **kwargs)
+
+    def _backward(self, backward: Original, *args: object, **kwargs: object) -> object:
+        models = self._models
+        roots = list(tensors_in(argument(args, kwargs, 0, "tensors")))
+        if models.is_in_backward or self._watcher.is_over or not all(map(is_plain, roots)):
+            return backward(*args, **kwargs)
+        stamps: dict[int, object] = {}
+        with self._watcher.guard(), torch._C.DisableTorchFunction():
+            self._notice_update_by_hand()
+            self._meet_loose_weights(roots)
+            for action in self.before_backward:
+                action(roots)
+            self._forget_cleared(list(models.weights.values()))
+            stamps = {key: _stamp(weight.tensor) for key, weight in list(models.weights.items())}
+        models.is_in_backward, models.reached, models.first_of_step = True, [], None
+        try:
+            result = backward(*args, **kwargs)
+        finally:
+            models.is_in_backward = False
+        with self._watcher.guard(), torch._C.DisableTorchFunction():
+            self._emit_gradient(roots, stamps)
+        return result
+
+    def _meet_loose_weights(self, roots: list[torch.Tensor]) -> None:
+        """A script without modules or optimizers trains the leaves of its loss."""
+        if not (self._models.weights or self.optimizers or self._watcher.has_keras_optimizer):
+            starts = [root.grad_fn for root in roots if root.grad_fn]
+            for node in reached(starts, lambda node: [before for before, _ in node.next_functions if before]):
+                if hasattr(node, "variable"):
+                    self._models.weight(node.variable, f"weight {len(self._models.weights) + 1}")
+
+    def _forget_cleared(self, weights: list[Weight]) -> None:
+        for weight in weights:
+            if weight.sources and (weight.tensor.grad is None or is_zero(weight.tensor.grad)):
+                weight.sources = []
+
+    def _emit_gradient(self, roots: list[torch.Tensor], stamps: Mapping[int, object]) -> None:
+        watcher, models = self._watcher, self._models
+        if not watcher.updates:
+            for optimizer in list(self.optimizers):
+                self.weights_of(optimizer)
+        where, loss = user_line(), float(roots[0].detach().real) / self._scale if roots[0].numel() == 1 else None
+        self._scale = 1.0
+        number = watcher.took_gradient(where, loss, models.reached)
+        if watcher.has_keras_optimizer:
+            watcher.loose_gradients.append(number)
+        if roots[0].grad_fn is not None:
+            tag = roots[0].grad_fn.metadata["trainspec"] = Tag(watcher.updates)
+            models.tags.add(tag)
+        touched = [w for key, w in list(models.weights.items()) if _stamp(w.tensor) not in (None, stamps.get(key))]
+        for weight in touched:
+            weight.sources.append(number)
+            if not weight.has_gradient:
+                weight.first, weight.has_gradient = None, True
+        if watcher.auditing:
+            for weight in list(models.weights.values()):
+                if (
+                    weight.first is None
+                    and weight.tensor.requires_grad
+                    and not torch.nn.parameter.is_lazy(weight.tensor)
+                ):
+                    weight.first = digest(weight.tensor)
+        if not all(is_zero(weight.tensor.grad) for weight in reversed(touched)):
+            self._filled.update(map(id, touched))
+        if touched and not self.optimizers and not self._watcher.has_keras_optimizer:
+            digests = [digest(weight.tensor) for weight in touched[-2:]]
+            self._by_hand = touched, digests, self._before(events.BY_HAND, touched, {}, where)
+
+    def _notice_update_by_hand(self) -> None:
+        if self._by_hand:
+            (weights, digests, update), self._by_hand = self._by_hand, None
+            with torch._C.DisableTorchFunction():
+                if digests != [digest(weight.tensor) for weight in weights[-2:]]:
+                    self._after(update, weights)
+
+    def _watched(self, step: Original) -> Original:
+        @functools.wraps(step)
+        def watched(optimizer: Optimizer, *args: object, **kwargs: object) -> object:
+            closure = argument(args, kwargs, 0, "closure")
+            if self._depth or self._watcher.is_over or (closure is None and _only_makes_state(optimizer)):
+                return step(optimizer, *args, **kwargs)
+            name, where, seen = self.name_of(optimizer), user_line(), []
+            if self._models.is_in_backward and self._watcher.auditing:
+                problem = "steps inside backward, so its updates cannot be traced to their batches."
+                self._watcher.emit_once(events.Unchecked("An optimizer", problem, where))
+
+            def look() -> None:
+                with self._watcher.guard(), torch._C.DisableTorchFunction():
+                    update = self._before(name, self.weights_of(optimizer), optimizer.state, where)
+                    seen.append(self._with_settings(update, optimizer))
+
+            if closure is None:
+                look()
+            else:
+                # Lightning takes the gradient inside the step, and L-BFGS takes several.
+                def looking() -> object:
+                    loss = closure()
+                    if not seen:
+                        look()
+                    return loss
+
+                args, kwargs = args[1:], {**kwargs, "closure": looking}
+            self._depth += 1
+            try:
+                result = step(optimizer, *args, **kwargs)
+            finally:
+                self._depth -= 1
+            # A fused optimizer is called even when the loss scale has overflowed, and skips the update itself.
+            if seen and not getattr(optimizer, "found_inf", 0):
+                with self._watcher.guard(), torch._C.DisableTorchFunction():
+                    self._after(seen[0]._replace(step_count=_count(optimizer)), self.weights_of(optimizer))
+            return result
+
+        return watched
+
+    def _before(
+        self, name: str, weights: list[Weight], states: Mapping[torch.Tensor, Mapping[str, object]], where: str
+    ) -> events.Update:
+        with_sums, waiting = not self._watcher.auditing, any(id(weight) in self._filled for weight in weights)
+        graded = [weight for weight in weights if weight.tensor.grad is not None]
+        gradients = dict(zip((w.name for w in graded), summarised([w.tensor.grad for w in graded], with_sums)))
+        self._forget_cleared([w for w in weights if w.name not in gradients or not gradients[w.name][summaries.NORM]])
+        sources = sorted({number for weight in weights for number in weight.sources})
+        was_cleared = waiting and not sources and not self._models.is_in_backward
+        models = sorted({weight.layer.model_name for weight in graded if weight.layer})
+        update = events.Update(name, where, [], sources, gradients, models=models, was_cleared=was_cleared)
+        if not with_sums:
+            return update
+        state = {
+            f"{weight.name} ({key})": torch.as_tensor(value)
+            for weight in weights
+            for key, value in states.get(weight.tensor, {}).items()
+            if isinstance(value, (torch.Tensor, int, float))
+        }
+        before = {weight.name: weight.tensor for weight in weights}
+        update = update._replace(state=_summaries(state), before=_summaries(before), rng=rng.states())
+        return update._replace(buffers=_summaries(self._models.buffers()))
+
+    def _with_settings(self, update: events.Update, optimizer: Optimizer) -> events.Update:
+        groups, name = optimizer.param_groups, update.optimizer
+        learning_rates = [float(group["lr"]) for group in groups if group.get("lr") is not None]
+        update = update._replace(learning_rates=learning_rates, maximizes=any(one.get("maximize") for one in groups))
+        if self._watcher.auditing:
+            return update
+        found = list(settings.of_optimizer(optimizer, lambda tensor: self._models.weights[id(tensor)].name))
+        ours = [scheduler for scheduler in self.schedulers if self.name_of(scheduler.optimizer) == name]
+        for number, one in enumerate(ours, 1):
+            found.append(settings.of_scheduler(one, f"{type(one).__name__} {number}", self._watcher.is_fresh(name)))
+        if self._scaler:
+            found.append(settings.of_scaler(self._scaler))
+        return update._replace(settings=found)
+
+    def _after(self, update: events.Update, weights: list[Weight]) -> None:
+        self._applied.update(number for weight in weights for number in weight.sources)
+        self._filled.difference_update(map(id, weights))
+        self.holders.update((id(weight.tensor), update.optimizer) for weight in weights)
+        trained = [weight for weight in weights if weight.tensor.requires_grad]
+        watcher = self._watcher
+        if watcher.config.saves:
+            watcher.weight_shapes.update(tuple(weight.tensor.shape) for weight in trained)
+        values = summarised([weight.tensor for weight in trained], not watcher.auditing, watcher.may_skim(update))
+        kept = len({tag.updates for tag in self._models.tags})
+        update = update._replace(weights=dict(zip((weight.name for weight in trained), values)), kept_graphs=kept)
+        if watcher.config.ulps:
+            for tensor in (weight.tensor.data for weight in trained):
+                factors = summaries.perturbations(
+                    tensor.shape, str(tensor.dtype).rpartition(".")[2], watcher.config.ulps
+                )
+                tensor.mul_(torch.from_numpy(factors).to(tensor))
+        for action in self.after_update:
+            action()
+        self._watcher.updated(update)
+
+
+def _in_turns(function: Callable[..., object]) -> Callable[..., object]:
+    """Threads that train side by side take turns, or one's gradient would be taken for another's."""
+
+    @functools.wraps(function)
+    def in_turn(*args: object, **kwargs: object) -> object:
+        # Autograd's own threads work for the one whose turn it is.
+        if isinstance(threading.current_thread(), threading._DummyThread):
+            return function(*args, **kwargs)
+        with _TURN:
+            return function(*args, **kwargs)
+
+    return in_turn
+
+
+def _only_makes_state(optimizer: Optimizer) -> bool:
+    """As `torch.distributed.checkpoint` has it do, by a step on zeros at a learning rate of zero."""
+    is_still = all(group.get("lr") == 0 for group in optimizer.param_groups)
+    return is_still and all(tensor.grad is None or is_zero(tensor.grad) for tensor in _held(optimizer))
+
+
+def _summaries(tensors: Mapping[str, torch.Tensor]) -> events.Tensors:
+    return dict(zip(tensors, summarised(list(tensors.values()), with_sums=True)))
+
+
+def _held(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _stamp(tensor: torch.Tensor) -> object:
+    """Changes when a gradient is added."""
+    gradient = tensor.grad if tensor.is_leaf else None
+    return None if gradient is None else (id(gradient), gradient._version)
+
+
+def _count(optimizer: Optimizer) -> int | None:
+    counts = (state["step"] for state in optimizer.state.values() if isinstance(state, dict) and "step" in state)
+    return next((int(count) for count in counts), None)

@@ -1,0 +1,88 @@
+"""What is known of each variable of Keras or TensorFlow, to be emitted at the end."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Iterable, Sequence
+
+import numpy as np
+
+from trainspec.watch import summaries
+from trainspec.watch.events import Parameter, Statistic, Tensors, Update
+from trainspec.watch.recorders.watcher import Watcher
+
+if TYPE_CHECKING:
+    from tensorflow import Variable
+
+
+@dataclasses.dataclass
+class Entry:
+    """The fields of `Parameter`, with the variable. `sources` are the gradients taken since its last update."""
+
+    variable: Variable
+    name: str
+    where: str = ""
+    model: str = ""
+    optimizer: str = ""
+    has_gradient: bool = False
+    moved: bool = False
+    loaded: bool = False
+    output: str = ""
+    is_statistic: bool = False
+    sources: list[int] = dataclasses.field(default_factory=list)
+    _firsts: dict[bool, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def note(self, summary: np.ndarray, from_graph: bool = False) -> None:
+        """A graph rounds a norm otherwise than NumPy does, so only like is compared with like."""
+        self.moved = self.moved or not np.array_equal(summary, self._firsts.setdefault(from_graph, summary))
+
+    @property
+    def regularizer_name(self) -> str:
+        return f"{self.name}'s regularizer"
+
+
+class Registry:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self.entries: dict[int, Entry] = {}
+        watcher.closing.append(self._emit)
+
+    def entry(self, key: object, name: str, variable: Variable) -> Entry:
+        if id(key) not in self.entries:
+            self.entries[id(key)] = Entry(variable, self._watcher.unique(name))
+        return self.entries[id(key)]
+
+    def of(self, variable: Variable) -> Entry:
+        """One for a Keras variable and TensorFlow's inside it."""
+        inner = getattr(variable, "_value", None)
+        key = inner if hasattr(inner, "handle") else variable
+        return self.entry(key, getattr(variable, "path", None) or variable.name.partition(":")[0], variable)
+
+    def summarised(self, names: Iterable[str], values: Iterable[np.ndarray]) -> Tensors:
+        return {name: summaries.summary(value, not self._watcher.auditing) for name, value in zip(names, values)}
+
+    def seen(self, entries: Sequence[Entry], values: Iterable[np.ndarray]) -> Tensors:
+        """Summarise the variables' values, and note which have moved."""
+        found = self.summarised((entry.name for entry in entries), values)
+        for entry in entries:
+            entry.note(found[entry.name])
+        return found
+
+    def claim(self, update: Update, entries: Sequence[Entry]) -> Update:
+        """The update takes up the gradients that are waiting."""
+        watcher = self._watcher
+        sources = sorted({number for entry in entries for number in entry.sources} or watcher.loose_gradients)
+        watcher.loose_gradients = []
+        for entry in entries:
+            entry.sources, entry.optimizer = [], update.optimizer
+            if watcher.config.saves:
+                watcher.weight_shapes.add(tuple(map(int, entry.variable.shape)))
+        return update._replace(sources=sources, models=sorted({entry.model for entry in entries}))
+
+    def _emit(self) -> None:
+        for one in self.entries.values():
+            if one.is_statistic:
+                self._watcher.emit(Statistic(one.name, one.where, one.moved))
+            elif one.optimizer or one.has_gradient:
+                facts = one.optimizer, one.has_gradient, one.moved, one.loaded
+                self._watcher.emit(Parameter(one.name, one.where, *facts, output=one.output))

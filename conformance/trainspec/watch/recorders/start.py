@@ -1,0 +1,58 @@
+"""Sets up the watch in a new Python process. To add a framework, write its recorder and give it a row here."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from trainspec.watch.recorders import children, endings, renames, saves
+from trainspec.watch.recorders.config import Config
+from trainspec.watch.recorders.patching import when_imported
+from trainspec.watch.recorders.publishing import libraries, requests
+from trainspec.watch.recorders.watcher import Watcher
+from trainspec.watch.recorders.writer import EventWriter
+
+if TYPE_CHECKING:
+    from typing import Protocol
+
+    class Recorder(Protocol):
+        """A module that patches a library, and emits events through the watcher. It must change no number."""
+
+        def install(self, watcher: Watcher) -> None: ...
+
+
+# Each is installed once the script has imported its library.
+_RECORDERS = {
+    "torch": "pytorch.recorder",
+    "tensorflow": "tf.recorder",
+    "keras": "keras.recorder",
+    "numpy.random": "rng",
+}
+
+
+def start(config: Config) -> None:
+    watcher = Watcher(config, EventWriter(config.events).emit)
+    watcher.report_stacks()
+    os.register_at_fork(after_in_child=watcher.forked)
+    sys.dont_write_bytecode = True
+    recorders: list[Recorder] = [children, endings]
+    if config.saves:
+        recorders.append(saves)
+    if not config.publishes:
+        recorders += [requests, libraries]
+    for recorder in recorders:
+        recorder.install(watcher)
+    renames.install()
+    for library, name in _RECORDERS.items():
+        when_imported(library, functools.partial(_install, watcher, name))
+
+
+def _install(watcher: Watcher, name: str, library: ModuleType) -> None:
+    if library.__name__ == "keras" and not getattr(library, "__version__", "").startswith("3"):
+        return  # Its tapes and sessions are still seen.
+    with watcher.guard():
+        importlib.import_module(f"{__package__}.{name}").install(watcher)

@@ -1,0 +1,1 @@
+"""The recorder of TensorFlow: gradient tapes, and sessions."""

@@ -1,0 +1,188 @@
+"""Turns the runs of one set of fetches into events."""
+
+from __future__ import annotations
+
+import collections
+from typing import Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from trainspec.watch import events, summaries
+from trainspec.watch.recorders import rng
+from trainspec.watch.recorders.batches import Batches
+from trainspec.watch.recorders.losses import Losses
+from trainspec.watch.recorders.patching import Original
+from trainspec.watch.recorders.places import user_line
+from trainspec.watch.recorders.registry import Entry, Registry
+from trainspec.watch.recorders.tf import wiring
+from trainspec.watch.recorders.tf.plans import MODEL, Applied, Plan, Taken
+from trainspec.watch.recorders.watcher import Watcher
+
+
+class Steps:
+    """In its methods, `read` runs fetches in the session without being watched.
+
+    Attributes:
+        updates: The optimizers' calls that the run makes, with the variables that it writes.
+        extras: By name, what is fetched as well.
+    """
+
+    def __init__(
+        self, watcher: Watcher, plan: Plan, applied: Sequence[Applied], by_hand: dict[tf.Operation, str]
+    ) -> None:
+        self._watcher, self._registry, self.plan = watcher, watcher.shared(Registry), plan
+        self._sites = [site for one in plan.taken for site in wiring.sites(one.loss)] if watcher.auditing else []
+        self.updates = list(self._updates(applied, by_hand))
+        gradients = [(op, one) for taken in plan.taken for op, one in taken.gradients.items() if one is not None]
+        self._gradients = {op: one for op, one in gradients if plan.comes_free(getattr(one, "values", one))}
+        wanted = [*plan.inputs, *(one.loss for one in plan.taken), *(one.learning_rate for one in self.updates)]
+        wanted += [*(tensor for site in self._sites for tensor in site[1:]), *(one.tensor for one in plan.switches)]
+        self.extras = {tensor.name: tensor for tensor in wanted if plan.comes_free(tensor)}
+        self.extras.update((f"gradient {op.name}", gradient) for op, gradient in self._gradients.items())
+        self._step = tf.train.get_global_step(plan.graph)
+        self._statistics = [
+            op for op in plan.variables if self.updates and "moving_" in op.name and self._is_to_be_updated(op)
+        ]
+        self._unheld: list[tf.Operation] = []
+        self._times: collections.Counter[str] = collections.Counter()
+        if watcher.auditing:
+            for one in plan.taken:
+                self._note_wiring(one)
+        if not self.updates:
+            is_restoring = any(op.type.startswith("Restore") for op in plan.ops)
+            for op in plan.written & set(plan.variables):
+                self._entry(op).loaded |= is_restoring or plan.variables[op].initializer not in plan.ops
+
+    def _entry(self, op: tf.Operation) -> Entry:
+        return self._registry.entries[id(op)]
+
+    def _updates(self, applied: Sequence[Applied], by_hand: dict[tf.Operation, str]) -> Iterator[Applied]:
+        plan = self.plan
+        left = plan.written & plan.differentiated
+        for one in applied:
+            if left.intersection(one.variables) and (one.op in plan.ops or one.op.graph is not plan.graph):
+                yield one
+                left -= set(one.variables)
+        if left and plan.taken:
+            variables = sorted(left, key=lambda op: op._id)
+            by_hand[variables[0]] = by_hand.get(variables[0]) or self._watcher.unique(events.BY_HAND)
+            yield Applied(by_hand[variables[0]], plan.taken[0].where, variables, None, None)
+
+    def _is_to_be_updated(self, op: tf.Operation) -> bool:
+        ops, listed = self.plan.ops, self.plan.graph.get_collection(tf.GraphKeys.UPDATE_OPS)
+        users = wiring.upstream([getattr(one, "op", one) for one in listed if not callable(one)], ops.__contains__)
+        return op in users and any(one in ops and one is not op and one.type != "Const" for one in users)
+
+    def _note_wiring(self, taken: Taken) -> None:
+        valued, differentiated = set(wiring.valued(taken.loss)), set(wiring.differentiated(taken.loss))
+        for op in self.plan.trainable:
+            entry = self._entry(op)
+            if op in taken.gradients:
+                entry.output = "loss" if op in valued else entry.output
+                entry.has_gradient |= taken.gradients[op] is not None
+            elif op in differentiated:
+                entry.has_gradient = True
+                self._unheld.append(op)
+        for event in wiring.collected_regularizers(taken.loss, taken.gradients):
+            self._watcher.emit_once(event)
+
+    def _values(self, read: Original, ops: Sequence[tf.Operation]) -> list[np.ndarray]:
+        return list(read([self._entry(op).variable for op in ops])) if ops else []
+
+    def look(self, read: Original) -> events.Update:
+        """An update with the fields that are of the time before it."""
+        if self._watcher.auditing or not self.updates:
+            return events.Update("", "")
+        others = [op for op in self.plan.variables if op in self.plan.written and op not in self.plan.trainable]
+        weights = [op for one in self.updates for op in one.variables]
+        groups = (
+            weights,
+            [op for op in others if "moving_" not in op.name],
+            [op for op in others if "moving_" in op.name],
+        )
+        before, state, buffers = (
+            self._registry.summarised((self._entry(op).name for op in ops), self._values(read, ops)) for ops in groups
+        )
+        return events.Update("", "", before=before, state=state, buffers=buffers, rng=rng.states())
+
+    def emit(self, read: Original, values: Mapping[str, np.ndarray], before: events.Update) -> None:
+        watcher, plan, forwards = self._watcher, self.plan, []
+        if plan.runs_model and watcher.wants_forward(bool(plan.taken)):
+            forwards.append(self._emit_forward(values))
+        for event, *tensors in self._sites:
+            names = [tensor.name for tensor in tensors if tensor is not None]
+            watcher.shared(Losses).see(
+                event, [np.asarray(values[name]) for name in names if set(names) <= values.keys()]
+            )
+        for one in plan.taken:
+            loss = values.get(one.loss.name)
+            number = watcher.took_gradient(one.where, None if loss is None else float(np.mean(loss)), forwards)
+            for op in one.gradients:
+                self._entry(op).sources.append(number)
+        for applied in self.updates:
+            self._emit_update(read, applied, values, before)
+
+    def _emit_forward(self, values: Mapping[str, np.ndarray]) -> int:
+        watcher = self._watcher
+        inputs = [np.asarray(values[tensor.name]) for tensor in self.plan.inputs if tensor.name in values]
+        # Validation may be fed without its labels.
+        batch = watcher.shared(Batches).of(inputs[:1] if watcher.auditing else inputs)
+        known = [one for one in self.plan.switches if one.tensor is None or one.tensor.name in values]
+        on = [one.name for one in known if one.tensor is None or not np.all(values[one.tensor.name] == one.off)]
+        off = [one.name for one in known if one.is_by_mode and one.name not in on]
+        number = next(watcher.numbers)
+        watcher.emit(events.Forward(number, MODEL, MODEL, user_line(), bool(on), off, on, batch))
+        return number
+
+    def _emit_update(
+        self, read: Original, applied: Applied, values: Mapping[str, np.ndarray], before: events.Update
+    ) -> None:
+        watcher, registry, entries = self._watcher, self._registry, list(map(self._entry, applied.variables))
+        self._times[applied.name] += 1
+        others = list(self._statistics)
+        if self._times[applied.name] % 8 == 1:  # A frozen backbone is large, and need not be read each time.
+            others += self._unheld
+        variables = [self._entry(op).variable for op in (*applied.variables, *others)]
+        found, counts = read([variables, [] if self._step is None else [self._step]])
+        registry.seen(list(map(self._entry, others)), found[len(entries) :])
+        for op in self._statistics:
+            self._entry(op).is_statistic = True
+        graded = [op for op in applied.variables if op in self._gradients]
+        gradients = (_dense(values[f"gradient {op.name}"]) for op in graded)
+        learning_rate = applied.learning_rate
+        if isinstance(learning_rate, tf.Tensor):
+            learning_rate = values.get(learning_rate.name)
+        elif isinstance(learning_rate, tf.Variable):
+            learning_rate = read(learning_rate)
+        update = before._replace(
+            optimizer=applied.name,
+            where=applied.where,
+            learning_rates=[float(learning_rate)]
+            if isinstance(learning_rate, (int, float, np.number, np.ndarray))
+            else [],
+            gradients=registry.summarised((self._entry(op).name for op in graded), gradients),
+            weights=registry.seen(entries, found),
+            step_count=int(counts[0]) if counts else None,
+            graph_size=self.plan.graph.version,
+            settings=[events.Settings(events.OPTIMIZER, [entry.name for entry in entries], applied.hyperparameters)],
+        )
+        for op, value in zip(applied.variables, found):
+            if watcher.config.ulps and op in self.plan.variables:
+                assign = self.plan.variables[op].initializer
+                read(
+                    assign,
+                    {
+                        assign.inputs[1]: value
+                        * summaries.perturbations(value.shape, str(value.dtype), watcher.config.ulps)
+                    },
+                )
+        watcher.updated(registry.claim(update, entries))
+
+
+def _dense(gradient: tf.IndexedSlices) -> np.ndarray:
+    if not hasattr(gradient, "indices"):
+        return np.asarray(gradient)
+    dense = np.zeros(gradient.dense_shape, gradient.values.dtype)
+    np.add.at(dense, gradient.indices, gradient.values)
+    return dense

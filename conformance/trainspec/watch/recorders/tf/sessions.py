@@ -1,0 +1,128 @@
+"""Sees a session's runs. It adds fetches and never an op, since an op's seed comes from its number in the graph."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Mapping, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+from tensorflow.python.client import session as client
+from tensorflow.python.ops import gradients_util
+
+from trainspec.watch.recorders.hyperparameters import flattened
+from trainspec.watch.recorders.patching import Original, argument
+from trainspec.watch.recorders.places import user_line
+from trainspec.watch.recorders.registry import Registry
+from trainspec.watch.recorders.tf import wiring
+from trainspec.watch.recorders.tf.plans import Applied, Plan, Taken, entry_of
+from trainspec.watch.recorders.tf.session_steps import Steps
+from trainspec.watch.recorders.watcher import Watcher
+
+
+class Sessions:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher, self._registry = watcher, watcher.shared(Registry)
+        self._taken: weakref.WeakKeyDictionary[tf.Graph, list[Taken]] = weakref.WeakKeyDictionary()
+        self._applied: list[Applied] = []
+        self._by_hand: dict[tf.Operation, str] = {}
+        self._steps_of = functools.lru_cache(maxsize=64)(self._plan)
+        watcher.patch(gradients_util, "_GradientsHelper", self._gradients)
+        watcher.patch(tf.GradientTape, "gradient", self._tape_gradients)
+        watcher.patch(tf.train.Optimizer, "apply_gradients", self._apply)
+        watcher.patch(client.BaseSession, "run", self._run)
+        watcher.patch(client.BaseSession, "make_callable", _callable)
+        watcher.patch(client.BaseSession, "_make_callable_from_options", self._prepared)
+
+    def _tape_gradients(self, gradient: Original, tape: tf.GradientTape, *args: object, **kwargs: object) -> object:
+        return self._gradients(functools.partial(gradient, tape), *args, **kwargs)
+
+    def _gradients(self, gradients: Original, *args: object, **kwargs: object) -> object:
+        result = gradients(*args, **kwargs)
+        if not tf.executing_eagerly() and not tf.get_default_graph().building_function:
+            with self._watcher.guard():
+                loss, found = tf.nest.flatten(argument(args, kwargs, 0, "target"))[0], {}
+                for one, gradient in zip(
+                    tf.nest.flatten(argument(args, kwargs, 1, "sources")), tf.nest.flatten(result)
+                ):
+                    if wiring.variable_op(one).type.startswith("Var"):
+                        entry_of(self._registry, one)
+                        found[wiring.variable_op(one)] = gradient
+                if found:
+                    self._taken.setdefault(loss.graph, []).append(Taken(loss, found, user_line()))
+        return result
+
+    def _apply(
+        self, apply: Original, optimizer: tf.train.Optimizer, grads_and_vars: tf.Tensor, *args: object, **kwargs: object
+    ) -> object:
+        pairs = list(grads_and_vars)
+        result = apply(optimizer, pairs, *args, **kwargs)
+        if tf.executing_eagerly() or hasattr(getattr(pairs[0][1], "handle", None), "_numpy"):
+            return result
+        with self._watcher.guard():
+            variables = [wiring.variable_op(variable) for _, variable in pairs]
+            # One that is made anew for the same variables keeps its name.
+            known = next((one.name for one in self._applied if one.variables == variables), None)
+            name = known or self._watcher.unique(type(optimizer).__name__)
+            learning_rate = getattr(optimizer, "_lr", getattr(optimizer, "_learning_rate", None))
+            given = {key.lstrip("_"): one for key, one in vars(optimizer).items() if isinstance(one, (int, float))}
+            values = flattened({key: value for key, value in given.items() if key not in ("lr", "learning_rate")})
+            self._applied.append(
+                Applied(name, user_line(), variables, learning_rate, getattr(result, "op", result), values)
+            )
+        return result
+
+    def _prepared(self, make: Original, session: tf.Session, options: CallableOptions) -> object:
+        if options.tensor_connection or not self._taken.get(session.graph):
+            return make(session, options)
+        fetches, feeds = [list(options.fetch), list(options.target)], list(options.feed)
+        run_options = options.run_options if options.HasField("run_options") else None
+        return lambda *values, **more: session.run(fetches, dict(zip(feeds, values)), run_options, **more)[0]
+
+    def _plan(self, graph: tf.Graph, fetched: tuple[str, ...], fed: tuple[str, ...]) -> Steps:
+        fetches, feeds = ([graph.as_graph_element(name) for name in names] for names in (fetched, fed))
+        plan = Plan(graph, fetches, feeds, self._taken[graph], self._registry)
+        return Steps(self._watcher, plan, self._applied, self._by_hand)
+
+    def _run(
+        self,
+        run: Original,
+        session: tf.Session,
+        fetches: object,
+        feed_dict: Mapping[object, np.ndarray] | None = None,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        graph, steps = session.graph, None
+        if self._taken.get(graph) and not self._watcher.is_over:
+            with self._watcher.guard():
+                try:
+                    fetched = client._FetchMapper.for_fetch(fetches).unique_fetches()
+                    names = tuple(graph.as_graph_element(one).name for one in fetched)
+                    feeds = [pair for pair in (feed_dict or {}).items() if isinstance(pair[0], (str, tf.Tensor))]
+                    fed = {graph.as_graph_element(key).name: value for key, value in feeds}
+                except (TypeError, ValueError, KeyError):
+                    return run(session, fetches, feed_dict, *args, **kwargs)  # It will say what is wrong.
+                read = functools.partial(run, session)
+                planned = self._steps_of(graph, names, tuple(fed))
+                steps, before = planned, planned.look(read)
+        if not steps or not (steps.plan.runs_model or steps.updates):
+            return run(session, fetches, feed_dict, *args, **kwargs)
+        extras = {name: tensor for name, tensor in steps.extras.items() if name not in fed}
+        result, values = run(session, [fetches, extras], feed_dict, *args, **kwargs)
+        with self._watcher.guard():
+            steps.emit(read, {**fed, **values}, before)
+        return result
+
+
+def _callable(
+    make: Original,
+    session: tf.Session,
+    fetches: object,
+    feed_list: Sequence[object] | None = None,
+    accept_options: bool = False,
+) -> Original:
+    make(session, fetches, feed_list, accept_options)
+    return lambda *values, **options: session.run(fetches, dict(zip(feed_list or (), values)), **options)

@@ -1,0 +1,210 @@
+"""What a process's recorders share: it takes their events, counts the updates, and ends the watch."""
+
+from __future__ import annotations
+
+import atexit
+import collections
+import contextlib
+import faulthandler
+import itertools
+import math
+import os
+import platform
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Callable, Iterator, TypeVar, cast
+
+from trainspec.watch import events
+from trainspec.watch.recorders.config import MOST_UPDATES, Config
+from trainspec.watch.recorders.patching import Original, Patcher
+from trainspec.watch.recorders.places import describe
+
+_Part = TypeVar("_Part")
+# Between two gradients, so many forward calls of each kind are emitted, and after them one in so many.
+_MOST_FORWARDS = 200
+_MOST_GRADIENTS = 2000
+_WHOLE_WEIGHTS_EVERY = 8
+# The first is early enough for a short script, and by the last a layer that starts at zero has moved.
+_INSPECTED_UPDATES, _MOST_MODELS = (0, 4), 16
+
+
+class Watcher(Patcher):
+    """`start.py` makes one, and hands it to each recorder.
+
+    Attributes:
+        closing: What recorders do when an audit is over, and nothing can change the run any more.
+        at_own_end: What they do if the script ends before the watch does.
+        epoch: That of the loader that gave the last batch since an update.
+        awaiting: Keras' forward calls that were made for a gradient which is yet to be taken.
+        loose_gradients: Those since Keras' last update, where it is not known which variables they are of.
+        is_validating: Whether Keras says that it is.
+        is_muted: Whether a model is being traced for export, which must hold nothing of ours.
+        has_keras_optimizer: Whether the script has made one. If it has no optimizer, it updates by hand.
+        has_trained: Whether this process has. A fork has not, whatever its parent did.
+        weight_shapes: Those of the weights that are trained.
+    """
+
+    def __init__(self, config: Config, emit: Callable[[events.Event], None]) -> None:
+        super().__init__(log=emit if config.debug else lambda event: None)
+        self.config, self.emit, self.auditing = config, emit, config.auditing
+        self.updates = self._gradients = self._models = 0
+        self.numbers = itertools.count(1)
+        self.closing: list[Callable[[], object]] = []
+        self.at_own_end: list[Callable[[], object]] = []
+        self.epoch: events.Epoch | None = None
+        self.awaiting: list[int] = []
+        self.loose_gradients: list[int] = []
+        self.is_validating = self.is_muted = self.is_over = self.has_keras_optimizer = self.has_trained = False
+        self.training_threads: set[int] = set()
+        self.weight_shapes: set[tuple[int, ...]] = set()
+        self._parts: dict[object, object] = {}
+        self._emitted: set[events.Event] = set()
+        self._names: collections.Counter[str] = collections.Counter()
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._forwards: collections.Counter[bool] = collections.Counter()
+        self._inspected = set(_INSPECTED_UPDATES)
+        self._checkpoints: set[int] = set()
+        self._saving_places: set[str] = set()
+        self._stepped_since_save: set[str] = set()
+        self._lock = threading.Lock()
+
+    def shared(self, part: Callable[[Watcher], _Part]) -> _Part:
+        """The one instance of a class that several frameworks' recorders use, made when it is first asked for."""
+        if part not in self._parts:
+            self._parts[part] = part(self)
+        return cast(_Part, self._parts[part])
+
+    def forked(self) -> None:
+        self.has_trained, self._lock = False, threading.Lock()
+
+    def report_stacks(self) -> None:
+        path = os.path.join(self.config.events, f"{os.getpid()}.stack")
+        faulthandler.register(signal.SIGUSR2, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+
+    def emit_once(self, event: events.Event) -> None:
+        if event not in self._emitted:
+            self._emitted.add(event)
+            self.emit(event)
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """A fault in the watch must neither end the script nor go unsaid."""
+        try:
+            yield
+        except Exception as error:
+            ours = [frame for frame in traceback.extract_tb(error.__traceback__) if "trainspec" in frame.filename]
+            place = f"{os.path.basename(ours[-1].filename)}:{ours[-1].lineno}"
+            self.emit_once(events.Unchecked("The watch", f"failed in trainspec's {place}: {describe(error)}."))
+
+    def muted(self, function: Original, *args: object, **kwargs: object) -> object:
+        before, self.is_muted = self.is_muted, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.is_muted = before
+
+    def unique(self, name: str) -> str:
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name} {self._names[name]}"
+
+    def is_fresh(self, optimizer: str) -> bool:
+        """Whether its next update is the first of the run, or the first after a checkpoint."""
+        return optimizer not in self._stepped_since_save
+
+    @property
+    def is_inspected(self) -> bool:
+        """Whether this is one of the few steps in which each operation is looked at."""
+        return self.updates in self._inspected
+
+    def inspect_new_model(self, delay: int = 0) -> bool:
+        """A model of a later stage or fold has first steps of its own. Return False if there have been too many."""
+        self._models += 1
+        if self._models > _MOST_MODELS:
+            return False
+        self._inspected.update(self.updates + later for later in (*_INSPECTED_UPDATES, delay))
+        return True
+
+    def wants_forward(self, is_for_gradient: bool) -> bool:
+        self._forwards[is_for_gradient] += 1
+        count = self._forwards[is_for_gradient]
+        return not self.is_over and (count < _MOST_FORWARDS or not count % _MOST_FORWARDS)
+
+    def may_skim(self, update: events.Update) -> bool:
+        """Whether a sample of the weights will do. Reading them all is the dearest part of an audit."""
+        is_finite = all(math.isfinite(summary.sum()) for summary in update.gradients.values())
+        return self.auditing and is_finite and self.updates % _WHOLE_WEIGHTS_EVERY > 0
+
+    def took_gradient(self, where: str, loss: float | None, forwards: list[int]) -> int:
+        """Emit it, as going through these forward calls and the awaiting ones. Return its number."""
+        self._begin_training()
+        number, forwards, self.awaiting = next(self.numbers), [*forwards, *self.awaiting], []
+        self.emit(events.Gradient(number, where, loss, forwards))
+        self._forwards.clear()
+        self._gradients += 1
+        if self._gradients >= _MOST_GRADIENTS:
+            self.finish(stopped=True)
+        return number
+
+    def updated(self, update: events.Update) -> None:
+        self._begin_training()
+        self.emit(update._replace(megabytes=_resident_megabytes()))
+        self._counts[update.optimizer] += 1
+        self._stepped_since_save.add(update.optimizer)
+        self.updates, self._gradients, self.epoch = max(self._counts.values()), 0, None
+        is_waiting = len(self._checkpoints) < self.config.saves
+        if self.updates >= (MOST_UPDATES if is_waiting else max(self._checkpoints, default=0) + self.config.updates):
+            self.finish(stopped=True)
+
+    def saved(self, event: events.Saved) -> None:
+        self.emit(event)
+        self._stepped_since_save.clear()
+        # The first may be of a best model, and another line's be the one that the script resumes from.
+        if self.updates:
+            if len(self._checkpoints) < self.config.saves or event.where not in self._saving_places:
+                self._checkpoints.add(self.updates)
+            self._saving_places.add(event.where)
+
+    def _begin_training(self) -> None:
+        self.training_threads.add(threading.get_ident())
+        if not self.has_trained:
+            self.has_trained = True
+            self.report_stacks()
+            atexit.register(self.finish, stopped=False)  # Once more, so as to come before the libraries close down.
+            self.emit(events.Started(*_rank_and_world(), time.time()))
+
+    def finish(self, stopped: bool) -> None:
+        """A stopped script runs no further line: an exception would let its `finally` save a half-trained model."""
+        with self._lock:
+            if not self.is_over and self.has_trained:
+                self.is_over = True
+                actions = [] if stopped else list(self.at_own_end)
+                if self.auditing:
+                    actions += self.closing
+                for action in actions:
+                    with self.guard():
+                        action()
+                self.emit(events.Finished(stopped, _versions()))
+        while stopped:
+            time.sleep(60)  # Other ranks may need this one until they are done. The supervisor ends them all.
+
+
+def _rank_and_world() -> tuple[int, int]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    return 0, 1
+
+
+def _resident_megabytes() -> float:
+    with contextlib.suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+    return 0.0
+
+
+def _versions() -> str:
+    names = [name for name in ("torch", "lightning", "transformers", "tensorflow", "keras") if name in sys.modules]
+    versions = [f"{name} {getattr(sys.modules[name], '__version__', '')}" for name in names]
+    return ", ".join([*versions, f"Python {platform.python_version()}"])

@@ -1,0 +1,1 @@
+"""The file that `record` writes and `compare` reads."""

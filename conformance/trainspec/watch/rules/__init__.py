@@ -1,0 +1,1 @@
+"""The rules. To add one, write a function under `@rule` in any module here."""

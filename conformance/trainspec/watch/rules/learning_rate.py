@@ -1,0 +1,59 @@
+"""Whether the learning rate follows a schedule that makes sense, and the steps are counted."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+import numpy as np
+
+from trainspec.watch.events import Scheduler, Update
+from trainspec.watch.rules.registry import Seen, rule
+from trainspec.watch.run import Run, grouped
+
+_COLLAPSED, _ENOUGH_STEPS = 1e-3, 10
+
+
+@rule("schedule", [Scheduler], "Call scheduler.step() after each update or each epoch, whichever its settings count.")
+def scheduler_never_steps(run: Run) -> Iterator[Seen]:
+    """A scheduler that never steps."""
+    for optimizer, schedulers in grouped(run.all(Scheduler), lambda one: one.optimizer).items():
+        values = {tuple(update.learning_rates) for update in run.updates_by.get(optimizer, [])}
+        if len(values) == 1 and not any(scheduler.steps for scheduler in schedulers):
+            doubt = "" if run.is_long else ", and may wait for an epoch to end"
+            problem = f"has not stepped in {run.steps} updates{doubt}."
+            yield Seen(schedulers[-1].name, problem, schedulers[-1].where, run.is_long and run.steps >= _ENOUGH_STEPS)
+
+
+@rule("schedule", [Update], "Step a schedule in epochs once an epoch, and give one in updates their true total.")
+def collapsing_learning_rate(run: Run) -> Iterator[Seen]:
+    """A learning rate that collapses at once, or swings because its period is in epochs. Not: Warm-up from 0."""
+    schedulers = {scheduler.optimizer: scheduler for scheduler in run.all(Scheduler)}
+    for name, updates in run.updates_by.items():
+        values = [max(map(abs, update.learning_rates)) for update in updates if update.learning_rates]
+        peak, scheduler = max(values, default=0.0), schedulers.get(name)
+        where = scheduler.where if scheduler else updates[0].where
+        last_useful = max((step for step, value in enumerate(values, 1) if value > _COLLAPSED * peak), default=0)
+        idle = len(values) - last_useful
+        if idle >= _ENOUGH_STEPS and not peak:
+            yield Seen(name, f"has a learning rate of 0 in all {idle} updates.", where, run.is_long)
+        # After a learning rate search, which sweeps up from far below, the chosen value is small beside the peak.
+        elif idle >= max(_ENOUGH_STEPS, len(values) * 0.4) and values[-1] < next(filter(None, values)):
+            fall = f"from {peak:.3g} to {values[last_useful]:.3g} by step {last_useful + 1}"
+            yield Seen(name, f"has a learning rate that collapses: {fall}.", where)
+        elif scheduler and scheduler.half_period and scheduler.steps >= max(len(values) - 1, 3 * scheduler.half_period):
+            problem = f"reaches its end in {scheduler.half_period} updates, and then swings up and down."
+            yield Seen(scheduler.name, problem, where, len(values) >= _ENOUGH_STEPS and run.epochs < len(values) / 2)
+
+
+@rule("global-step", [Update], "Make the optimizer once, outside the loop. Pass global_step to exactly one optimizer.")
+def miscounted_steps(run: Run) -> Iterator[Seen]:
+    """A step count that is stuck, or a function's global step that does not advance by one."""
+    for name, updates in run.updates_by.items():
+        counts = [update.step_count for update in updates if update.step_count is not None]
+        counter, where = updates[0].counter, updates[0].where
+        if counter and (np.diff(counts) != 1).any():
+            yield Seen(counter, f"does not advance by one a step: it goes {', '.join(map(str, counts[:7]))}.", where)
+        elif len(counts) >= _ENOUGH_STEPS and len(set(counts)) == 1:
+            yield Seen(name, f"has a step count that stays at {counts[0]} through {len(counts)} updates.", where)
+        elif (np.diff(counts) < 0).any():
+            yield Seen(name, "is made anew during training, and loses its state.", where, sure=False)

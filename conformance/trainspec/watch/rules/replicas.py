@@ -1,0 +1,57 @@
+"""Whether the ranks of a data-parallel run work as one."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+import numpy as np
+
+from trainspec.watch.events import Forward, Replicated, Sharded, Update
+from trainspec.watch.rules.registry import Seen, rule
+from trainspec.watch.run import Run, examples_of, grouped
+
+
+@rule("replicas", [Update], "Wrap the model in DistributedDataParallel, call the wrapper, and share one schedule.")
+def drifting_ranks(run: Run) -> Iterator[Seen]:
+    """PyTorch ranks whose weights drift apart. Not: Sharded models. Local SGD."""
+    for rank, replica in _ranks(run):
+        pairs = [pair for pair in zip(run.updates, replica.updates) if pair[0].weights.keys() == pair[1].weights.keys()]
+        alike = [_are_alike(*pair) for pair in pairs]
+        # Ranks that split a layer between them get the same examples.
+        are_copies = run.all(Replicated) or _shared_steps(run, replica) < 0.9
+        if are_copies and len(pairs) >= 4 and not any(alike[len(alike) // 2 :]):
+            yield Seen(
+                rank, f"has other weights than rank 0, from update {alike.index(False) + 1} on.", pairs[0][0].where
+            )
+
+
+@rule(
+    "replicas", [Forward, Update], "Give the loader a DistributedSampler, or seed each rank's sampling with its rank."
+)
+def ranks_on_the_same_examples(run: Run) -> Iterator[Seen]:
+    """Ranks that train on the same examples."""
+    varies = len(set(_examples_by_step(run).values())) > 1
+    for rank, replica in _ranks(run):
+        are_copies = run.all(Replicated) or (replica.updates and _are_alike(run.updates[0], replica.updates[0]))
+        if are_copies and varies and run.steps >= 3 and _shared_steps(run, replica) >= 0.9:
+            yield Seen(rank, "trains on the very examples of rank 0, step for step.", run.trained[0].where)
+
+
+def _ranks(run: Run) -> list[tuple[str, Run]]:
+    return [] if run.all(Sharded) else [(f"rank {rank}", replica) for rank, replica in enumerate(run.replicas, 1)]
+
+
+def _are_alike(one: Update, other: Update) -> bool:
+    close = (np.allclose(values, other.weights[name], 1e-6, 1e-9, True) for name, values in one.weights.items())
+    return one.weights.keys() == other.weights.keys() and all(close)
+
+
+def _examples_by_step(run: Run) -> dict[int, frozenset[int]]:
+    by_step = grouped(run.trained, lambda one: run.step_of[one.number])
+    return {step: frozenset(examples_of(calls)) for step, calls in by_step.items()}
+
+
+def _shared_steps(run: Run, replica: Run) -> float:
+    """The share of steps in which both have the same examples."""
+    ours, theirs = _examples_by_step(run), _examples_by_step(replica)
+    return sum(1 for step, examples in ours.items() if examples and examples == theirs.get(step)) / max(len(ours), 1)

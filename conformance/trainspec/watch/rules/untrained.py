@@ -1,0 +1,91 @@
+"""Whether each parameter is trained."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterator
+
+from trainspec.watch.events import Gradient, Parameter, Sampled, Stuck, Update
+from trainspec.watch.rules.registry import Seen, rule
+from trainspec.watch.run import Run
+from trainspec.watch.summaries import NORM
+
+_FEW = 3
+_FREEZE = "If it is meant to stay fixed, freeze it, with requires_grad_(False) or trainable=False."
+
+
+@rule("untrained", [Parameter], f"Register it (nn.ModuleList, not a list), and make the optimizer after it. {_FREEZE}")
+def in_no_optimizer(run: Run) -> Iterator[Seen]:
+    """A parameter that is used and in no optimizer. Not: Frozen or loaded backbones. Target networks."""
+    for one in run.all(Parameter):
+        if (one.has_gradient or one.output == "loss") and not (one.optimizer or one.moved):
+            cause = ", as the model that calls its layer does not hold it" if one.hidden else ""
+            yield Seen(
+                one.name, f"is used, but is in no optimizer{cause}.", one.where, one.has_gradient and not one.loaded
+            )
+
+
+@rule("untrained", [Parameter, Gradient], f"Use its layer's output, with no detach, stop_gradient or argmax. {_FREEZE}")
+def without_gradient(run: Run) -> Iterator[Seen]:
+    """One that gets no gradient. Not: Tied weights."""
+    causes = {"loss": "though its value reaches the loss", "dropped": "as its layer's output is not used"}
+    for one in run.all(Parameter):
+        if one.optimizer and not one.has_gradient and not one.moved:
+            cause = causes.get(one.output, "as the loss does not use it")
+            is_sure = one.output in causes and not one.loaded
+            yield Seen(one.name, f"is in {one.optimizer}, but gets no gradient, {cause}.", one.where, is_sure)
+
+
+@rule("untrained", [Update], "Take the gradient of the loss before each step of the optimizer.")
+def steps_without_gradients(run: Run) -> Iterator[Seen]:
+    """An optimizer that steps with no gradient."""
+    for name, updates in run.updates_by.items():
+        if len(updates) >= _FEW and not any(one.sources or one.gradients or one.was_cleared for one in updates):
+            is_sure = run.is_long or len(run.updates_by) == 1
+            yield Seen(name, f"made {len(updates)} steps with no gradient at all.", updates[0].where, is_sure)
+
+
+@rule(
+    "untrained",
+    [Parameter],
+    f"Step its optimizer, with a learning rate above 0, and do not start two layers in a row at zero. {_FREEZE}",
+)
+def never_moving(run: Run) -> Iterator[Seen]:
+    """A parameter that never moves. Not: Adapters that start at zero."""
+    parameters = [one for one in run.all(Parameter) if one.optimizer and one.has_gradient]
+    # One tensor of a layer may be at rest, as a bias is whose gradient cancels.
+    moving = {_layer(one.name) for one in parameters if one.moved}
+    for one in parameters:
+        updates = run.updates_by.get(one.optimizer, [])
+        if _layer(one.name) in moving or any(update.was_cleared for update in updates):
+            continue
+        if not updates:
+            problem = f"gets gradients, but {one.optimizer} never steps."
+            yield Seen(one.name, problem, one.where, len(run.gradients) >= _FEW and (run.is_long or not run.updates))
+        elif len(updates) >= 10 and any(any(update.learning_rates or [1]) for update in updates):
+            norms = [update.gradients[one.name][NORM] for update in updates if one.name in update.gradients]
+            cause = "its learning rate is 0, or too small for its type" if any(norms) else "its gradient is always zero"
+            is_sure = run.is_long and (not any(norms) or not moving)
+            yield Seen(one.name, f"did not move in {len(updates)} updates: {cause}.", one.where, is_sure)
+
+
+def _layer(name: str) -> str:
+    return re.sub(r"[./][^./]*$", "", name)
+
+
+@rule("untrained", [Sampled], "Use rsample(), or mean + deviation * noise, so that the gradient passes the sample.")
+def cut_by_sampling(run: Run) -> Iterator[Seen]:
+    """A `sample()` that cuts the graph."""
+    for name, where in run.all(Sampled):
+        yield Seen(
+            name, "feeds a trained layer, and the loss after it gives no gradient to the layers before it.", where
+        )
+
+
+@rule("untrained", [Stuck], f"Connect it to the loss and the optimizer, and look for a factor of zero. {_FREEZE}")
+def stuck_in_the_graph(run: Run) -> Iterator[Seen]:
+    """A trainable variable that nothing writes, or whose update stays zero: a zero learning rate or multiplier, dead
+    ReLUs, or layers that hold each other at zero. Not: A warm-up. A gradient that cancels, as before batch norm.
+    """
+    for name, cause in run.all(Stuck):
+        yield Seen(name, f"is trainable but never changes: {cause}.")

@@ -1,0 +1,213 @@
+"""Runs a script under watch, in a sandbox, and collects its events."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import math
+import os
+import re
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+from typing import Iterator, Sequence
+
+from trainspec.spec.errors import UsageError, needed
+from trainspec.watch import debug, recorders
+from trainspec.watch.events import Event, Remark, Unchecked
+from trainspec.watch.findings import listed
+from trainspec.watch.recorders.config import Config
+from trainspec.watch.recorders.publishing import programs
+from trainspec.watch.run import Run, grouped
+from trainspec.watch.runners.job import Job
+from trainspec.watch.runners.script import evidence
+from trainspec.watch.runners.script.reader import Reader
+from trainspec.watch.sandbox import downloads
+from trainspec.watch.sandbox.sandbox import Sandbox, sandbox
+
+_PROGRESS_SECS, _POLL_SECS, _STRAGGLER_SECS, _LAST_LINES = 10.0, 0.05, 10.0, 15
+
+
+def is_spare_rank() -> bool:
+    """Under torchrun, the first rank's command runs the script for all of them, and the others have nothing to do."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0"
+
+
+class Launcher:
+    """Runs a script in one sandbox. A second run finds what the first has written.
+
+    Attributes:
+        held_back: A sentence on what the last run was kept from publishing, or "".
+    """
+
+    def __init__(self, job: Job, box: Sandbox) -> None:
+        self.path, self.sandbox, self._job, self.held_back = str(job.target), box, job, ""
+
+    def run_whole(self, label: str, updates: int, saves: int = 0, ulps: int = 0, more_args: Sequence[str] = ()) -> Run:
+        """For a comparison, in which missing evidence could hide a difference or make one."""
+        run = self.run(updates, False, f", {label}", saves, ulps, more_args)
+        gaps = [f"{gap.subject} {gap.problem}" for gap in run.anywhere(Unchecked)]
+        if run.siblings:
+            gaps.append(f"It trains in {len(run.siblings) + 1} processes that are no ranks of one group.")
+        if gaps:
+            raise UsageError(f"{self.path} could not be watched in full, so there is no verdict. {' '.join(gaps[:3])}")
+        if not run.updates:
+            raise UsageError(f"{self.path} took gradients, but made no update.")
+        return run
+
+    def run(
+        self,
+        updates: int,
+        auditing: bool,
+        label: str = "",
+        saves: int = 0,
+        ulps: int = 0,
+        more_args: Sequence[str] = (),
+    ) -> Run:
+        """Raises `UsageError` if the script crashes, hangs or does not train. The arguments go into its `Config`."""
+        job, box, folder = self._job, self.sandbox, tempfile.mkdtemp(dir=self.sandbox.layout.shared)
+        libraries = os.path.dirname(needed("wrapt").__path__[0])
+        config = Config(folder, libraries, job.publish, updates, auditing, saves, ulps, debug.is_on())
+        path = os.path.join(os.curdir, self.path) if self.path[0] == "-" else self.path
+        command = [sys.executable, *map(box.inside, [path, *job.args, *more_args])]
+        reader, log = Reader(folder, self._localised), Path(folder, "output")
+        pth = {os.path.join(sysconfig.get_path("purelib"), "trainspec-watch.pth"): config.pth_line()}
+        with log.open("wb") as output, box.start(command, list(_environments(config)), output, pth) as process:
+            is_on_time = _follow(process, reader, job.timeout, self.path + label)
+            self.held_back = _held_back(config)
+            if not is_on_time:
+                raise UsageError(
+                    f"{self.path} has not trained for {job.timeout:g} s, {reader.progress()}. If it is only slow, "
+                    f"raise --timeout.{self._quoted('It is at', reader.stacks())}{self._ending(log)}"
+                )
+        self._check_ending(process.returncode, reader, log)
+        others = [*reader.others(), *evidence.of_processes(reader)]
+        if self.held_back:
+            others.append(Remark(self.held_back))
+        ranks = list(grouped(reader.trainers(), lambda process: process.started.rank).values())
+        run = Run(ranks[0][0].events, others, replicas=[Run(first.events) for first, *_ in ranks[1:]])
+        run.siblings = [Run(one.events, others) for _, *more in ranks for one in more if one.updates]
+        return run
+
+    def _check_ending(self, status: int, reader: Reader, log: Path) -> None:
+        has_crashed = bool(status) and not reader.has_stopped()
+        if self.sandbox.is_full() or (has_crashed and os.strerror(errno.ENOSPC) in self._quoted("", log)):
+            raise _no_space(self._quoted("It printed", log))
+        starts = [process.started.time for process in reader.trainers()]
+        if starts or not has_crashed:
+            downloads.keep(self.sandbox.layout, before=min(starts, default=math.inf))
+        if has_crashed:
+            how = f"by signal {status - 128}" if status > 128 else f"with status {status}"
+            raise UsageError(f"{self.path} ended {how}, {reader.progress()}.{self._ending(log)}")
+        if not starts:
+            failures = "".join(f" {one.subject} {one.problem}" for one in reader.others() if isinstance(one, Unchecked))
+            raise UsageError(
+                f"{self.path} ended without training: it took no gradient and made no update in PyTorch, Keras or "
+                f"TensorFlow. If it needs arguments for that, give them after --. If it only builds a graph, name the "
+                f"function that does, as FILE.py:FUNC.{failures}{self._ending(log)}"
+            )
+
+    def _ending(self, log: Path) -> str:
+        """The script's last lines, and how the watch may have caused them."""
+        printed = self._quoted("It printed", log)
+        return printed + self.sandbox.advice(printed) + (f"\n{self.held_back}" if self.held_back else "")
+
+    def _localised(self, event: Event) -> Event:
+        """With its place as the user would write it."""
+        where = getattr(event, "where", "")
+        if not where.startswith(os.sep):
+            return event
+        where = os.path.normpath(self.sandbox.outside(where))
+        relative = os.path.relpath(where)
+        return event._replace(where=where if relative.startswith(os.pardir) else relative)  # type: ignore[call-arg]
+
+    def _quoted(self, title: str, path: Path | None) -> str:
+        if path is None:
+            return ""
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 2**15))
+            text = self.sandbox.outside(file.read().decode(errors="replace"))
+        text = re.sub(rf'  File "({re.escape(recorders.__path__[0])}|.*/wrapt/importer).*\n(    .*\n)*', "", text)
+        lines = [line for line in text.splitlines() if line.strip(" ^~")]
+        lines = lines[:_LAST_LINES] if path.suffix == ".stack" else lines[-_LAST_LINES:]
+        return "".join([f"\n{title}:", *(f"\n  | {line[:300]}" for line in lines)]) if lines else ""
+
+
+@contextlib.contextmanager
+def launcher(job: Job) -> Iterator[Launcher]:
+    _check(str(job.target), job)
+    try:
+        with sandbox(str(job.target), job.args, job.writable) as box:
+            yield Launcher(job, box)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise _no_space() from None
+
+
+def _check(path: str, job: Job) -> None:
+    if not os.path.isfile(path):
+        raise UsageError(f"There is no file {path}.")
+    if path.endswith(".ipynb"):
+        raise UsageError(f"{path} is a notebook. Export it first: jupyter nbconvert --to script {path}")
+    if not job.timeout > 0:
+        raise UsageError(f"The timeout must be positive, not {job.timeout:g}.")
+    if os.name != "posix":
+        raise UsageError("Watching a script needs Linux or macOS.")
+    for folder in job.writable:
+        if not os.path.isdir(folder):
+            raise UsageError(f"--writable takes a folder that exists, and {folder} is none.")
+    if os.environ.get("WORLD_SIZE", "1") != os.environ.get("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1")):
+        raise UsageError("A script can be watched on one machine only. Give torchrun --nnodes 1.")
+
+
+def _environments(config: Config) -> Iterator[dict[str, str]]:
+    shared = {**config.environment(os.environ), "PYTHONUNBUFFERED": "1"}
+    if not config.publishes:
+        programs.write_shims(config.programs, config.held_back)
+        if not all(os.access(path, os.X_OK) for path in Path(config.programs).iterdir()):
+            raise UsageError(f"No program can run in {tempfile.gettempdir()}. Set TMPDIR to another folder.")
+    if "TORCHELASTIC_RUN_ID" not in shared:
+        yield shared
+        return
+    # torchrun's own store would remember the ranks of an earlier run.
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="False")
+    for rank in range(int(shared["LOCAL_WORLD_SIZE"])):
+        yield {**shared, **dict.fromkeys(["RANK", "LOCAL_RANK", "ROLE_RANK"], str(rank))}
+
+
+def _no_space(printed: str = "") -> UsageError:
+    return UsageError(
+        f"There is no space left in {tempfile.gettempdir()}, where the script's files and the watch's events go. "
+        f"Set TMPDIR to a folder with more room.{printed}"
+    )
+
+
+def _held_back(config: Config) -> str:
+    log = Path(config.held_back)
+    uploads = list(dict.fromkeys(log.read_text("utf-8").splitlines())) if log.exists() else []
+    return f"Held back, so that nothing is published: {listed(uploads)}. --publish lets it through." if uploads else ""
+
+
+def _follow(process: subprocess.Popen[bytes], reader: Reader, timeout: float, label: str) -> bool:
+    """Read events until the watch is over. Return False if the script goes too long without training."""
+    began = shown = alive = time.monotonic()
+    while True:
+        has_ended, now = process.poll() is not None, time.monotonic()
+        alive = now if reader.read() else alive
+        # Other processes that train may be about to finish too.
+        if has_ended or (reader.has_stopped() and (not reader.is_waiting() or now - alive > _STRAGGLER_SECS)):
+            return True
+        if now - alive > timeout:
+            return False
+        if now - shown > _PROGRESS_SECS:
+            shown = now
+            print(f"trainspec: {label}, {now - began:.0f} s, {reader.progress()}", file=sys.stderr, flush=True)
+        time.sleep(_POLL_SECS)

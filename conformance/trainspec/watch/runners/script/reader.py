@@ -1,0 +1,93 @@
+"""Reads the events that a script's processes write."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import signal
+import time
+from pathlib import Path
+from typing import Callable
+
+from trainspec.watch import debug
+from trainspec.watch.events import Event, Finished, Gradient, Started, Update
+from trainspec.watch.findings import counted
+
+_NOT_STARTED = Started(rank=0, world=1, time=0.0)
+
+
+@dataclasses.dataclass
+class Process:
+    """One process's events so far, and the bytes that they took."""
+
+    pid: int
+    events: list[Event] = dataclasses.field(default_factory=list)
+    size: int = 0
+    updates: int = 0
+    started: Started = _NOT_STARTED
+    finished: Finished | None = None
+
+    def add(self, event: Event) -> None:
+        debug.log_event(f"process {self.pid}", event)
+        self.events.append(event)
+        if isinstance(event, Update):
+            self.updates += 1
+        elif isinstance(event, Started):
+            self.started = event
+        elif isinstance(event, Finished):
+            self.finished = event
+
+
+class Reader:
+    """The events of each process, as far as they have been written. Each goes through `localise`."""
+
+    def __init__(self, folder: str, localise: Callable[[Event], Event]) -> None:
+        self._folder, self._localise = Path(folder), localise
+        self._processes: dict[Path, Process] = {}
+
+    def read(self) -> bool:
+        """Whether there has been training since the last time."""
+        has_trained = False
+        for path in self._folder.glob("*.events"):
+            process = self._processes.setdefault(path, Process(int(path.name.partition(".")[0])))
+            with path.open("rb") as file, contextlib.suppress(EOFError, pickle.UnpicklingError):
+                file.seek(process.size)
+                while True:
+                    event = pickle.load(file)
+                    process.size = file.tell()
+                    process.add(self._localise(event))
+                    has_trained = has_trained or isinstance(event, (Gradient, Update))
+        return has_trained
+
+    def trainers(self) -> list[Process]:
+        """The processes that have trained, by rank. Of several with one rank, the one that came furthest is first."""
+        started = [process for process in self._processes.values() if process.started is not _NOT_STARTED]
+        return sorted(started, key=lambda process: (process.started.rank, -process.updates, -process.size))
+
+    def others(self) -> list[Event]:
+        return [event for one in self._processes.values() if one.started is _NOT_STARTED for event in one.events]
+
+    def has_stopped(self) -> bool:
+        """Whether the watch has stopped all ranks."""
+        stopped = [one.started for one in self.trainers() if one.finished and one.finished.stopped]
+        return bool(stopped) and len({one.rank for one in stopped}) >= stopped[0].world
+
+    def is_waiting(self) -> bool:
+        """Whether a process has made updates, and has yet to emit what is known only at the end."""
+        return any(process.updates and not process.finished for process in self.trainers())
+
+    def progress(self) -> str:
+        updates = sum(process.updates for process in self.trainers()[:1])
+        return f"after {counted(updates, 'update')}" if updates else "before its first update"
+
+    def stacks(self) -> Path | None:
+        """Has a process that trains, or else the first, write where it is."""
+        paths = [self._folder / f"{process.pid}.stack" for process in self.trainers() if not process.finished]
+        for path in paths or sorted(self._folder.glob("*.stack"), key=lambda path: path.stat().st_mtime_ns)[:1]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(path.stem), signal.SIGUSR2)
+                time.sleep(0.5)
+                return path
+        return None

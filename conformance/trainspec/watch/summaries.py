@@ -1,0 +1,119 @@
+"""Summaries of arrays, whose size does not grow with the array: a sample, and sums in which every entry counts."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from typing import Sequence
+
+import numpy as np
+
+from trainspec.watch.events import Batch, LossInput, Tensors
+
+# A script's tensors are summarised as it runs, so their summaries are narrow. Recordings depend on all these numbers.
+NARROW, WIDE = 32, 512
+NORM, SAMPLE, AFTER_NORM = 0, slice(1, 1 + NARROW), slice(1, None)
+SUMS = " (sums)"
+_MOST_EXAMPLES, _MOST_COLUMNS = 512, 4096
+
+
+@functools.lru_cache(maxsize=None)
+def positions(size: int, width: int = NARROW) -> np.ndarray:
+    # A large prime stride, so that the sample does not keep to a few columns.
+    found = np.arange(width, dtype=np.int64) * 2_147_483_647 % size
+    return np.sort(found) if width == WIDE else found
+
+
+def _sums(flat: np.ndarray, width: int = NARROW) -> np.ndarray:
+    even = flat.size - flat.size % width
+    with np.errstate(all="ignore"):
+        sums = flat[:even].reshape(-1, width).sum(0, dtype=np.float64)
+        sums[: flat.size - even] += flat[even:]
+    return sums
+
+
+def _numbers(array: np.ndarray, integers: type = np.float32) -> np.ndarray:
+    array = np.asarray(array)
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], -1)
+    return array if array.dtype in (np.float32, np.float64) else array.astype(integers)
+
+
+def summary(array: np.ndarray, with_sums: bool) -> np.ndarray:
+    """One vector: the norm, a narrow sample, and the sums if they are asked for."""
+    flat = _numbers(array).ravel()
+    if not flat.size:
+        flat = np.zeros(1)
+    with np.errstate(all="ignore"):
+        # Not by BLAS, whose threads would then spin against the framework's.
+        parts = [[np.sqrt(np.einsum("i,i", flat, flat))], flat[positions(flat.size)]]
+    return np.concatenate([*parts, _sums(flat)] if with_sums else parts).astype(np.float64)
+
+
+def wide_summaries(arrays: Tensors) -> dict[str, np.ndarray]:
+    """Each small array whole. Of a large one, a wide sample, and the sums under its name with SUMS added."""
+    found = {}
+    for name, array in arrays.items():
+        flat = _numbers(array, np.float64).ravel()
+        if flat.size <= 2 * WIDE:
+            found[name] = flat.astype(np.float64)
+        else:
+            found[name] = flat[positions(flat.size, WIDE)].astype(np.float64)
+            found[name + SUMS] = _sums(flat, WIDE)
+    return found
+
+
+def variable_of(name: str) -> str:
+    return name[: -len(SUMS)] if name.endswith(SUMS) else name
+
+
+def true_entry(name: str, column: int, array: np.ndarray) -> list[int]:
+    """The index in an array of an entry of its wide summary."""
+    if name.endswith(SUMS):
+        return [column]
+    numbers = _numbers(array)
+    place = column if numbers.size <= 2 * WIDE else positions(numbers.size, WIDE)[column]
+    return list(map(int, np.unravel_index(place, numbers.shape))) if numbers.ndim else []
+
+
+def perturbations(shape: Sequence[int], dtype: str, ulps: int) -> np.ndarray:
+    """Factors near 1. Narrow types round so coarsely that one ULP is plenty."""
+    size = {"float64": ulps * 2.0**-52, "float16": 2.0**-10, "bfloat16": 2.0**-7}.get(dtype, ulps * 2.0**-23)
+    return np.asarray(1 + size * np.random.RandomState(0).choice([-1, 1], tuple(shape)))
+
+
+def digest(array: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def batch_of(arrays: Sequence[np.ndarray], with_sums: bool) -> Batch | None:
+    """An example is its part of each array that is as long as the first."""
+    arrays = [array for array in arrays if array.ndim and array.size and array.dtype.kind not in "OSU"]
+    if not arrays:
+        return None
+    size = len(arrays[0])
+    tables = [_numbers(array).reshape(size, -1) for array in arrays if len(array) == size]
+    with np.errstate(all="ignore"):
+        if with_sums:
+            return Batch(size, sums=np.sum([_sums(table.sum(0, dtype=np.float64)) for table in tables], 0))
+        tables = [table[:_MOST_EXAMPLES, :: 1 + table.shape[1] // _MOST_COLUMNS] for table in tables]
+        table = np.ascontiguousarray(tables[0] if len(tables) == 1 else np.concatenate(tables, 1))
+        moments: Sequence[float] = ()
+        if arrays[0].dtype.kind == "f" or arrays[0].dtype == np.uint8:
+            some = tables[0][: max(16, 2**14 // tables[0].shape[1])]
+            means, variance = some.mean(1), float(some.var(1).mean())
+            moments = float(means.mean()), (variance + float(means.var())) ** 0.5, variance**0.5
+    return Batch(size, [zlib.crc32(example) for example in table], moments)
+
+
+def with_values(event: LossInput, prediction: np.ndarray, axis: int | None) -> LossInput:
+    """Fill in the fields that come from the prediction's values. `axis` is that of the classes."""
+    values = _numbers(prediction).astype(np.float64)
+    normalised = []
+    if axis is not None and values.ndim > 1:
+        with np.errstate(all="ignore"):
+            chances = values if values.min() >= 0 and values.max() > 0 else np.exp(values)
+            for name, along in (("classes", axis), ("examples", 0)):
+                if values.shape[along] > 1 and np.allclose(chances.sum(along), 1, atol=1e-3):
+                    normalised.append(name)
+    return event._replace(low=float(values.min()), high=float(values.max()), normalised=normalised)
