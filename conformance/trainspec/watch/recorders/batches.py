@@ -6,7 +6,7 @@ import collections
 import importlib
 import sys
 import threading
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import numpy as np
 
@@ -60,3 +60,15 @@ def as_array(value: object) -> np.ndarray:
     if hasattr(value, "detach"):
         value = importlib.import_module(f"{__package__}.pytorch.tensors").as_array(value)
     return np.asarray(value)
+
+
+def tapped(watcher: Watcher, function: Callable[[list[np.ndarray]], None]) -> Callable[..., list[None]]:
+    """As a callback that a compiled step hands its tensors to."""
+
+    def callback(*tensors: object) -> list[None]:
+        if not watcher.is_over:
+            with watcher.guard():
+                function(list(map(as_array, tensors)))
+        return []
+
+    return callback

@@ -23,4 +23,4 @@ def install(watcher: Watcher) -> None:
 
     watcher.patch(os, "putenv", putenv)
     watcher.patch(os, "execve", lambda execve, path, argv, env: execve(path, argv, watched(env)))
-    watcher.patch_on_import("subprocess", "Popen.__init__", start)
+    watcher.patch("subprocess", "Popen.__init__", start)

@@ -9,14 +9,18 @@ import threading
 import traceback
 
 from trainspec.watch.events import Crashed, Unchecked
-from trainspec.watch.recorders.patching import Original
-from trainspec.watch.recorders.places import describe, first_of_user
+from trainspec.watch.recorders.patching import Call, Original
+from trainspec.watch.recorders.places import describe, place_of_error
 from trainspec.watch.recorders.watcher import Watcher
 
 
 def install(watcher: Watcher) -> None:
     # The last error that the script has caught and printed, by the number of updates before it.
     printed: dict[int, str] = {}
+
+    def crashed(subject: str, error: BaseException | None) -> None:
+        if error and not isinstance(error, SystemExit):
+            watcher.emit(Crashed(subject, describe(error)))
 
     def check_ending() -> None:
         if watcher.updates in printed:
@@ -26,49 +30,34 @@ def install(watcher: Watcher) -> None:
         if any(one.ident in watcher.training_threads and one is not threading.current_thread() for one in others):
             watcher.emit(Unchecked("A thread that trained", "was still running when the script ended."))
 
-    def print_exception(original: Original, *args: object, **kwargs: object) -> None:
-        for error in [one for one in args if isinstance(one, Exception)][:1]:
-            if first_of_user(
-                (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
-            ):
-                printed.clear()
-                printed[watcher.updates] = describe(error)
-        original(*args, **kwargs)
+    def print_exception(call: Call) -> None:
+        errors = [one for one in call.args if isinstance(one, Exception) and place_of_error(one)]
+        if errors:
+            printed[watcher.updates] = describe(errors[0])
 
-    def exit_now(original: Original, status: int) -> None:
-        if status and watcher.has_trained:
-            watcher.emit(Crashed("A process that trained", f"exit status {status}"))
+    def exit_now(call: Call) -> None:
+        if call.get(0, "status") and watcher.has_trained:
+            watcher.emit(Crashed("A process that trained", f"exit status {call.get(0, 'status')}"))
         watcher.finish(stopped=False)
-        original(status)
 
-    def uncaught(hook: Original, kind: type[BaseException], error: BaseException, trace: object) -> None:
-        watcher.emit(Crashed("A process", describe(error)))
-        hook(kind, error, trace)
-
-    def uncaught_in_thread(hook: Original, args: threading.ExceptHookArgs) -> None:
-        if args.exc_value and not isinstance(args.exc_value, SystemExit):
-            watcher.emit(Crashed("A thread", describe(args.exc_value)))
-        hook(args)
-
-    def task_failed(set_exception: Original, future: object, exception: BaseException) -> None:
+    def task_failed(call: Call) -> None:
         """A pool keeps a task's error to itself until someone asks for the result."""
         if threading.get_ident() in watcher.training_threads:
-            watcher.emit(Crashed("A thread", describe(exception)))
-        set_exception(future, exception)
+            crashed("A thread", call.get(1, "exception"))
 
     def run_child(run: Original, process: object) -> None:
         """multiprocessing prints a child's error, and calls no hook."""
         try:
             run(process)
         except Exception as error:
-            watcher.emit(Crashed("A process", describe(error)))
+            crashed("A process", error)
             raise
 
     atexit.register(watcher.finish, stopped=False)
     watcher.at_own_end.append(check_ending)
-    watcher.patch(traceback, "print_exception", print_exception)
-    watcher.patch(os, "_exit", exit_now)
-    watcher.patch(sys, "excepthook", uncaught)
-    watcher.patch(threading, "excepthook", uncaught_in_thread)
-    watcher.patch_on_import("concurrent.futures", "Future.set_exception", task_failed)
-    watcher.patch_on_import("multiprocessing.process", "BaseProcess.run", run_child)
+    watcher.before(traceback, "print_exception", print_exception)
+    watcher.before(os, "_exit", exit_now)
+    watcher.before(sys, "excepthook", lambda call: crashed("A process", call.get(1)))
+    watcher.before(threading, "excepthook", lambda call: crashed("A thread", call.get(0).exc_value))
+    watcher.before("concurrent.futures", "Future.set_exception", task_failed)
+    watcher.patch("multiprocessing.process", "BaseProcess.run", run_child)

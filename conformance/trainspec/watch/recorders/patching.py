@@ -2,29 +2,66 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from types import ModuleType
-from typing import Any, Callable, Mapping, Sequence
+import os
+import traceback
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
-import wrapt
+from wrapt import register_post_import_hook
 
-from trainspec.watch.events import Event, Patched
+from trainspec.watch.events import Event, Patched, Unchecked
+from trainspec.watch.recorders.places import describe
 
 # A library's function. What it takes and returns differs between releases, and is handed through.
 Original = Callable[..., Any]
 
 
+class Call(NamedTuple):
+    """A call of a library's function. A method's object is its first argument."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    result: Any = None
+
+    def get(self, position: int, name: str = "", default: object = None) -> Any:
+        return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
+
+
 class Patcher:
-    def __init__(self, log: Callable[[Event], None]) -> None:
-        self._log = log
+    def __init__(self, emit: Callable[[Event], None], debug: bool) -> None:
+        self.emit, self._debug = emit, debug
+        self._emitted: set[Event] = set()
 
-    def patch(self, holder: object, name: str, replacement: Original, *aliases: object) -> None:
-        """`replacement` is called in place of `holder.name`, with the original before its arguments.
+    def emit_once(self, event: Event) -> None:
+        if event not in self._emitted:
+            self._emitted.add(event)
+            self.emit(event)
 
-        `aliases` are other holders of the same function. A name that this release of the library lacks is left out.
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """A fault in the watch must neither end the script nor go unsaid."""
+        try:
+            yield
+        except Exception as error:
+            ours = [frame for frame in traceback.extract_tb(error.__traceback__) if "trainspec" in frame.filename]
+            place = f"{os.path.basename(ours[-1].filename)}:{ours[-1].lineno}"
+            self.emit_once(Unchecked("The watch", f"failed in trainspec's {place}: {describe(error)}."))
+
+    def patch(self, holder: object, path: str, replacement: Original, *aliases: object) -> None:
+        """`replacement` is called in place of a function, with the original before its arguments.
+
+        `holder` is an object, or the name of a module that the script may yet import. `path` is "function" or
+        "Class.method", and is left out if this release lacks it. `aliases` are other holders of the same function.
         """
+        if isinstance(holder, str):
+            register_post_import_hook(lambda module: self.patch(module, path, replacement), holder)
+            return
+        title, (*owners, name) = f"{getattr(holder, '__name__', holder)}.{path}", path.split(".")
+        holder = functools.reduce(lambda found, owner: getattr(found, owner, None), owners, holder)
         original = getattr(holder, name, None)
-        self._log(Patched(f"{getattr(holder, '__name__', holder)}.{name}", exists=original is not None))
+        if self._debug:
+            self.emit(Patched(title, exists=original is not None))
         if original is None:
             return
 
@@ -37,21 +74,21 @@ class Patcher:
             if each is holder or getattr(each, name, None) is original:
                 setattr(each, name, wrapper)
 
-    def patch_on_import(self, module: str, path: str, replacement: Original) -> None:
-        """The same for a function or a "Class.method", once the script has imported its module."""
-        holder, _, name = path.rpartition(".")
+    def before(self, holder: object, path: str, hook: Callable[[Call], object], *aliases: object) -> None:
+        """As `patch`, for a guarded hook that only looks at each call."""
 
-        def patch(found: ModuleType) -> None:
-            self.patch(getattr(found, holder, None) if holder else found, name, replacement)
+        def replacement(_original: Original, *args: object, **kwargs: object) -> object:
+            with self.guard():
+                hook(Call(args, kwargs))
+            return _original(*args, **kwargs)
 
-        when_imported(module, patch)
+        self.patch(holder, path, replacement, *aliases)
 
+    def after(self, holder: object, path: str, hook: Callable[[Call], object], *aliases: object) -> None:
+        def replacement(_original: Original, *args: object, **kwargs: object) -> object:
+            result = _original(*args, **kwargs)
+            with self.guard():
+                hook(Call(args, kwargs, result))
+            return result
 
-def when_imported(module: str, action: Callable[[ModuleType], object]) -> None:
-    wrapt.register_post_import_hook(action, module)
-
-
-def argument(
-    args: Sequence[object], kwargs: Mapping[str, object], position: int, name: str, default: object = None
-) -> Any:
-    return args[position] if len(args) > position else kwargs.get(name, default)
+        self.patch(holder, path, replacement, *aliases)

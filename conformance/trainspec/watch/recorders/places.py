@@ -34,6 +34,12 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def caller(*skipped: str) -> FrameType:
+    """The nearest frame that is neither a recorder's nor in a path with one of these parts."""
+    parts = (os.path.dirname(__file__), *skipped)
+    return next(frame for frame in frames() if not any(part in frame.f_code.co_filename for part in parts))
+
+
 def first_of_user(places: Iterable[tuple[str, int]]) -> str:
     """As FILE:LINE."""
     origins = (ORIGINS.get(place, place) for place in places)
@@ -44,10 +50,13 @@ def user_line() -> str:
     return first_of_user((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
 
 
+def place_of_error(error: BaseException) -> str:
+    """The user's line that it came through last."""
+    return first_of_user((one.filename, one.lineno or 0) for one in reversed(traceback.extract_tb(error.__traceback__)))
+
+
 def describe(error: BaseException) -> str:
-    """In one line, with the user's line that it came through last."""
-    stack = traceback.extract_tb(error.__traceback__)
-    where = first_of_user((frame.filename, frame.lineno or 0) for frame in reversed(stack))
+    where = place_of_error(error)
     cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200].rstrip(".: ")
     return f"{cause}, at {where}" if where else cause
 

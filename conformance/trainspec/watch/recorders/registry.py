@@ -1,18 +1,22 @@
-"""What is known of each variable of Keras or TensorFlow, to be emitted at the end."""
+"""What is known of each variable of Keras or TensorFlow, to be emitted at the end, and of their losses."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from typing import TYPE_CHECKING, Iterable, Sequence
+import itertools
+from typing import TYPE_CHECKING, Callable, Iterable, Sequence
 
 import numpy as np
 
 from trainspec.watch import summaries
-from trainspec.watch.events import Parameter, Statistic, Tensors, Update
+from trainspec.watch.events import LossInput, Parameter, Statistic, Tensors, Update
 from trainspec.watch.recorders.watcher import Watcher
 
 if TYPE_CHECKING:
     from tensorflow import Variable
+
+_LOSS_EMITTED_AT, _MOST_ENTRIES = (1, 2, 8), 2**20
 
 
 @dataclasses.dataclass
@@ -42,9 +46,17 @@ class Entry:
 
 
 class Registry:
+    """Attributes:
+    on_targets: What to call with the classes that a loss was given as its target.
+    sees_regularizers: Whether a regularization loss that was not seen being made was not made.
+    """
+
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self.entries: dict[int, Entry] = {}
+        self.on_targets: list[Callable[[np.ndarray], None]] = []
+        self.sees_regularizers = False
+        self._loss_calls: collections.Counter[object] = collections.Counter()
         watcher.closing.append(self._emit)
 
     def entry(self, key: object, name: str, variable: Variable) -> Entry:
@@ -78,6 +90,18 @@ class Registry:
             if watcher.config.saves:
                 watcher.weight_shapes.add(tuple(map(int, entry.variable.shape)))
         return update._replace(sources=sources, models=sorted({entry.model for entry in entries}))
+
+    def see_loss(self, event: LossInput, arrays: list[np.ndarray]) -> None:
+        """Emit it the first few times. `arrays` may hold the prediction, with its classes last, and then the target."""
+        self._loss_calls[event[:5]] += 1
+        if self._loss_calls[event[:5]] not in _LOSS_EMITTED_AT:
+            return
+        if arrays and arrays[0].size and arrays[0].ndim:
+            some = arrays[0][: max(2, _MOST_ENTRIES // arrays[0][0].size)]
+            event = summaries.with_values(event._replace(shape=arrays[0].shape), some, -1)
+        self._watcher.emit(event)
+        for action, target in itertools.product(self.on_targets, arrays[1:]):
+            action(target)
 
     def _emit(self) -> None:
         for one in self.entries.values():

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 import random
 import sys
 import zlib
 
 from trainspec.watch.events import RngRestored, RngStates, Seeded
-from trainspec.watch.recorders.patching import Original
+from trainspec.watch.recorders.patching import Call
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.watcher import Watcher
 
 
 def install(watcher: Watcher) -> None:
-    for module, setter in ((sys.modules["numpy.random"], "set_state"), (random, "setstate")):
-        watcher.patch(module, setter, functools.partial(restore, watcher))
-        watcher.patch(module, "seed", functools.partial(seed, watcher))
+    watch(watcher, sys.modules["numpy.random"], "seed", "set_state")
+    watch(watcher, random, "seed", "setstate")
+
+
+def watch(watcher: Watcher, module: object, seeder: str, setter: str, *aliases: object) -> None:
+    def seed(call: Call) -> None:
+        given = [*call.args, *call.kwargs.values()]
+        if given and isinstance(given[0], int) and watcher.updates and not watcher.is_over:
+            watcher.emit(Seeded(user_line(), str(given[0])))
+
+    def restore(_: Call) -> None:
+        if not watcher.updates:
+            watcher.emit(RngRestored(states()))
+
+    if watcher.auditing:
+        watcher.before(module, seeder, seed, *aliases)
+    else:
+        watcher.after(module, setter, restore, *aliases)
 
 
 def states() -> RngStates:
@@ -30,17 +44,3 @@ def states() -> RngStates:
         if torch.cuda.is_initialized():
             found["PyTorch's CUDA generator"] = zlib.crc32(torch.cuda.get_rng_state().numpy().tobytes())
     return found
-
-
-def seed(watcher: Watcher, original: Original, *args: object, **kwargs: object) -> object:
-    given = [*args, *kwargs.values()]
-    if given and isinstance(given[0], int) and watcher.updates and not watcher.is_over:
-        watcher.emit(Seeded(user_line(), str(given[0])))
-    return original(*args, **kwargs)
-
-
-def restore(watcher: Watcher, set_state: Original, *args: object, **kwargs: object) -> object:
-    result = set_state(*args, **kwargs)
-    if not watcher.updates and not watcher.auditing:
-        watcher.emit(RngRestored(states()))
-    return result

@@ -7,12 +7,11 @@ import functools
 import io
 import math
 import os
-from types import ModuleType
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Iterable
 
 from trainspec.watch.events import Saved
 from trainspec.watch.recorders import rng
-from trainspec.watch.recorders.patching import Original, argument, when_imported
+from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.watcher import Watcher
 
@@ -30,20 +29,20 @@ _MODEL_SAVERS = (
 def install(watcher: Watcher) -> None:
     saves = _Saves(watcher)
 
-    def patch_torch(torch: ModuleType) -> None:
-        watcher.patch(torch.serialization, "save", functools.partial(saves.save, 1, "f"), torch)
-        watcher.patch(torch.Tensor, "__reduce_ex__", saves.pickle_tensor)
-
-    watcher.patch(io, "open", saves.open, builtins)
-    when_imported("torch", patch_torch)
+    watcher.after(io, "open", saves.opened, builtins)
+    # PyTorch then imports it from there.
+    watcher.patch("torch.serialization", "save", functools.partial(saves.save, 1, "f"))
+    watcher.before(
+        "torch", "Tensor.__reduce_ex__", lambda call: saves.see(one for one in call.args[:1] if not one.is_nested)
+    )
     for name in ("serialize", "serialize_file"):
-        watcher.patch_on_import("safetensors", name, saves.serialize)
-    watcher.patch_on_import("safetensors", "serialize_file", functools.partial(saves.save, 1, "filename"))
+        watcher.after("safetensors", name, lambda call: saves.see(call.get(0, "tensor_dict").values()))
+    watcher.patch("safetensors", "serialize_file", functools.partial(saves.save, 1, "filename"))
     for name in ("savez", "savez_compressed"):
-        watcher.patch_on_import("numpy", name, saves.savez)
-        watcher.patch_on_import("numpy", name, functools.partial(saves.save, 0, "file"))
+        watcher.after("numpy", name, lambda call: saves.see([*call.args, *call.kwargs.values()]))
+        watcher.patch("numpy", name, functools.partial(saves.save, 0, "file"))
     for module, path in _MODEL_SAVERS:
-        watcher.patch_on_import(module, path, saves.save_model)
+        watcher.after(module, path, lambda _: saves.emit())
 
 
 class _Saves:
@@ -61,14 +60,18 @@ class _Saves:
         self._shapes: list[tuple[int, ...]] = []
         self._has_file = False
 
-    def _see(self, shapes: Iterable[Sequence[int]] = (), has_file: bool = False) -> None:
+    def emit(self) -> None:
+        self._watcher.saved(Saved(user_line(), rng.states()))
+
+    def see(self, arrays: Iterable[object] = (), has_file: bool = False) -> None:
         if self._since != self._watcher.updates:
             self._forget()
-        self._shapes += map(tuple, shapes)
+        shapes = (one.get("shape") if isinstance(one, dict) else getattr(one, "shape", None) for one in arrays)
+        self._shapes += [tuple(shape) for shape in shapes if shape is not None]
         self._has_file |= has_file
         if self._has_file and self._shapes and self._are_weights():
             self._forget()
-            self._watcher.saved(Saved(user_line(), rng.states()))
+            self.emit()
 
     def _are_weights(self) -> bool:
         """A loss or a batch of outputs may have a bias's shape. Sharded weights have other shapes when saved."""
@@ -80,37 +83,18 @@ class _Saves:
 
     def save(self, position: int, keyword: str, save: Original, *args: object, **kwargs: object) -> object:
         """For a function that may be given a path. What was serialized before it does not go into that file."""
-        if not isinstance(argument(args, kwargs, position, keyword), (str, os.PathLike)):
+        if not isinstance(Call(args, kwargs).get(position, keyword), (str, os.PathLike)):
             return save(*args, **kwargs)
         earlier = self._since, self._shapes, self._has_file
         self._forget()
         try:
             result = save(*args, **kwargs)
-            self._see(has_file=True)
+            self.see(has_file=True)
         finally:
             self._since, self._shapes, self._has_file = earlier
         return result
 
-    def save_model(self, save: Original, *args: object, **kwargs: object) -> object:
-        result = save(*args, **kwargs)
-        self._watcher.saved(Saved(user_line(), rng.states()))
-        return result
-
-    def open(self, original: Original, *args: object, **kwargs: object) -> object:
-        file, mode = original(*args, **kwargs), argument(args, kwargs, 1, "mode", "r")
+    def opened(self, call: Call) -> None:
+        mode = call.get(1, "mode", "r")
         if "b" in mode and set(mode) & set("wx+"):
-            self._see(has_file=True)
-        return file
-
-    def pickle_tensor(self, reduce: Original, tensor: Any, protocol: int) -> object:
-        self._see([] if tensor.is_nested else [tensor.shape])
-        return reduce(tensor, protocol)
-
-    def serialize(self, original: Original, tensors: Mapping[str, Any], *args: object, **kwargs: object) -> object:
-        result = original(tensors, *args, **kwargs)
-        self._see(one["shape"] if isinstance(one, dict) else one.shape for one in tensors.values())
-        return result
-
-    def savez(self, original: Original, *args: object, **kwargs: object) -> None:
-        original(*args, **kwargs)
-        self._see(array.shape for array in (*args, *kwargs.values()) if hasattr(array, "shape"))
+            self.see(has_file=True)

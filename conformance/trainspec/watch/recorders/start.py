@@ -9,9 +9,10 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from wrapt import register_post_import_hook
+
 from trainspec.watch.recorders import children, endings, renames, saves
 from trainspec.watch.recorders.config import Config
-from trainspec.watch.recorders.patching import when_imported
 from trainspec.watch.recorders.publishing import libraries, requests
 from trainspec.watch.recorders.watcher import Watcher
 from trainspec.watch.recorders.writer import EventWriter
@@ -48,7 +49,7 @@ def start(config: Config) -> None:
         recorder.install(watcher)
     renames.install()
     for library, name in _RECORDERS.items():
-        when_imported(library, functools.partial(_install, watcher, name))
+        register_post_import_hook(functools.partial(_install, watcher, name), library)
 
 
 def _install(watcher: Watcher, name: str, library: ModuleType) -> None:

@@ -14,13 +14,11 @@ import signal
 import sys
 import threading
 import time
-import traceback
-from typing import Callable, Iterator, TypeVar, cast
+from typing import Callable, TypeVar, cast
 
 from trainspec.watch import events
 from trainspec.watch.recorders.config import MOST_UPDATES, Config
 from trainspec.watch.recorders.patching import Original, Patcher
-from trainspec.watch.recorders.places import describe
 
 _Part = TypeVar("_Part")
 # Between two gradients, so many forward calls of each kind are emitted, and after them one in so many.
@@ -48,8 +46,8 @@ class Watcher(Patcher):
     """
 
     def __init__(self, config: Config, emit: Callable[[events.Event], None]) -> None:
-        super().__init__(log=emit if config.debug else lambda event: None)
-        self.config, self.emit, self.auditing = config, emit, config.auditing
+        super().__init__(emit, config.debug)
+        self.config, self.auditing = config, config.auditing
         self.updates = self._gradients = self._models = 0
         self.numbers = itertools.count(1)
         self.closing: list[Callable[[], object]] = []
@@ -61,7 +59,6 @@ class Watcher(Patcher):
         self.training_threads: set[int] = set()
         self.weight_shapes: set[tuple[int, ...]] = set()
         self._parts: dict[object, object] = {}
-        self._emitted: set[events.Event] = set()
         self._names: collections.Counter[str] = collections.Counter()
         self._counts: collections.Counter[str] = collections.Counter()
         self._forwards: collections.Counter[bool] = collections.Counter()
@@ -83,21 +80,6 @@ class Watcher(Patcher):
     def report_stacks(self) -> None:
         path = os.path.join(self.config.events, f"{os.getpid()}.stack")
         faulthandler.register(signal.SIGUSR2, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND))
-
-    def emit_once(self, event: events.Event) -> None:
-        if event not in self._emitted:
-            self._emitted.add(event)
-            self.emit(event)
-
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """A fault in the watch must neither end the script nor go unsaid."""
-        try:
-            yield
-        except Exception as error:
-            ours = [frame for frame in traceback.extract_tb(error.__traceback__) if "trainspec" in frame.filename]
-            place = f"{os.path.basename(ours[-1].filename)}:{ours[-1].lineno}"
-            self.emit_once(events.Unchecked("The watch", f"failed in trainspec's {place}: {describe(error)}."))
 
     def muted(self, function: Original, *args: object, **kwargs: object) -> object:
         before, self.is_muted = self.is_muted, True

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence
 import keras
 import numpy as np
 
-from trainspec.watch.recorders.batches import as_array
+from trainspec.watch.recorders.batches import tapped
+from trainspec.watch.recorders.registry import Registry
 from trainspec.watch.recorders.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -20,37 +21,33 @@ Tensor = Any
 
 
 class Backend:
+    """The base of the recorder's parts."""
+
     def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
+        self.watcher, self.registry = watcher, watcher.shared(Registry)
 
     @property
     def tapes(self) -> Tapes:
         """Imported late, as Keras and TensorFlow import each other."""
         from trainspec.watch.recorders.tf.tapes import Tapes
 
-        return self._watcher.shared(Tapes)
+        return self.watcher.shared(Tapes)
 
     def is_tappable(self) -> bool:
         is_symbolic = keras.src.backend.common.global_state.get_global_attribute("symbolic_scope") is not None
-        if self._watcher.is_over or self._watcher.is_muted or is_symbolic:
+        if self.watcher.is_over or self.watcher.is_muted or is_symbolic:
             return False
-        return NAME != "tensorflow" or self.tapes.taps.is_tappable()
+        return NAME != "tensorflow" or self.tapes.is_tappable()
 
     def tap(self, function: Callable[[list[np.ndarray]], None], values: Sequence[Tensor]) -> None:
         """Call it with the values, at once or whenever the function that is being traced runs."""
-
-        def guarded(*arrays: object) -> None:
-            if not self._watcher.is_over:
-                with self._watcher.guard():
-                    function(list(map(as_array, arrays)))
-
         values = [value.value if isinstance(value, keras.Variable) else value for value in values]
         if NAME == "tensorflow":
-            self.tapes.taps.tap(function, values)
+            self.tapes.tap(function, values)
         elif NAME == "jax":
-            importlib.import_module("jax").debug.callback(guarded, *values, ordered=True)
+            importlib.import_module("jax").debug.callback(tapped(self.watcher, function), *values, ordered=True)
         elif not any(getattr(value, "is_meta", False) for value in values):
-            guarded(*values)
+            tapped(self.watcher, function)(*values)
 
     def will_take_gradient(self) -> Callable[[], bool]:
         """Asked when a call is made or traced. The answer is asked whenever it runs."""
@@ -59,4 +56,4 @@ class Backend:
             is_traced_under_tape = bool(opened[False])
             return lambda: is_traced_under_tape or bool(opened[True])
         is_enabled = NAME != "torch" or importlib.import_module("torch").is_grad_enabled()
-        return lambda: is_enabled and not self._watcher.is_validating
+        return lambda: is_enabled and not self.watcher.is_validating

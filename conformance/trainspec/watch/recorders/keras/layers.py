@@ -14,10 +14,9 @@ from trainspec.watch import events, summaries
 from trainspec.watch.recorders import probes
 from trainspec.watch.recorders.batches import Batches
 from trainspec.watch.recorders.keras.backends import NAME, Backend, Tensor
-from trainspec.watch.recorders.losses import Losses
-from trainspec.watch.recorders.patching import Original, argument
+from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
-from trainspec.watch.recorders.registry import Entry, Registry
+from trainspec.watch.recorders.registry import Entry
 from trainspec.watch.recorders.watcher import Watcher
 
 
@@ -35,7 +34,7 @@ class _Call(NamedTuple):
     where: str
 
 
-class Layers:
+class Layers(Backend):
     """JAX lets the variables that are not trained be read only in a forward call, so they are read there.
 
     Attributes:
@@ -44,7 +43,7 @@ class Layers:
     """
 
     def __init__(self, watcher: Watcher) -> None:
-        self._watcher, self._backend, self._registry = watcher, Backend(watcher), watcher.shared(Registry)
+        super().__init__(watcher)
         self.statistics: dict[str, np.ndarray] = {}
         self.seeds: dict[str, int] = {}
         self._untrained: dict[str, list[Entry]] = {}
@@ -57,10 +56,10 @@ class Layers:
         if NAME == "jax":  # In newer releases, stateless_call goes round __call__.
             watcher.patch(Layer, "_dispatch_call", self._call)
         for holder in (keras.layers.Dropout, keras.layers.BatchNormalization):
-            watcher.patch(holder, "call", self._note_mode)
+            watcher.before(holder, "call", self._note_mode)
         for holder, name in ((Layer, "set_weights"), (keras.Model, "load_weights"), (Layer, "load_own_variables")):
-            watcher.patch(holder, name, self._load)
-        watcher.shared(Losses).on_targets.append(self._see_targets)
+            watcher.after(holder, name, self._load)
+        self.registry.on_targets.append(self._see_targets)
         watcher.closing.append(self._probe)
 
     def _call(self, call: Original, _layer: Layer, *args: object, **kwargs: object) -> object:
@@ -73,31 +72,27 @@ class Layers:
         finally:
             thread.depth -= 1
         if not thread.depth:
-            with self._watcher.guard():
+            with self.watcher.guard():
                 self._see_forward(_layer, args, kwargs)
         return output
 
-    def _note_mode(self, call: Original, layer: Layer, *args: object, **kwargs: object) -> object:
-        training = argument(args, kwargs, 1, "training")
+    def _note_mode(self, call: Call) -> None:
+        layer, training = call.get(0), call.get(2, "training")
         is_norm = hasattr(layer, "moving_mean")
         has_modes = layer.trainable if is_norm else not isinstance(layer.rate, (int, float)) or layer.rate > 0
         if has_modes and isinstance(training, (bool, type(None))):
             (self._thread.layers_on if training else self._thread.layers_off).append(layer.name)
-            if training and is_norm and self._backend.is_tappable():
-                self._registry.of(layer.moving_mean).is_statistic = True
-        return call(layer, *args, **kwargs)
+            if training and is_norm and self.is_tappable():
+                self.registry.of(layer.moving_mean).is_statistic = True
 
-    def _load(self, load: Original, layer: Layer, *args: object, **kwargs: object) -> object:
-        result = load(layer, *args, **kwargs)
-        with self._watcher.guard():
-            if self._backend.is_tappable():
-                for variable in layer.weights:
-                    self._registry.of(variable).loaded = True
-        return result
+    def _load(self, call: Call) -> None:
+        if self.is_tappable():
+            for variable in call.get(0).weights:
+                self.registry.of(variable).loaded = True
 
     def _see_forward(self, model: Layer, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        watcher, backend, leaves = self._watcher, self._backend, keras.tree.flatten(args)
-        if not backend.is_tappable() or any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
+        watcher, leaves = self.watcher, keras.tree.flatten(args)
+        if not self.is_tappable() or any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
             return
         where = user_line()
         if id(model) not in self._names:
@@ -107,7 +102,7 @@ class Layers:
         name, training = self._names[id(model)][0], kwargs.get("training") is True
         modes, is_for_gradient = (
             (training, self._thread.layers_off, self._thread.layers_on),
-            backend.will_take_gradient(),
+            self.will_take_gradient(),
         )
         inputs = [leaf for leaf in leaves if _is_dense(leaf)]
         unread = f"a {type(leaves[0]).__name__} that is sparse, ragged or text" if leaves and not inputs else ""
@@ -129,22 +124,22 @@ class Layers:
                         name,
                     )
 
-        backend.tap(emit, inputs)
+        self.tap(emit, inputs)
         others = [one for one in self._untrained[name] if one.is_statistic or not watcher.auditing]
         if others and (training or self._thread.layers_on):
-            backend.tap(partial(self._see_untrained, others), [entry.variable for entry in others])
+            self.tap(partial(self._see_untrained, others), [entry.variable for entry in others])
 
     def _see_untrained(self, entries: list[Entry], arrays: list[np.ndarray]) -> None:
         for entry, array in zip(entries, arrays):
             if "seed_generator" in entry.name:
                 self.seeds[entry.name] = summaries.digest(array)
             else:
-                self.statistics.update(self._registry.seen([entry], [array]))
+                self.statistics.update(self.registry.seen([entry], [array]))
 
     def _meet(self, model: Layer, where: str) -> None:
         """A model that shares weights with a known one, as a part of it does, is a way into that one."""
-        entries = [self._registry.of(variable) for variable in model.variables]
-        name = self._watcher.unique(model.name)
+        entries = [self.registry.of(variable) for variable in model.variables]
+        name = self.watcher.unique(model.name)
         self._names[id(model)] = name, model
         for entry in entries:
             entry.model, entry.where = entry.model or name, entry.where or where
@@ -160,14 +155,14 @@ class Layers:
 
     def _probe(self) -> None:
         if NAME == "jax":  # Its models hand their weights over while they are fitted.
-            self._watcher.emit(events.Remark("On JAX, a model is not checked for `mixing` or `causality`."))
+            self.watcher.emit(events.Remark("On JAX, a model is not checked for `mixing` or `causality`."))
             return
         for name, call in self._trained.items():
             question = partial(probes.dependence_on_examples, partial(_ask, call), call.arrays, is_batch=True)
-            probes.probe(self._watcher, name, call.where, "examples", question)
+            probes.probe(self.watcher, name, call.where, "examples", question)
         for name, (call, layout) in self._next_tokens.items():
             question = partial(probes.dependence_on_later_tokens, partial(_ask, call), call.arrays, layout)
-            probes.probe(self._watcher, name, call.where, "tokens", question)
+            probes.probe(self.watcher, name, call.where, "tokens", question)
 
 
 def _is_dense(value: Tensor) -> bool:

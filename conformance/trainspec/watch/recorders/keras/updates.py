@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import importlib
 import inspect
 from typing import Callable, Iterator, Sequence
 
@@ -18,45 +19,40 @@ from trainspec.watch.recorders import rng
 from trainspec.watch.recorders.hyperparameters import flattened, forecast
 from trainspec.watch.recorders.keras.backends import NAME, Backend, Tensor
 from trainspec.watch.recorders.keras.layers import Layers
-from trainspec.watch.recorders.patching import Original, argument
+from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
-from trainspec.watch.recorders.registry import Registry
 from trainspec.watch.recorders.watcher import Watcher
 
 _OF_PLATEAU = ("factor", "patience", "cooldown", "min_lr", "best", "wait", "cooldown_counter")
 
 
-class Updates:
+class Updates(Backend):
     def __init__(self, watcher: Watcher, layers: Layers) -> None:
-        self._watcher, self._layers, self._backend = watcher, layers, Backend(watcher)
+        super().__init__(watcher)
+        self._layers = layers
         self._names: dict[str, str] = {}
         # Of the callbacks that set the learning rate, as they were when the epoch began.
         self._schedules: list[Settings] = []
         self._traces: collections.Counter[str] = collections.Counter()
-        watcher.patch(keras.src.optimizers.base_optimizer.BaseOptimizer, "__init__", self._made)
+        watcher.after(keras.src.optimizers.base_optimizer.BaseOptimizer, "__init__", self._made)
         for holder in Optimizer.__mro__:
             if "_backend_apply_gradients" in vars(holder):
                 watcher.patch(holder, "_backend_apply_gradients", self._apply)
         for name in ("on_train_batch_begin", "on_test_batch_begin", "on_test_end", "on_epoch_begin"):
-            watcher.patch(CallbackList, name, functools.partial(self._called_back, name))
+            watcher.before(CallbackList, name, functools.partial(self._called_back, name))
 
-    def _made(self, init: Original, *args: object, **kwargs: object) -> None:
-        init(*args, **kwargs)
-        self._watcher.has_keras_optimizer = True
+    def _made(self, _: Call) -> None:
+        self.watcher.has_keras_optimizer = True
 
-    def _called_back(
-        self, name: str, call: Original, callbacks: CallbackList, *args: object, **kwargs: object
-    ) -> object:
-        watcher = self._watcher
+    def _called_back(self, name: str, call: Call) -> None:
+        watcher, callbacks = self.watcher, call.get(0)
         watcher.is_validating, watcher.epoch = name == "on_test_batch_begin", None
         if name == "on_epoch_begin":
             callbacks._trainspec_epoch = Epoch(id(callbacks), next(watcher.numbers), callbacks.params.get("steps") or 0)
             if not watcher.auditing:
-                with watcher.guard():
-                    self._schedules = list(self._of_callbacks(callbacks.callbacks, argument(args, kwargs, 0, "epoch")))
+                self._schedules = list(self._of_callbacks(callbacks.callbacks, call.get(1, "epoch")))
         elif name == "on_train_batch_begin" and hasattr(callbacks, "_trainspec_epoch"):
-            watcher.epoch = callbacks._trainspec_epoch._replace(taken=argument(args, kwargs, 0, "batch") + 1)
-        return call(callbacks, *args, **kwargs)
+            watcher.epoch = callbacks._trainspec_epoch._replace(taken=call.get(1, "batch") + 1)
 
     def _of_callbacks(self, callbacks: Sequence[Callback], epoch: int) -> Iterator[Settings]:
         for callback in callbacks:
@@ -67,17 +63,17 @@ class Updates:
                 yield Settings(SCHEDULER, owners, flattened(state))
             elif isinstance(callback, keras.callbacks.LearningRateScheduler):
                 given = (1.0,) if len(inspect.signature(callback.schedule).parameters) > 1 else ()
-                is_wanted = self._watcher.config.saves or not self._watcher.updates
+                is_wanted = self.watcher.config.saves or not self.watcher.updates
                 later = forecast(lambda at: callback.schedule(at, *given), epoch) if is_wanted else None  # noqa: B023
                 yield Settings(SCHEDULER, owners, {"epoch": float(epoch)}, later)
 
     def _apply(
         self, apply: Original, optimizer: Optimizer, gradients: list[Tensor], variables: list[keras.Variable]
     ) -> object:
-        if getattr(optimizer, "_trainspec_busy", False) or not self._backend.is_tappable():
+        if getattr(optimizer, "_trainspec_busy", False) or not self.is_tappable():
             return apply(optimizer, gradients, variables)
         after = None
-        with self._watcher.guard():
+        with self.watcher.guard():
             after = self._before_update(optimizer, list(gradients), list(variables))
         object.__setattr__(optimizer, "_trainspec_busy", True)
         try:
@@ -85,14 +81,14 @@ class Updates:
         finally:
             object.__setattr__(optimizer, "_trainspec_busy", False)
             if after is not None:
-                with self._watcher.guard():
+                with self.watcher.guard():
                     after()
 
     def _before_update(
         self, optimizer: Optimizer, gradients: list[Tensor], variables: list[keras.Variable]
     ) -> Callable[[], None]:
         """Returns what to call after it."""
-        watcher, backend, registry = self._watcher, self._backend, self._watcher.shared(Registry)
+        watcher, registry = self.watcher, self.registry
         entries, where = [registry.of(variable) for variable in variables], user_line()
         names, count = [entry.name for entry in entries], len(entries)
         pending: list[Update] = []
@@ -100,7 +96,7 @@ class Updates:
         name = self._names[names[0]] = self._names.get(names[0]) or watcher.unique(type(optimizer).__name__)
         for entry in map(registry.of, optimizer._trainable_variables):
             entry.optimizer = entry.optimizer or name
-        is_traced = NAME == "tensorflow" and backend.tapes.taps.is_tracing()
+        is_traced = NAME == "tensorflow" and not importlib.import_module("tensorflow").executing_eagerly()
         self._traces[name] += is_traced
         sizes = [int(np.prod(variable.shape)) for variable in variables]
         is_shortened = is_traced and watcher.auditing and all(sizes)
@@ -108,7 +104,7 @@ class Updates:
         settings = [] if watcher.auditing else _settings(optimizer, names)
 
         def shortened(values: list[Tensor]) -> list[Tensor]:
-            return list(map(backend.tapes.taps.summary, values, sizes)) if is_shortened else values
+            return list(map(self.tapes.summary, values, sizes)) if is_shortened else values
 
         def by_name(arrays: list[np.ndarray]) -> Tensors:
             return dict(zip(names, map(np.array, arrays))) if is_shortened else registry.summarised(names, arrays)
@@ -144,7 +140,7 @@ class Updates:
             )
 
         def tap_after() -> None:
-            backend.tap(after, shortened(variables))
+            self.tap(after, shortened(variables))
             if watcher.config.ulps:
                 for variable in variables:
                     dtype = keras.backend.standardize_dtype(variable.dtype)
@@ -153,7 +149,7 @@ class Updates:
 
         counter = getattr(optimizer, "_iterations", None)
         scalars = [optimizer.learning_rate, optimizer.iterations if counter is None else counter]
-        backend.tap(before, [*scalars, *shortened(gradients), *([] if watcher.auditing else variables), *state])
+        self.tap(before, [*scalars, *shortened(gradients), *([] if watcher.auditing else variables), *state])
         return tap_after
 
 

@@ -8,7 +8,9 @@ import inspect
 import os
 from types import ModuleType
 
-from trainspec.watch.recorders.patching import Original, argument, when_imported
+from wrapt import register_post_import_hook
+
+from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.publishing.programs import log_held_back, refusal
 from trainspec.watch.recorders.watcher import Watcher
 
@@ -33,7 +35,7 @@ def install(watcher: Watcher) -> None:
     log = watcher.config.held_back
 
     def write_path(position: int, keyword: str, write: Original, *args: object, **kwargs: object) -> object:
-        target = argument(args, kwargs, position, keyword)
+        target = Call(args, kwargs).get(position, keyword)
         if _is_remote(target):
             raise refusal(log, f"a write to {os.fsdecode(target)}")
         return write(*args, **kwargs)
@@ -51,13 +53,13 @@ def install(watcher: Watcher) -> None:
         local = f"file://{watcher.config.events}/mlflow"
         return get_store(stores, local, *(other and local for other in others))
 
-    when_imported("huggingface_hub.hf_api", functools.partial(_hold_back_hub, watcher))
-    watcher.patch_on_import("wandb", "init", start_wandb)
-    watcher.patch_on_import("wandb", "login", lambda login, *args, **kwargs: True)
+    register_post_import_hook(functools.partial(_hold_back_hub, watcher), "huggingface_hub.hf_api")
+    watcher.patch("wandb", "init", start_wandb)
+    watcher.patch("wandb", "login", lambda login, *args, **kwargs: True)
     registry = "mlflow.tracking._tracking_service.registry"
-    watcher.patch_on_import(registry, "TrackingStoreRegistry._get_store_with_resolved_uri", mlflow_store)
+    watcher.patch(registry, "TrackingStoreRegistry._get_store_with_resolved_uri", mlflow_store)
     for (module, path), place in _PATH_WRITERS.items():
-        watcher.patch_on_import(module, path, functools.partial(write_path, *place))
+        watcher.patch(module, path, functools.partial(write_path, *place))
 
 
 def _is_remote(path: object) -> bool:
@@ -67,7 +69,7 @@ def _is_remote(path: object) -> bool:
 
 def _hold_back_hub(watcher: Watcher, hub: ModuleType) -> None:
     def write(function: Original, api: object, *args: object, **kwargs: object) -> object:
-        repository = argument(args, kwargs, 0, "repo_id", "bucket")
+        repository = Call(args, kwargs).get(0, "repo_id", "bucket")
         log_held_back(watcher.config.held_back, f"a push to {repository} on the Hugging Face Hub")
         address = f"{hub.constants.ENDPOINT}/{repository if '/' in repository else f'user/{repository}'}"
         if function.__name__ == "create_repo":

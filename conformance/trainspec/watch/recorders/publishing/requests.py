@@ -14,7 +14,7 @@ import ssl
 import weakref
 from typing import Callable, Iterable, Sequence, Union
 
-from trainspec.watch.recorders.patching import argument
+from trainspec.watch.recorders.patching import Call
 from trainspec.watch.recorders.publishing.programs import log_held_back, refusal
 from trainspec.watch.recorders.watcher import Watcher
 
@@ -88,7 +88,7 @@ def _is_held(log: str, stream: Stream, data: bytes) -> bool:
 def _read(read: Callable[..., bytes | int], stream: Stream, *args: object, **kwargs: object) -> bytes | int:
     if stream not in _answers:
         return read(stream, *args, **kwargs)
-    size, buffer = argument(args, kwargs, 0, "len", 1024), argument(args, kwargs, 1, "buffer")
+    size, buffer = Call(args, kwargs).get(0, "len", 1024), Call(args, kwargs).get(1, "buffer")
     if isinstance(buffer, (bytearray, memoryview)):
         return _answers[stream].readinto(memoryview(buffer)[: size or None])
     return _answers[stream].read(size)

@@ -6,18 +6,16 @@ import collections
 import contextlib
 import random
 import sys
-import weakref
 from types import FrameType
 from typing import Sized
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, _utils
-from torch.utils.data.dataloader import _BaseDataLoaderIter as _Iterator
+from torch.utils.data import Dataset, IterableDataset, _utils, dataloader
 
 from trainspec.watch import events
 from trainspec.watch.recorders import rng
-from trainspec.watch.recorders.patching import Original
+from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.pytorch.models import Models
 from trainspec.watch.recorders.pytorch.tensors import digest, tensors_in
@@ -31,35 +29,28 @@ class Loaders:
     def __init__(self, watcher: Watcher, models: Models) -> None:
         self._watcher, self._models = watcher, models
         self._datasets: dict[int, tuple[Dataset, str]] = {}
-        self._epochs: weakref.WeakKeyDictionary[_Iterator, tuple[events.Epoch, int | None]] = (
-            weakref.WeakKeyDictionary()
-        )
         self._has_fetched = False
-        watcher.patch(_Iterator, "_reset", self._reset)
-        watcher.patch(_Iterator, "__init__", self._reset)
-        watcher.patch(_Iterator, "__next__", self._next)
+        watcher.after(dataloader._BaseDataLoaderIter, "_reset", self._reset)
+        watcher.after(dataloader._BaseDataLoaderIter, "__init__", self._reset)
+        watcher.after(dataloader._BaseDataLoaderIter, "__next__", self._next)
         watcher.patch(_utils.fetch._MapDatasetFetcher, "fetch", self._fetch)
         watcher.closing.append(self._emit_loaders)
 
-    def _reset(self, reset: Original, iterator: _Iterator, loader: DataLoader, *args: object, **kwargs: object) -> None:
-        reset(iterator, loader, *args, **kwargs)
-        with self._watcher.guard():
-            batches = 0
-            with contextlib.suppress(TypeError):
-                batches = 0 if isinstance(loader.dataset, IterableDataset) else len(loader)
-            # Two samplers may split one dataset between training and validation.
-            indices = np.asarray(getattr(loader.sampler, "indices", []))
-            key = hash((id(loader.dataset), len(indices), int(indices.sum())))
-            size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-            self._epochs[iterator] = events.Epoch(key, next(self._watcher.numbers), batches), size
-            if len(self._datasets) < _MOST_DATASETS:
-                self._datasets.setdefault(key, (loader.dataset, user_line()))
+    def _reset(self, call: Call) -> None:
+        iterator, loader, batches = call.get(0), call.get(1, "loader"), 0
+        with contextlib.suppress(TypeError):
+            batches = 0 if isinstance(loader.dataset, IterableDataset) else len(loader)
+        # Two samplers may split one dataset between training and validation.
+        indices = np.asarray(getattr(loader.sampler, "indices", []))
+        key = hash((id(loader.dataset), len(indices), int(indices.sum())))
+        size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+        iterator._trainspec_epoch = events.Epoch(key, next(self._watcher.numbers), batches), size
+        if len(self._datasets) < _MOST_DATASETS:
+            self._datasets.setdefault(key, (loader.dataset, user_line()))
 
-    def _next(self, following: Original, iterator: _Iterator) -> object:
-        batch = following(iterator)
-        epoch, self._models.batch_size = self._epochs.get(iterator, (None, None))
-        self._watcher.epoch = epoch and epoch._replace(taken=iterator._num_yielded)
-        return batch
+    def _next(self, call: Call) -> None:
+        epoch, self._models.batch_size = getattr(call.get(0), "_trainspec_epoch", (None, None))
+        self._watcher.epoch = epoch and epoch._replace(taken=call.get(0)._num_yielded)
 
     def _fetch(self, fetch: Original, fetcher: _utils.fetch._MapDatasetFetcher, indices: object) -> object:
         if self._has_fetched or not torch.utils.data.get_worker_info():

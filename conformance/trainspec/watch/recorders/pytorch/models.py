@@ -14,7 +14,7 @@ from torch import nn
 from trainspec.watch import events
 from trainspec.watch.recorders.batches import Batches
 from trainspec.watch.recorders.patching import Original
-from trainspec.watch.recorders.places import frames, is_in_declared_validation, user_line
+from trainspec.watch.recorders.places import caller, frames, is_in_declared_validation, user_line
 from trainspec.watch.recorders.pytorch.tensors import INPUTS, as_array, digest, is_plain, tensors_in, with_tensors
 from trainspec.watch.recorders.watcher import Watcher
 
@@ -58,7 +58,7 @@ class Weight:
 
 
 @dataclasses.dataclass
-class Call:
+class ModelCall:
     """A call from outside any module, kept so that it can be made again. `autocast` has the type by device."""
 
     module: nn.Module
@@ -102,8 +102,8 @@ class Models:
         self.statistics: dict[str, tuple[nn.Module, int, str]] = {}
         self.reached: list[int] = []
         self.tags: weakref.WeakSet[Tag] = weakref.WeakSet()
-        self.last_trained: dict[str, Call] = {}
-        self.first_of_step: Call | None = None
+        self.last_trained: dict[str, ModelCall] = {}
+        self.first_of_step: ModelCall | None = None
         self.trained_loaders: set[int] = set()
         self.is_in_backward = False
         self.batch_size: int | None = None
@@ -113,12 +113,10 @@ class Models:
         self._thread = _Thread()
         watcher.patch(nn.Module, "__call__", self._call)
         for name in ("load_state_dict", "__setstate__"):
-            watcher.patch(nn.Module, name, self._load)
-        watcher.patch(nn.parallel.DistributedDataParallel, "__init__", self._replicate)
-
-    def _replicate(self, init: Original, *args: object, **kwargs: object) -> None:
-        init(*args, **kwargs)
-        self._watcher.emit_once(events.Replicated(user_line()))
+            watcher.after(nn.Module, name, lambda call: self.loaded.add(call.get(0)))
+        watcher.after(
+            nn.parallel, "DistributedDataParallel.__init__", lambda _: watcher.emit_once(events.Replicated(user_line()))
+        )
 
     def weight(self, tensor: torch.Tensor, name: str) -> Weight:
         if id(tensor) not in self.weights:
@@ -137,11 +135,6 @@ class Models:
                 chain.append(chain[-1]._modules[name])
         from_a_hub = any(getattr(getattr(module, "config", None), "_name_or_path", "") for module in chain)
         return from_a_hub or any(module in self.loaded for module in chain[:2])
-
-    def _load(self, load: Original, module: nn.Module, *args: object, **kwargs: object) -> object:
-        result = load(module, *args, **kwargs)
-        self.loaded.add(module)
-        return result
 
     def _call(self, call: Original, _module: nn.Module, *args: object, **kwargs: object) -> object:
         module, thread = _module, self._thread
@@ -191,8 +184,7 @@ class Models:
             if any(tensor.requires_grad for tensor in module.parameters()):
                 problem = "is TorchScript, so its layers and their modes cannot be seen. Audit it uncompiled."
                 self._watcher.emit_once(events.Unchecked(layer.name, problem, layer.where))
-        caller = next(frame for frame in frames() if not _is_plumbing(frame.f_code.co_filename))
-        layer.is_called_by_user = layer.where == f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        layer.is_called_by_user = layer.where == f"{caller().f_code.co_filename}:{caller().f_lineno}"
         return layer
 
     def _owner_of(self, module: nn.Module) -> nn.Module:
@@ -204,19 +196,19 @@ class Models:
 
     def _name(self, model: nn.Module) -> None:
         stack = self._thread.stack
-        caller = self.layers[stack[-1]] if stack and model not in stack else None
+        outer = self.layers[stack[-1]] if stack and model not in stack else None
         known = self.layers.get(model)
         name = known.name if known else type(model).__name__
         if not known and self._is_model(model):
-            name = f"{caller.name}.{name}" if caller else name
+            name = f"{outer.name}.{name}" if outer else name
             self.names.append(name)
             if self.names.count(name) > 1:
                 name += f"_{self.names.count(name)}"
-        whole = caller or known
+        whole = outer or known
         belonging = (whole.model, whole.model_name) if whole else (model, name)
         for path, module in model.named_modules(prefix=name):
             path = path.replace("._orig_mod", "")
-            layer = self.layers.setdefault(module, Layer(path, *belonging, hidden=bool(caller)))
+            layer = self.layers.setdefault(module, Layer(path, *belonging, hidden=bool(outer)))
             for key, tensor in module.named_parameters(prefix=layer.name, recurse=False):
                 weight = self.weight(tensor, key)
                 weight.layer = weight.layer or layer
@@ -255,7 +247,9 @@ class Models:
         call = None
         if watcher.auditing and batch and torch.is_grad_enabled():
             batch_size = self.batch_size if epoch else None
-            call = Call(module, with_tensors(arguments, torch.Tensor.detach), where, batch_size, _autocast(tensors))
+            call = ModelCall(
+                module, with_tensors(arguments, torch.Tensor.detach), where, batch_size, _autocast(tensors)
+            )
             self.first_of_step = self.first_of_step or call
 
         def reach(_: object) -> None:
@@ -293,10 +287,6 @@ def _autocast(tensors: Sequence[torch.Tensor]) -> dict[str, torch.dtype]:
 
 def is_keras(module: nn.Module) -> bool:
     return hasattr(type(module), "_post_track_variable")
-
-
-def _is_plumbing(filename: str) -> bool:
-    return "trainspec" in filename and "recorders" in filename
 
 
 def _has_modes(module: nn.Module) -> bool:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import collections
 import weakref
-from typing import Dict, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 import torch
-from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainspec.watch import events, summaries
 from trainspec.watch.events import LOG_PROBABILITIES, LOGITS, PROBABILITIES, VALUES
 from trainspec.watch.recorders import probes
-from trainspec.watch.recorders.patching import Original, argument
+from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
-from trainspec.watch.recorders.pytorch.models import Call, Models
+from trainspec.watch.recorders.pytorch.models import ModelCall, Models
 from trainspec.watch.recorders.pytorch.tensors import as_array, is_plain, tensors_in
 from trainspec.watch.recorders.watcher import Watcher
 
@@ -37,7 +36,6 @@ _ADDS = ("add", "add_", "__add__", "__radd__", "__iadd__")
 _BY_SHAPE = ("zeros_like", "ones_like", "empty_like", "full_like", "randn_like", "rand_like", "new_", "__get__")
 _MOST_ENTRIES = 2**20
 _has_torch_function = torch.overrides.has_torch_function
-Kwargs = Dict[str, object]
 
 
 class Origin(NamedTuple):
@@ -66,7 +64,7 @@ class Operations(TorchFunctionMode):
         super().__init__()
         self.in_losses = self.in_outputs = self.in_use = 0
         self.bits: dict[int, int] = collections.defaultdict(lambda: 1 << len(self.bits))
-        self.next_tokens: dict[str, tuple[Call, probes.TokenLayout]] = {}
+        self.next_tokens: dict[str, tuple[ModelCall, probes.TokenLayout]] = {}
         self._watcher, self._models = watcher, models
         self._origins = WeakIdKeyDictionary()
         self._pending: list[events.Event | int] = []
@@ -79,8 +77,8 @@ class Operations(TorchFunctionMode):
         for family in torch.distributions.__all__:
             holder = getattr(torch.distributions, family)
             if getattr(holder, "has_rsample", False) is True:
-                self._watcher.patch(holder, "sample", self._sample)
-                self._watcher.patch(holder, "log_prob", self._log_prob)
+                watcher.after(holder, "sample", self._sample)
+                watcher.before(holder, "log_prob", self._log_prob)
 
     def switch(self, on: bool) -> None:
         """At the bottom of the stack, so that the script's own modes come and go as they would."""
@@ -128,7 +126,7 @@ class Operations(TorchFunctionMode):
             self.switch(False)
 
     def __torch_function__(
-        self, function: Original, _: object, args: Sequence[object] = (), kwargs: Kwargs | None = None
+        self, function: Original, _: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
     ) -> object:
         name = getattr(function, "__name__", "")
         if name == "backward":
@@ -138,7 +136,7 @@ class Operations(TorchFunctionMode):
             name = "detach"
         if not name.startswith(_BY_SHAPE):
             with self._watcher.guard(), torch._C.DisableTorchFunction():
-                self._see(name, args, kwargs or {}, result)
+                self._see(name, Call(args, kwargs or {}, result))
         return result
 
     def _origin(self, tensor: torch.Tensor) -> Origin:
@@ -153,10 +151,10 @@ class Operations(TorchFunctionMode):
             marks, samples = marks | origin.marks, samples | origin.samples
         return Origin(weights, data, marks, samples)
 
-    def _see(self, name: str, args: Sequence[object], kwargs: Kwargs, result: object) -> None:
-        inputs = list(tensors_in((args, kwargs)))
+    def _see(self, name: str, call: Call) -> None:
+        inputs = list(tensors_in((call.args, call.kwargs)))
         origin = self._joined(inputs)
-        outputs = inputs[:1] if name == "__setitem__" else list(tensors_in(result))
+        outputs = inputs[:1] if name == "__setitem__" else list(tensors_in(call.result))
         if name in ("numpy", "tolist", "__array__") and inputs[0].ndim:
             self.in_losses |= origin.weights  # It may come back, and cannot be followed.
         if not outputs or not all(map(is_plain, inputs)):
@@ -167,7 +165,7 @@ class Operations(TorchFunctionMode):
         found: list[events.Event | int] = []
         if outputs[0].requires_grad:
             if name in _EXPECTS and (name != "log_softmax" or inputs[0].ndim > 1):
-                found += self._loss_inputs(name, inputs, args, kwargs)
+                found += self._loss_inputs(name, inputs, call)
             if name in _ADDS and len(inputs) == 2 and not outputs[0].ndim:
                 found += self._constant_regularizers(inputs)
             if name == "normal":
@@ -190,15 +188,13 @@ class Operations(TorchFunctionMode):
             return [events.Regularizer("the penalty on the weights", user_line(), 0)]
         return []
 
-    def _loss_inputs(
-        self, name: str, inputs: list[torch.Tensor], args: Sequence[object], kwargs: Kwargs
-    ) -> list[events.LossInput]:
+    def _loss_inputs(self, name: str, inputs: list[torch.Tensor], call: Call) -> list[events.LossInput]:
         expects, prediction, target = _EXPECTS[name], inputs[0], inputs[min(1, len(inputs) - 1)]
         if expects == VALUES:
             if len(inputs) < 2 or prediction.requires_grad == target.requires_grad:
                 return []
             prediction, target = (prediction, target) if prediction.requires_grad else (target, prediction)
-        if not prediction.numel() or (name == "nll_loss" and kwargs.get("reduction") == "none"):
+        if not prediction.numel() or (name == "nll_loss" and call.kwargs.get("reduction") == "none"):
             return []  # Unreduced, nll_loss is a way to pick entries.
         activation, classes = _activation(prediction)
         shapes = tuple(prediction.shape), tuple(target.shape)
@@ -207,7 +203,7 @@ class Operations(TorchFunctionMode):
             return [event]
         axis = None
         if name in _AMONG_CLASSES:
-            axis = argument(args, kwargs, 1, "dim") if name == "log_softmax" else None
+            axis = call.get(1, "dim") if name == "log_softmax" else None
             axis = (min(1, prediction.ndim - 1) if axis is None else axis) % prediction.ndim
             if name != "log_softmax":
                 event = event._replace(classes=prediction.shape[axis])
@@ -223,21 +219,19 @@ class Operations(TorchFunctionMode):
             if layout:
                 self.next_tokens[self._models.layers[call.module].name] = call, layout
 
-    def _sample(self, sample: Original, distribution: Distribution, *args: object, **kwargs: object) -> object:
-        value = sample(distribution, *args, **kwargs)
+    def _sample(self, call: Call) -> None:
+        distribution, value = call.get(0), call.result
         if self in _get_current_function_mode_stack() and torch.is_grad_enabled():
-            with self._watcher.guard(), torch._C.DisableTorchFunction():
+            with torch._C.DisableTorchFunction():
                 if any(tensor.requires_grad for tensor in tensors_in(list(vars(distribution).values()))):
                     event = events.Sampled(f"{type(distribution).__name__}.sample", user_line())
                     self._samples.append((distribution, event))
                     self._origins[value] = self._origin(value)._replace(samples=frozenset([len(self._samples) - 1]))
-        return value
 
-    def _log_prob(self, log_prob: Original, distribution: Distribution, *args: object, **kwargs: object) -> object:
+    def _log_prob(self, call: Call) -> None:
         """The score function's way to a gradient, which needs none through the sample."""
         if self in _get_current_function_mode_stack():
-            self._with_log_prob.add(distribution)
-        return log_prob(distribution, *args, **kwargs)
+            self._with_log_prob.add(call.get(0))
 
 
 def _activation(prediction: torch.Tensor) -> tuple[str, int]:

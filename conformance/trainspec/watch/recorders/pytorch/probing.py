@@ -14,7 +14,7 @@ from trainspec.watch import events
 from trainspec.watch.recorders import probes
 from trainspec.watch.recorders.patching import Original
 from trainspec.watch.recorders.places import user_line
-from trainspec.watch.recorders.pytorch.models import Call, Models, is_readable
+from trainspec.watch.recorders.pytorch.models import ModelCall, Models, is_readable
 from trainspec.watch.recorders.pytorch.operations import Operations
 from trainspec.watch.recorders.pytorch.tensors import INPUTS, as_array, tensors_in, with_tensors
 from trainspec.watch.recorders.watcher import Watcher
@@ -34,7 +34,7 @@ def probe_all(watcher: Watcher, models: Models, operations: Operations) -> None:
         probes.probe(watcher, name, call.where, "tokens", question)
 
 
-def _dependence_on_examples(watcher: Watcher, name: str, call: Call) -> tuple[float, bool]:
+def _dependence_on_examples(watcher: Watcher, name: str, call: ModelCall) -> tuple[float, bool]:
     """On the way, it looks for a dropout that is on."""
     inputs = call.arrays()
     for on, training in (("dropout", False), ("mode", True)):
@@ -72,7 +72,7 @@ def _needs_other_examples(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm) and module.running_mean is None
 
 
-def _ask(call: Call, arrays: probes.Arrays, training: bool = False) -> probes.Arrays:
+def _ask(call: ModelCall, arrays: probes.Arrays, training: bool = False) -> probes.Arrays:
     given = iter(arrays)
 
     def replaced(old: torch.Tensor | np.ndarray) -> torch.Tensor | np.ndarray:

@@ -24,11 +24,10 @@ def install(watcher: Watcher) -> None:
     updates = Updates(watcher, models)
     Loaders(watcher, models)
     watcher.patch(torch, "compile", functools.partial(_compile, watcher))
-    watcher.patch(torch.random, "set_rng_state", functools.partial(rng.restore, watcher), torch)
+    rng.watch(watcher, torch.random, "manual_seed", "set_rng_state", torch)
     if not watcher.auditing:
         return
     operations = Operations(watcher, models)
-    watcher.patch(torch, "manual_seed", functools.partial(rng.seed, watcher))
     updates.before_backward.append(operations.see_loss)
     updates.after_update.append(lambda: operations.switch(False))
     watcher.closing.append(lambda: list(map(watcher.emit, _at_the_end(models, updates, operations))))

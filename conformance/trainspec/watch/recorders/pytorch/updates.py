@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trainspec.watch import events, summaries
 from trainspec.watch.recorders import rng
-from trainspec.watch.recorders.patching import Original, argument
+from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.pytorch import settings
 from trainspec.watch.recorders.pytorch.models import Models, Tag, Weight
@@ -46,13 +46,10 @@ class Updates:
         self._depth = 0
         self._by_hand: tuple[list[Weight], list[int], events.Update] | None = None
         self._kept: list[Optimizer] = []
-        self._install(watcher)
-
-    def _install(self, watcher: Watcher) -> None:
         watcher.patch(torch.autograd, "backward", _in_turns(self._backward))
         for holder in (Optimizer, torch.nn.Module):  # Reading a gradient while it is freed is fatal.
             watcher.patch(holder, "zero_grad", _in_turns(lambda clear, *args, **kwargs: clear(*args, **kwargs)))
-        watcher.patch(Optimizer, "__init__", self._made)
+        watcher.after(Optimizer, "__init__", self._made)
         # Outermost, so that a wrapper's step and that of the optimizer inside it count as one.
         watcher.patch(Optimizer, "profile_hook_step", lambda hook, step: _in_turns(self._watched(hook(step))))
         Optimizer.profile_hook_step = staticmethod(Optimizer.profile_hook_step)
@@ -60,10 +57,10 @@ class Updates:
             watcher.patch(torch.nn.utils.clip_grad, name, functools.partial(self._clip, limit), torch.nn.utils)
         watcher.patch(torch.nn.utils, "clip_grads_with_norm_", functools.partial(self._clip, "max_norm"))
         scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
-        watcher.patch(scaler, "scale", self._scaled)
-        watcher.patch(scaler, "_unscale_grads_", self._unscaled)
+        watcher.after(scaler, "scale", self._scaled)
+        watcher.before(scaler, "_unscale_grads_", lambda call: watcher.emit(events.Unscaled(call.get(0).get_scale())))
         for holder in (LRScheduler, ReduceLROnPlateau):
-            watcher.patch(holder, "__init__", self._made_scheduler)
+            watcher.after(holder, "__init__", self._made_scheduler)
         self._models.before_forward.append(self._notice_update_by_hand)
 
     def name_of(self, optimizer: Optimizer) -> str:
@@ -77,27 +74,20 @@ class Updates:
         name = self.name_of(optimizer)
         return [self._models.weight(tensor, f"{name}[{index}]") for index, tensor in enumerate(_held(optimizer))]
 
-    def _made(self, init: Original, optimizer: Optimizer, *args: object, **kwargs: object) -> None:
-        init(optimizer, *args, **kwargs)
-        self.optimizers[optimizer] = user_line()
+    def _made(self, call: Call) -> None:
+        self.optimizers[call.get(0)] = user_line()
         # A script's optimizers may be gone by its end, when they are asked what they held.
-        self._kept = [*self._kept[-15:], optimizer]
+        self._kept = [*self._kept[-15:], call.get(0)]
 
-    def _made_scheduler(self, init: Original, scheduler: LRScheduler, *args: object, **kwargs: object) -> None:
-        init(scheduler, *args, **kwargs)
-        self.schedulers[scheduler] = user_line(), scheduler.last_epoch
+    def _made_scheduler(self, call: Call) -> None:
+        self.schedulers[call.get(0)] = user_line(), call.get(0).last_epoch
 
-    def _scaled(self, scale: Original, scaler: torch.amp.GradScaler, *args: object, **kwargs: object) -> object:
-        result = scale(scaler, *args, **kwargs)
-        self._scale, self._scaler = scaler.get_scale(), scaler
-        return result
-
-    def _unscaled(self, unscale: Original, scaler: torch.amp.GradScaler, *args: object, **kwargs: object) -> object:
-        self._watcher.emit(events.Unscaled(scaler.get_scale()))
-        return unscale(scaler, *args, **kwargs)
+    def _scaled(self, call: Call) -> None:
+        self._scale, self._scaler = call.get(0).get_scale(), call.get(0)
 
     def _clip(self, keyword: str, clip: Original, *args: object, **kwargs: object) -> object:
-        given = argument(args, kwargs, 0, "parameters")
+        call = Call(args, kwargs)
+        given = call.get(0, "parameters")
         tensors = [given] if isinstance(given, torch.Tensor) else list(given)
         with self._watcher.guard(), torch._C.DisableTorchFunction():
             known = [self._models.weights.get(id(tensor)) for tensor in tensors if tensor.grad is not None]
@@ -107,14 +97,14 @@ class Updates:
             )
             measure = "each value" if keyword == "clip_value" else ""
             if clip.__name__ == "clip_grad_norm_":
-                measure = f"the {float(argument(args, kwargs, 2, 'norm_type', 2)):g}-norm"
-            self._watcher.emit(events.Clipped(user_line(), float(argument(args, kwargs, 1, keyword)), fresh, measure))
+                measure = f"the {float(call.get(2, 'norm_type', 2)):g}-norm"
+            self._watcher.emit(events.Clipped(user_line(), float(call.get(1, keyword)), fresh, measure))
         kwargs.pop("parameters", None)
         return clip(tensors, *args[1:], **kwargs)
 
     def _backward(self, backward: Original, *args: object, **kwargs: object) -> object:
         models = self._models
-        roots = list(tensors_in(argument(args, kwargs, 0, "tensors")))
+        roots = list(tensors_in(Call(args, kwargs).get(0, "tensors")))
         if models.is_in_backward or self._watcher.is_over or not all(map(is_plain, roots)):
             return backward(*args, **kwargs)
         stamps: dict[int, object] = {}
@@ -166,12 +156,8 @@ class Updates:
             if not weight.has_gradient:
                 weight.first, weight.has_gradient = None, True
         if watcher.auditing:
-            for weight in list(models.weights.values()):
-                if (
-                    weight.first is None
-                    and weight.tensor.requires_grad
-                    and not torch.nn.parameter.is_lazy(weight.tensor)
-                ):
+            for weight in [one for one in list(models.weights.values()) if one.first is None]:
+                if weight.tensor.requires_grad and not torch.nn.parameter.is_lazy(weight.tensor):
                     weight.first = digest(weight.tensor)
         if not all(is_zero(weight.tensor.grad) for weight in reversed(touched)):
             self._filled.update(map(id, touched))
@@ -189,7 +175,7 @@ class Updates:
     def _watched(self, step: Original) -> Original:
         @functools.wraps(step)
         def watched(optimizer: Optimizer, *args: object, **kwargs: object) -> object:
-            closure = argument(args, kwargs, 0, "closure")
+            closure = Call(args, kwargs).get(0, "closure")
             if self._depth or self._watcher.is_over or (closure is None and _only_makes_state(optimizer)):
                 return step(optimizer, *args, **kwargs)
             name, where, seen = self.name_of(optimizer), user_line(), []

@@ -11,7 +11,7 @@ from tensorflow.python.data.ops import dataset_ops, iterator_ops
 
 from trainspec.watch import events
 from trainspec.watch.recorders import places
-from trainspec.watch.recorders.patching import Original, argument
+from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.tf.sessions import Sessions
 from trainspec.watch.recorders.tf.tapes import Tapes
 from trainspec.watch.recorders.watcher import Watcher
@@ -23,23 +23,21 @@ def install(watcher: Watcher) -> None:
     Sessions(watcher)
     if not watcher.auditing:
         for name in ("clip_by_global_norm", "clip_by_norm"):
-            watcher.patch(tf, name, partial(_clip, watcher), tf.compat.v1)
+            watcher.before(tf, name, partial(_clip, watcher, name), tf.compat.v1)
     if not tf.__version__.startswith("1."):
         watcher.shared(Tapes)
         watcher.patch(type(tf.function(lambda: None)), "__init__", partial(_without_xla, watcher))
-        watcher.patch(autograph, "_convert_actual", _converted)
-        watcher.patch(dataset_ops.DatasetV2, "__iter__", partial(_iterate, watcher))
-        watcher.patch(iterator_ops.OwnedIterator, "__next__", partial(_next, watcher))
+        watcher.after(autograph, "_convert_actual", _converted)
+        watcher.after(dataset_ops.DatasetV2, "__iter__", partial(_iterate, watcher))
+        watcher.after(iterator_ops.OwnedIterator, "__next__", partial(_next, watcher))
         watcher.patch(tf.saved_model, "save", watcher.muted)
 
 
-def _clip(watcher: Watcher, clip: Original, *args: object, **kwargs: object) -> object:
+def _clip(watcher: Watcher, name: str, call: Call) -> None:
     """Only the script's own calls. A library's depend on its release, and follow from its settings."""
-    files = (frame.f_code.co_filename for frame in places.frames(sys._getframe(2)))
-    caller, limit = next(name for name in files if "/autograph/" not in name), argument(args, kwargs, 1, "clip_norm")
+    caller, limit = places.caller("/autograph/").f_code.co_filename, call.get(1, "clip_norm")
     if isinstance(limit, (int, float)) and (places.is_users(caller) or "__autograph_generated" in caller):
-        watcher.emit(events.Clipped(places.user_line(), float(limit), True, clip.__name__))
-    return clip(*args, **kwargs)
+        watcher.emit(events.Clipped(places.user_line(), float(limit), True, name))
 
 
 def _without_xla(watcher: Watcher, init: Original, *args: object, **kwargs: object) -> None:
@@ -52,26 +50,18 @@ def _without_xla(watcher: Watcher, init: Original, *args: object, **kwargs: obje
     init(*args, **kwargs)
 
 
-def _converted(convert: Original, *args: object, **kwargs: object) -> object:
-    function = convert(*args, **kwargs)
-    for line, origin in getattr(function, "ag_source_map", {}).items():
+def _converted(call: Call) -> None:
+    for line, origin in getattr(call.result, "ag_source_map", {}).items():
         places.ORIGINS[line.filename, line.lineno] = origin.loc.filename, origin.loc.lineno
-    return function
 
 
-def _iterate(watcher: Watcher, iterate: Original, dataset: tf.data.Dataset) -> object:
-    iterator = iterate(dataset)
+def _iterate(watcher: Watcher, call: Call) -> None:
     if tf.executing_eagerly():
-        with watcher.guard():
-            iterator._trainspec_epoch = events.Epoch(
-                id(dataset), next(watcher.numbers), max(int(dataset.cardinality()), 0)
-            )
-    return iterator
+        batches = max(int(call.get(0).cardinality()), 0)
+        call.result._trainspec_epoch = events.Epoch(id(call.get(0)), next(watcher.numbers), batches)
 
 
-def _next(watcher: Watcher, following: Original, iterator: tf.data.Iterator) -> object:
-    batch = following(iterator)
-    epoch = getattr(iterator, "_trainspec_epoch", None)
+def _next(watcher: Watcher, call: Call) -> None:
+    epoch = getattr(call.get(0), "_trainspec_epoch", None)
     if epoch and tf.executing_eagerly():
-        watcher.epoch = iterator._trainspec_epoch = epoch._replace(taken=epoch.taken + 1)
-    return batch
+        watcher.epoch = call.get(0)._trainspec_epoch = epoch._replace(taken=epoch.taken + 1)

@@ -11,7 +11,6 @@ import tensorflow.compat.v1 as tf
 from trainspec.watch import events, summaries
 from trainspec.watch.recorders import rng
 from trainspec.watch.recorders.batches import Batches
-from trainspec.watch.recorders.losses import Losses
 from trainspec.watch.recorders.patching import Original
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.registry import Entry, Registry
@@ -112,9 +111,7 @@ class Steps:
             forwards.append(self._emit_forward(values))
         for event, *tensors in self._sites:
             names = [tensor.name for tensor in tensors if tensor is not None]
-            watcher.shared(Losses).see(
-                event, [np.asarray(values[name]) for name in names if set(names) <= values.keys()]
-            )
+            self._registry.see_loss(event, [np.asarray(values[name]) for name in names if set(names) <= values.keys()])
         for one in plan.taken:
             loss = values.get(one.loss.name)
             number = watcher.took_gradient(one.where, None if loss is None else float(np.mean(loss)), forwards)

@@ -13,7 +13,7 @@ from tensorflow.python.client import session as client
 from tensorflow.python.ops import gradients_util
 
 from trainspec.watch.recorders.hyperparameters import flattened
-from trainspec.watch.recorders.patching import Original, argument
+from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.registry import Registry
 from trainspec.watch.recorders.tf import wiring
@@ -29,30 +29,23 @@ class Sessions:
         self._applied: list[Applied] = []
         self._by_hand: dict[tf.Operation, str] = {}
         self._steps_of = functools.lru_cache(maxsize=64)(self._plan)
-        watcher.patch(gradients_util, "_GradientsHelper", self._gradients)
-        watcher.patch(tf.GradientTape, "gradient", self._tape_gradients)
+        watcher.after(gradients_util, "_GradientsHelper", self._gradients)
+        watcher.after(tf.GradientTape, "gradient", lambda call: self._gradients(call._replace(args=call.args[1:])))
         watcher.patch(tf.train.Optimizer, "apply_gradients", self._apply)
         watcher.patch(client.BaseSession, "run", self._run)
         watcher.patch(client.BaseSession, "make_callable", _callable)
         watcher.patch(client.BaseSession, "_make_callable_from_options", self._prepared)
 
-    def _tape_gradients(self, gradient: Original, tape: tf.GradientTape, *args: object, **kwargs: object) -> object:
-        return self._gradients(functools.partial(gradient, tape), *args, **kwargs)
-
-    def _gradients(self, gradients: Original, *args: object, **kwargs: object) -> object:
-        result = gradients(*args, **kwargs)
-        if not tf.executing_eagerly() and not tf.get_default_graph().building_function:
-            with self._watcher.guard():
-                loss, found = tf.nest.flatten(argument(args, kwargs, 0, "target"))[0], {}
-                for one, gradient in zip(
-                    tf.nest.flatten(argument(args, kwargs, 1, "sources")), tf.nest.flatten(result)
-                ):
-                    if wiring.variable_op(one).type.startswith("Var"):
-                        entry_of(self._registry, one)
-                        found[wiring.variable_op(one)] = gradient
-                if found:
-                    self._taken.setdefault(loss.graph, []).append(Taken(loss, found, user_line()))
-        return result
+    def _gradients(self, call: Call) -> None:
+        if tf.executing_eagerly() or tf.get_default_graph().building_function:
+            return
+        loss, found = tf.nest.flatten(call.get(0, "target"))[0], {}
+        for variable, gradient in zip(tf.nest.flatten(call.get(1, "sources")), tf.nest.flatten(call.result)):
+            if wiring.variable_op(variable).type.startswith("Var"):
+                entry_of(self._registry, variable)
+                found[wiring.variable_op(variable)] = gradient
+        if found:
+            self._taken.setdefault(loss.graph, []).append(Taken(loss, found, user_line()))
 
     def _apply(
         self, apply: Original, optimizer: tf.train.Optimizer, grads_and_vars: tf.Tensor, *args: object, **kwargs: object

@@ -8,15 +8,14 @@ from typing import Callable, List, Sequence, Tuple
 import numpy as np
 import tensorflow as tf
 
-from trainspec.watch import events
+from trainspec.watch import events, summaries
 from trainspec.watch.recorders import rng
-from trainspec.watch.recorders.losses import Losses
-from trainspec.watch.recorders.patching import Original, argument
+from trainspec.watch.recorders.batches import tapped
+from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.registry import Entry, Registry
 from trainspec.watch.recorders.tf import wiring
 from trainspec.watch.recorders.tf.eager_ops import EagerOps
-from trainspec.watch.recorders.tf.taps import Taps
 from trainspec.watch.recorders.watcher import Watcher
 
 _MOST_INSPECTIONS = 8
@@ -31,7 +30,7 @@ class Tapes:
     """
 
     def __init__(self, watcher: Watcher) -> None:
-        self._watcher, self._registry, self.taps = watcher, watcher.shared(Registry), Taps(watcher)
+        self._watcher, self._registry = watcher, watcher.shared(Registry)
         self.open = {True: 0, False: 0}
         self.regularizers: dict[str, _Made] = {}
         self._out_of_sight: set[str] = set()
@@ -39,27 +38,46 @@ class Tapes:
         self._inspections = 0
         self._by_hand: dict[tuple[str, ...], events.Update] = {}
         self._unheld: list[Entry] = []
-        watcher.patch(tf.GradientTape, "_push_tape", self._push)
-        watcher.patch(tf.GradientTape, "_pop_tape", self._pop)
+        watcher.after(tf.GradientTape, "_push_tape", self._push)
+        watcher.after(tf.GradientTape, "_pop_tape", self._pop)
         watcher.patch(tf.GradientTape, "gradient", self._gradient)
-        watcher.closing.insert(
-            0, lambda: self._registry.seen(self._unheld, (one.variable.numpy() for one in self._unheld))
-        )
+        watcher.closing.insert(0, lambda: self._registry.seen(self._unheld, (one.variable for one in self._unheld)))
 
-    def _push(self, push: Original, tape: tf.GradientTape) -> None:
-        push(tape)
+    def is_tappable(self) -> bool:
+        """Not a session's graph, whose seeds would change with a new op. Of replicas, the first speaks for all."""
+        replica = getattr(tf.distribute.get_replica_context(), "_replica_id_in_sync_group", 0)
+        is_eager = tf.compat.v1.executing_eagerly_outside_functions()
+        return is_eager and not (isinstance(replica, int) and replica) and not self._watcher.is_muted
+
+    def tap(self, function: Callable[[list[np.ndarray]], None], values: Sequence[tf.Tensor]) -> None:
+        """Hand tensors to Python, at once or whenever the function that is being traced runs."""
+        callback, tensors = tapped(self._watcher, function), [_dense(value) for value in values]
+        if tf.executing_eagerly():
+            callback(*(tensor._numpy() for tensor in tensors))
+        else:
+            # A function runs the ops that have side effects in the order in which they were made.
+            with tf.device("/CPU:0"):
+                tf.numpy_function(callback, tensors, [])
+
+    def summary(self, value: tf.Tensor, size: int) -> tf.Tensor:
+        """As `summaries.summary` without the sums, made in the graph so that the tensor is not copied."""
+        flat = tf.reshape(_dense(value), [-1])
+        flat = flat if flat.dtype in (tf.float32, tf.float64) else tf.cast(flat, tf.float32)
+        sample = tf.gather(flat, summaries.positions(size))
+        return tf.cast(tf.concat([tf.sqrt(2 * tf.nn.l2_loss(flat))[None], sample], 0), tf.float64)
+
+    def _push(self, call: Call) -> None:
         is_eager = tf.executing_eagerly()
         if not any(self.open.values()):
             self._eager.switch(False)
             self._eager, self.regularizers = EagerOps(), {}
             is_due = self._watcher.is_inspected and self._inspections < _MOST_INSPECTIONS
-            self._eager.switch(is_eager and is_due and self._watcher.auditing and self.taps.is_tappable())
-        tape._trainspec_eager = is_eager
+            self._eager.switch(is_eager and is_due and self._watcher.auditing and self.is_tappable())
+        call.get(0)._trainspec_eager = is_eager
         self.open[is_eager] += 1
 
-    def _pop(self, pop: Original, tape: tf.GradientTape) -> None:
-        pop(tape)
-        self.open[tape._trainspec_eager] -= 1
+    def _pop(self, call: Call) -> None:
+        self.open[call.get(0)._trainspec_eager] -= 1
         if not self.open[True]:
             self._eager.switch(False)
 
@@ -67,10 +85,10 @@ class Tapes:
         watched = tape.watched_variables() if tape._tape is not None else ()
         result = gradient(tape, *args, **kwargs)
         with self._watcher.guard():
-            sources = tf.nest.flatten(argument(args, kwargs, 1, "sources"))
+            sources = tf.nest.flatten(Call(args, kwargs).get(1, "sources"))
             pairs = [pair for pair in zip(sources, tf.nest.flatten(result)) if hasattr(pair[0], "assign")]
-            losses = [one for one in tf.nest.flatten(argument(args, kwargs, 0, "target")) if one is not None]
-            if pairs and self.taps.is_tappable() and not self._watcher.is_over:
+            losses = [one for one in tf.nest.flatten(Call(args, kwargs).get(0, "target")) if one is not None]
+            if pairs and self.is_tappable() and not self._watcher.is_over:
                 self._see(losses, [(self._registry.of(variable), value) for variable, value in pairs], watched)
         return result
 
@@ -100,15 +118,13 @@ class Tapes:
             if is_by_hand:
                 self._await_update_by_hand(entries, where, arrays[1:])
 
-        self.taps.tap(taken, [losses[0], *more])
+        self.tap(taken, [losses[0], *more])
 
     def _await_update_by_hand(self, entries: list[Entry], where: str, arrays: list[np.ndarray]) -> None:
         names = tuple(entry.name for entry in entries)
         optimizer = entries[0].optimizer or self._watcher.unique(events.BY_HAND)
-        gradients, before = (
-            self._registry.summarised(names, arrays),
-            self._registry.seen(entries, arrays[len(entries) :]),
-        )
+        gradients = self._registry.summarised(names, arrays)
+        before = self._registry.seen(entries, arrays[len(entries) :])
         states = {} if self._watcher.auditing else rng.states()
         update = events.Update(optimizer, where, gradients=gradients, before=before, rng=states)
         self._by_hand[names] = self._registry.claim(update, entries)
@@ -121,22 +137,16 @@ class Tapes:
 
     def _inspect(self, loss: tf.Tensor, sources: list[Entry], watched: Sequence[tf.Variable]) -> None:
         self._inspections += 1
-        is_eager = tf.executing_eagerly()
-        node: Callable[[tf.Tensor], tf.Tensor] = self._eager.value if is_eager else lambda tensor: tensor
+        is_eager, node = tf.executing_eagerly(), self._node
         for event, *nodes in wiring.sites(node(loss)):
-            tensors = [getattr(one, "tensor", one) for one in nodes if one is not None]
-            self.taps.tap(
-                functools.partial(self._watcher.shared(Losses).see, event),
-                [one for one in tensors if tf.is_tensor(one)],
-            )
+            tensors = list(filter(tf.is_tensor, (getattr(one, "tensor", one) for one in nodes)))
+            self.tap(functools.partial(self._registry.see_loss, event), tensors)
         inside = {} if is_eager else {id(outer): inner for outer, inner in loss.graph.captures}
         valued, differentiated = set(wiring.valued(node(loss))), set(wiring.differentiated(node(loss)))
         ops = {}
         for variable in (one for one in watched if one.trainable and not hasattr(one, "values")):
-            entry, handle = (
-                self._registry.of(variable),
-                variable.handle if is_eager else inside.get(id(variable.handle)),
-            )
+            entry = self._registry.of(variable)
+            handle = variable.handle if is_eager else inside.get(id(variable.handle))
             op = ops[entry.name] = None if handle is None else node(handle).op
             if any(entry is source for source in sources):
                 entry.output = "loss" if op in valued else entry.output or "elsewhere"
@@ -145,18 +155,16 @@ class Tapes:
                 with tf.init_scope():
                     self._registry.seen([entry], [variable.numpy()])
                 self._unheld.append(entry)
-        self._count_regularizers(loss, node, sources, ops)
+        self._count_regularizers(loss, sources, ops)
 
-    def _count_regularizers(
-        self,
-        loss: tf.Tensor,
-        node: Callable[[tf.Tensor], tf.Tensor],
-        sources: list[Entry],
-        ops: dict[str, tf.Operation],
-    ) -> None:
-        count, graph = wiring.times_in(node(loss)), _graph_of(loss)
+    def _node(self, tensor: tf.Tensor) -> tf.Tensor:
+        return self._eager.value(tensor) if tf.executing_eagerly() else tensor
+
+    def _count_regularizers(self, loss: tf.Tensor, sources: list[Entry], ops: dict[str, tf.Operation]) -> None:
+        node, graph = self._node, _graph_of(loss)
+        count = wiring.times_in(node(loss))
         expected: dict[str, _Made] = {}
-        if self._watcher.shared(Losses).sees_regularizers:
+        if self._registry.sees_regularizers:
             regularized = [one for one in sources if getattr(one.variable, "regularizer", None)]
             expected = {one.regularizer_name: (one.where, one.variable, []) for one in regularized}
         for name, (where, variable, tensors) in {**expected, **self.regularizers}.items():
@@ -166,6 +174,12 @@ class Tapes:
                 op = ops.get(self._registry.of(variable).name)
                 times = count(map(node, tensors)) or int(name in expected and wiring.has_own_way(op, node(loss)))
                 self._watcher.emit_once(events.Regularizer(name, where, times))
+
+
+def _dense(value: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+    if isinstance(value, tf.IndexedSlices):
+        return tf.math.unsorted_segment_sum(value.values, value.indices, value.dense_shape[0])
+    return tf.convert_to_tensor(value)
 
 
 def _graph_of(tensor: tf.Tensor) -> tf.Graph | None:
