@@ -21,11 +21,11 @@ import time
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
-import benchmark_fit
-import benchmark_watch
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+import benchmark_fit
+import benchmark_watch
 import trainlib
 from trainlib.core._tf import prepare_callable
 from trainspec.harness.processes import in_new_process

@@ -18,7 +18,7 @@ pip install --quiet -e ".[dev]"
 ci/lint.sh
 pytest -n auto --quick --with-slow -q --json "$scratch/results.json"
 python ci/check_supported.py "$scratch/results.json"
-trainspec mutants --quick --skip-classic
+python ci/run_mutants.py --quick --skip-classic
 # The original settles the core level, and runs on the oldest Python.
 ci/test.sh tf_contrib -- --level core --quick -- --with-slow
 ci/test.sh torch

@@ -16,15 +16,16 @@ import random
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 from xml.etree import ElementTree
 
 import coverage
 from cosmic_ray import plugins
 from cosmic_ray.ast import ast_nodes, get_ast
 from cosmic_ray.mutating import mutate_code
+from cosmic_ray.operators.operator import Operator
 
-from trainspec.mutants.trials import Trial, run_trials
+from mutants.trials import Trial, run_trials
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -32,7 +33,7 @@ ROOT = Path(__file__).resolve().parents[1]
 class Mutation(NamedTuple):
     path: Path
     line: int
-    operator: Any
+    operator: Operator
     occurrence: int
 
 
@@ -63,7 +64,7 @@ def seconds_by_case() -> dict[str, float]:
     return {test.attrib["name"]: max(float(test.attrib["time"]), 0.05) for test in tests}
 
 
-def cases_by_line(path: Path, data: Any) -> dict[int, set[str]]:
+def cases_by_line(path: Path, data: coverage.CoverageData) -> dict[int, set[str]]:
     """An empty name stands for an import. A context reads FILE::ID[CASE]|PHASE."""
     by_line = data.contexts_by_lineno(str(path)).items()
     return {line: {each.rpartition("|")[0].partition("::")[2] for each in contexts} for line, contexts in by_line}
@@ -86,9 +87,11 @@ def cases_for(mutation: Mutation, by_line: dict[int, set[str]], seconds: dict[st
     found = ({case for line in lines for case in called.get(line, ())} for lines in ([mutation.line], function, called))
     cases = next(filter(None, found), {case for cases in by_line.values() for case in cases if case})
     # Coverage misses the cases that a decorator stops before the function's body, and those that a signal ends.
-    is_decorator = type(mutation.operator).__name__ == "RemoveDecorator"
-    unseen = "EAGER-" if is_decorator else "SIGNAL-" if mutation.path.stem == "signals" else ()
-    first = sorted(case for case in seconds if case.startswith(unseen))
+    first = []
+    if type(mutation.operator).__name__ == "RemoveDecorator":
+        first = sorted(case for case in seconds if case.startswith("EAGER-"))
+    elif mutation.path.stem == "signals":
+        first = sorted(case for case in seconds if case.startswith("SIGNAL-"))
     rarity = {case: sum(1 / len(others) for others in called.values() if case in others) for case in cases}
     return first + sorted(cases - {*first}, key=lambda case: (-rarity[case] / seconds[case], seconds[case], case))
 
@@ -104,8 +107,8 @@ def main() -> int:
     parser.add_argument("--case", nargs="*", help="try these cases instead, such as 'HOOK-*'")
     arguments = parser.parse_args()
 
-    chance = random.Random(arguments.seed)
-    sample = [chance.choice(site) for site in chance.sample(list(sites()), arguments.count)]
+    rng = random.Random(arguments.seed)
+    sample = [rng.choice(site) for site in rng.sample(list(sites()), arguments.count)]
     data = coverage.CoverageData(str(ROOT / "build" / "coverage"))
     data.read()
     seconds = seconds_by_case()

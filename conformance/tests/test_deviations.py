@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from command_line import TESTS, adapter, trainspec
+from command_line import ROOT, TESTS, adapter, trainspec
 from parameterized import parameterized
 
 from trainspec import targets
@@ -191,12 +191,12 @@ def test_a_built_in_deviation_that_was_mended_fails_only_a_strict_run(tmp_path, 
     (listed,) = [each for each in load_deviations(BUILT_IN) if each.requirement == "PRECISION-006"]
     version = next(f"2.{minor}" for minor in range(99) if listed.holds_for({"torch": f"2.{minor}"}))
     (tmp_path / "mine.py").write_text(
-        "from trainspec.mutants.trainer import Faulty\n"
+        "from faulty_trainer import Faulty\n"
         "mine, fused = Faulty(), Faulty()\nfused.requirements = '*'\n"
         f"mine.variants, mine.versions = {{'fused': fused}}, {{'torch': '{version}'}}"
     )
     options = ["--target", "mine.py:mine", "--deviations", BUILT_IN, *strict, "--", "-n0", "--case=PRECISION-006"]
-    done = trainspec("run", *options, cwd=tmp_path)
+    done = trainspec("run", *options, cwd=tmp_path, PYTHONPATH=str(ROOT / "ci"))
     said = "It passes, but is listed" if strict else "Mended in this release"
     assert done.returncode == status and said in done.stdout, done.stdout + done.stderr
 

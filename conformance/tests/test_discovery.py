@@ -54,7 +54,7 @@ def without_tensorflow(folder):
 
 
 @pytest.mark.parametrize(
-    "command", ["run --target trainlib -- -n0", "audit model.py:build", "record model.py:build -o r.npz", "mutants"]
+    "command", ["run --target trainlib -- -n0", "audit model.py:build", "record model.py:build -o r.npz"]
 )
 def test_what_needs_an_absent_framework_says_so(tmp_path, command):
     done = trainspec(*command.split(), **without_tensorflow(tmp_path))

@@ -124,22 +124,6 @@ def test_a_crash_inside_pytest_exits_3(tmp_path, fault, workers):
     assert done.returncode == 3 and "PASS" not in done.stdout
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [
-        "from trainspec.mutants.registry import _MUTANTS as m; m[name] = m[name]._replace(plant=lambda: os.absent)",
-        "from trainspec.harness.selection import Selection; Selection.takes = lambda *_: 1 / 0",
-    ],
-    ids=["planting", "harness"],
-)
-def test_a_crash_in_a_mutants_trial_exits_3(tmp_path, fault):
-    pytest.importorskip("tensorflow")
-    script = "import os, sys; from trainspec.cli import main; from trainspec.mutants.registry import planted_mutants\n"
-    script += f"name = min(planted_mutants())\n{fault}\nsys.exit(main(['mutants', '--skip-classic', name]))"
-    done = python("-c", script, cwd=tmp_path)
-    assert done.returncode == 3 and "MISSED" not in done.stdout, done.stderr
-
-
 STARTS_PROCESSES = """
 import os, subprocess, sys, threading, time
 from pathlib import Path

@@ -4,14 +4,14 @@ import dataclasses
 import importlib.util
 
 import pytest
-from command_line import trainspec
+from command_line import ROOT, trainspec
 from numpy_adapters import Correct
 
+from faulty_trainer import Faulty
 from trainspec import Curve, CutOff, EpochEnded, Logged, Saved, Validated, checks, scenario
 from trainspec.harness.checker import Checker
 from trainspec.harness.loading import load_target
 from trainspec.harness.target import Target
-from trainspec.mutants.trainer import Faulty
 from trainspec.spec.dialects import DIALECTS
 from trainspec.spec.errors import AdapterError, UsageError
 from trainspec.suite.behaviour.jobs import job
@@ -211,7 +211,7 @@ def test_validation_that_is_not_shuffled_is_no_pass():
 
 
 MINE = """
-from trainspec.mutants.trainer import Faulty
+from faulty_trainer import Faulty
 
 class Other(Faulty):
     def __init__(self):
@@ -235,5 +235,5 @@ class Mine(Faulty):
 def test_variants_and_features_that_check_nothing_are_named(tmp_path, requirements, status, said):
     (tmp_path / "mine.py").write_text(MINE.format(requirements=requirements))
     cases = ["--case=ACCUM-001", "--case=ACCUM-002", "--case=STOP-001"]
-    done = trainspec("run", "--target", "mine.py", "--", "-n0", *cases, cwd=tmp_path)
+    done = trainspec("run", "--target", "mine.py", "--", "-n0", *cases, cwd=tmp_path, PYTHONPATH=str(ROOT / "ci"))
     assert done.returncode == status and said in done.stdout + done.stderr, done.stdout + done.stderr

@@ -13,7 +13,7 @@ ADAPTER = """
 import os, sys
 {first}
 import mytrainer
-from trainspec.mutants.trainer import Faulty
+from faulty_trainer import Faulty
 
 class Mine(Faulty):
     {declaration}
@@ -55,7 +55,7 @@ def write_adapter(folder, first="", declaration="packages = ['mytrainer']"):
 
 def run(installed, folder, *first, workers="-n0"):
     options = "--target", "ci/mine.py", "--json", "r.json", "--html", "r.html", "--", workers
-    path = os.pathsep.join(map(str, [*first, installed]))
+    path = os.pathsep.join(map(str, [*first, installed, ROOT / "ci"]))
     command = installed.parent / "command.py"
     return python(command, "run", *options, "--case", IN_A_NEW_PROCESS, cwd=folder, PYTHONPATH=path)
 
@@ -79,7 +79,8 @@ def test_a_file_in_a_package_brings_that_copy_of_it(installed, tmp_path):
     write_adapter(tmp_path)
     (tmp_path / "ci/mine.py").rename(tmp_path / "src/mytrainer/mine.py")
     options = "--target", "src/mytrainer/mine.py", "--", "-n0", "--case", IN_A_NEW_PROCESS
-    done = python("-c", f"import sys; sys.path.append({str(installed)!r})\n{COMMAND}", "run", *options, cwd=tmp_path)
+    script = f"import sys; sys.path.append({str(installed)!r})\n{COMMAND}"
+    done = python("-c", script, "run", *options, cwd=tmp_path, PYTHONPATH=str(ROOT / "ci"))
     assert done.returncode == 0 and f"in {tmp_path / 'src/mytrainer'}" in done.stdout, done
 
 
@@ -87,7 +88,7 @@ def test_pytest_itself_leaves_the_order_of_the_path_alone(installed, tmp_path):
     write_packages(tmp_path / "src", "COPY = 'tree'")
     write_adapter(tmp_path, declaration="")
     options = "-p", "trainspec.plugin", "--target=ci/mine.py", f"--case={IN_A_NEW_PROCESS}"
-    path = f"{tmp_path / 'src'}{os.pathsep}{installed}"
+    path = os.pathsep.join(map(str, [tmp_path / "src", installed, ROOT / "ci"]))
     done = python("-m", "pytest", *options, installed / "trainspec/suite", cwd=tmp_path, PYTHONPATH=path)
     # The package is named though it is not declared, and does not get the installed release's version.
     assert done.returncode == 0 and f"| mytrainer (no version) in {tmp_path / 'src/mytrainer'}" in done.stdout, done

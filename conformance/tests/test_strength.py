@@ -1,30 +1,12 @@
-"""What stands behind each requirement: a source, something that fails it, and its place in a quick run."""
+"""What stands behind each requirement: a source, and cases that cover each pair of arguments."""
 
 import itertools
 
 import pytest
 from command_line import trainspec
 
-from trainspec.mutants import evidence
-from trainspec.mutants.edits import edits
 from trainspec.spec import requirement
-from trainspec.spec.requirement import catalogue
 from trainspec.suite.pairs import covering_rows
-
-
-def test_something_is_known_to_fail_each_requirement():
-    assert {*edits(), *evidence.by_mutants(), *evidence.by_originals()} == set(catalogue())
-
-
-def test_each_edit_still_fits_the_source():
-    for edit in edits().values():
-        assert edit.old != edit.new and compile(edit.edited(), edit.file, "exec")
-
-
-def test_the_command_shows_what_fails_a_requirement(tmp_path):
-    done = trainspec("mutants", "--requirements", "DECAY-004", "ACCUM-001", cwd=tmp_path)
-    assert done.returncode == 0 and [line.split()[1] for line in done.stdout.splitlines()[:2]] == ["fails", "fails"]
-    assert not done.stderr
 
 
 def test_our_own_choice_is_refused_at_the_core_level(tmp_path):

@@ -3,18 +3,22 @@
 import collections
 
 import pytest
-from command_line import TESTS, trainspec
+from command_line import ROOT, TESTS, trainspec
 
+from faulty_trainer.faults import FAULTS
 from trainspec.harness.results import Results
-from trainspec.mutants.trainer.faults import FAULTS
 from trainspec.spec.requirement import catalogue
 
-# Each has a mutant of trainlib, or an original that fails it.
+# The requirements of these files hand the trainer each batch. The faulty trainer has no faults for them.
 ON_GIVEN_BATCHES = {f"test_{name}.py" for name in ("convergence", "gradients", "optimizers", "resume", "schedules")}
 
 
+def run_faulty_trainer(folder, *options):
+    return trainspec("run", "--target", "faulty_trainer", *options, cwd=folder, PYTHONPATH=str(ROOT / "ci"))
+
+
 def test_each_fault_is_caught_and_the_right_trainer_passes(tmp_path):
-    done = trainspec("run", "--target", "trainspec.mutants.trainer", "--json", "r.json", "--", "-n0", cwd=tmp_path)
+    done = run_faulty_trainer(tmp_path, "--json", "r.json", "--", "-n0")
     assert done.returncode == 1, done.stderr
     outcomes = collections.defaultdict(set)
     for case in Results.read(tmp_path / "r.json").cases:
@@ -38,7 +42,7 @@ def test_each_fault_is_caught_and_the_right_trainer_passes(tmp_path):
     ],
 )
 def test_a_failure_says_what_kind_it_is(tmp_path, case, words):
-    done = trainspec("run", "--target", "trainspec.mutants.trainer", "--", "-n0", "--case", case, cwd=tmp_path)
+    done = run_faulty_trainer(tmp_path, "--", "-n0", "--case", case)
     assert done.returncode == 1 and words in done.stdout
 
 

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from command_line import trainspec
+from command_line import ROOT, trainspec
 from project import TARGET, copy_project, pytest_in
 from test_causes import STATE
 from test_pytest_routes import NO_CLIPPING, ROUTES
@@ -15,7 +15,7 @@ from trainspec.spec.features import FEATURES
 # It notes what each scenario asks for, and each feature that a case demands.
 NOTING = """
 from trainspec.harness.checker import Checker
-from trainspec.mutants.trainer import Faulty
+from faulty_trainer import Faulty
 
 def note(*names):
     with open("used", "a") as file:
@@ -85,11 +85,11 @@ def test_each_route_gives_the_same_results(tmp_path, quick):
 
 def test_it_checks_each_requirement_and_feature_that_a_full_run_does(tmp_path):
     (tmp_path / "mine.py").write_text(NOTING)
-    done, full = run(tmp_path, "mine.py:Mine", "--", "-n0")
+    done, full = run(tmp_path, "mine.py:Mine", "--", "-n0", PYTHONPATH=str(ROOT / "ci"))
     assert done.returncode == 0, done.stdout
     used = set((tmp_path / "used").read_text().split())
     (tmp_path / "used").unlink()
-    done, quick = run(tmp_path, "mine.py:Mine", "--quick", "--", "-n0", "--with-slow")
+    done, quick = run(tmp_path, "mine.py:Mine", "--quick", "--", "-n0", "--with-slow", PYTHONPATH=str(ROOT / "ci"))
     assert done.returncode == 0 and quick.checked == full.checked
     assert set((tmp_path / "used").read_text().split()) == used and len(used) > len(FEATURES) - 15
     assert cases_of(quick, "unsupported") == cases_of(full, "unsupported")

@@ -29,7 +29,7 @@ def pytest_runtest_setup(item: Any) -> None:
 
 
 def note(names: list[str], values: Mapping[str, Any]) -> None:
-    from trainspec.mutants.arguments import optional_arguments
+    from mutants.arguments import optional_arguments
 
     given = [name for name in names if optional_arguments()[name].is_given(values)]
     with Path(os.environ[FOLDER_VARIABLE], "calls").open("a") as calls:
@@ -50,7 +50,7 @@ def cases_by_arguments(folder: Path) -> dict[frozenset[str], list[str]]:
 def __getattr__(name: str) -> ModuleType:
     if name != "watched":
         raise AttributeError(name)
-    from trainspec.mutants.arguments import graph_and_eager_api, optional_arguments, prepend
+    from mutants.arguments import graph_and_eager_api, optional_arguments, prepend
 
     for function in {argument.function for argument in optional_arguments().values()}:
         names = [name for name, argument in optional_arguments().items() if argument.function is function]

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from mutants.registry import mutant, wrap
 from trainlib.gan import train_ops
 from trainlib.graph import sync
-from trainspec.mutants.registry import mutant, wrap
 
 
 @mutant("SYNC-004", "tensorflow/tensorflow#22410")

@@ -6,9 +6,9 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
+from mutants.registry import CLASSIC_SLIP, mutant, wrap
 from trainlib.apps import towers, trainer
 from trainlib.core.messages import TRAIN
-from trainspec.mutants.registry import CLASSIC_SLIP, mutant, wrap
 
 
 def _on_resume(change: Callable[[Any, int], None]) -> None:

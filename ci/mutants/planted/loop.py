@@ -8,10 +8,10 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 import trainlib
+from mutants.registry import CLASSIC_SLIP, mutant, wrap
 from trainlib.core import endings
 from trainlib.graph import structure
 from trainlib.graph.preparable import Preparable
-from trainspec.mutants.registry import CLASSIC_SLIP, mutant, wrap
 
 
 def _rewrite_hooks(rewrite: Callable[[list[Any]], list[Any]]) -> None:

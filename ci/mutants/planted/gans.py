@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from mutants.registry import mutant, wrap
 from trainlib.gan import scopes, train_ops
 from trainlib.graph import hooks, summaries
-from trainspec.mutants.registry import mutant, wrap
 
 TF_GAN = "reproduced in TF-GAN 2.1"
 

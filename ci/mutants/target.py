@@ -1,12 +1,12 @@
-"""Each mutant as a target: `trainspec run --target trainspec.mutants.target:NAME`."""
+"""Each mutant as a target: `PYTHONPATH=ci trainspec run --target mutants.target:NAME`."""
 
 from __future__ import annotations
 
 import functools
 from types import ModuleType
 
-from trainspec.mutants.arguments import argument_pairs, graph_and_eager_api, ignore, optional_arguments
-from trainspec.mutants.registry import planted_mutants
+from mutants.arguments import argument_pairs, graph_and_eager_api, ignore, optional_arguments
+from mutants.registry import planted_mutants
 
 
 @functools.lru_cache(maxsize=None)

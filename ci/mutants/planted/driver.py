@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from mutants.registry import CLASSIC_SLIP, mutant, wrap
 from trainlib.apps import driver
 from trainlib.core import handlers, messages, outline, scores
 from trainlib.core.logdir import notes
-from trainspec.mutants.registry import CLASSIC_SLIP, mutant, wrap
 
 
 @mutant("DRIVER-006", "NifTK/NiftyNet#28")

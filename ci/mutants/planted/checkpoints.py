@@ -6,11 +6,11 @@ import contextlib
 import os
 from typing import Any, Iterator
 
+from mutants.registry import CLASSIC_SLIP, mutant, wrap
 from trainlib.core import signals
 from trainlib.core.logdir import files, stored
 from trainlib.core.logdir.checkpoints import Checkpoints
 from trainlib.graph.saving import SessionSaving
-from trainspec.mutants.registry import CLASSIC_SLIP, mutant, wrap
 
 
 def _state_of(checkpoints: Checkpoints) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 import trainlib
+from mutants.registry import CLASSIC_SLIP, SEEN_IN_ORIGINALS, mutant, wrap
 from trainlib.core import gradients
 from trainlib.graph import train_op
-from trainspec.mutants.registry import CLASSIC_SLIP, SEEN_IN_ORIGINALS, mutant, wrap
 
 
 def _rewrite_pairs(rewrite: Any) -> None:

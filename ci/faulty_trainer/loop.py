@@ -9,8 +9,8 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from trainspec.mutants.trainer.scores import Patience
-from trainspec.mutants.trainer.updates import Part, Replica, is_finite
+from faulty_trainer.scores import Patience
+from faulty_trainer.updates import Part, Replica, is_finite
 from trainspec.oracle.network import Pass
 from trainspec.oracle.optimizers import Slots
 from trainspec.oracle.rates import factor_at, rate_at

@@ -38,7 +38,7 @@ def mutant(caught_by: str, source: str) -> Callable[[Callable[[], None]], Callab
 
 
 def planted_mutants() -> dict[str, Mutant]:
-    package = importlib.import_module("trainspec.mutants.planted")
+    package = importlib.import_module("mutants.planted")
     for module in pkgutil.iter_modules(package.__path__):
         importlib.import_module(f"{package.__name__}.{module.name}")
     return _MUTANTS

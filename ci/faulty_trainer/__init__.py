@@ -1,6 +1,6 @@
 """A trainer in NumPy that has every feature, and a variant of it for each way to go wrong.
 
-`trainspec run --target trainspec.mutants.trainer` passes its own cases, and fails in each fault's requirements.
+`PYTHONPATH=ci trainspec run --target faulty_trainer` passes its own cases, and fails in each fault's requirements.
 """
 
 from __future__ import annotations
@@ -8,8 +8,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from trainspec.mutants.trainer.faults import FAULTS
-from trainspec.mutants.trainer.loop import Loop
+from faulty_trainer.faults import FAULTS
+from faulty_trainer.loop import Loop
 from trainspec.spec.dialects import complete
 from trainspec.spec.features import FEATURES
 from trainspec.spec.scenario import Scenario

@@ -74,8 +74,10 @@ def _run(trial: Trial, folder: Path, stop_on_error: bool) -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [trial.path, os.environ.get("PYTHONPATH")]))
     options = [f"--target={trial.target}", f"--json={folder / 'results.json'}"]
     options += [f"--case={case}" for case in trial.cases]
-    options += [f"--time-limit={trial.time_limit}"] if trial.time_limit else []
-    options += ["--quick"] if trial.quick else []
+    if trial.time_limit:
+        options.append(f"--time-limit={trial.time_limit}")
+    if trial.quick:
+        options.append("--quick")
     arguments = [*pytest_arguments(), *map(long_form, options), "-q", "--tb=no"]
     try:
         crashed = pytest.main(arguments, plugins=[_StopWhenCaught(trial.cases, folder, stop_on_error)]) == CRASH

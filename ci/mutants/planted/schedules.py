@@ -7,7 +7,7 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 import trainlib
-from trainspec.mutants.registry import mutant, wrap
+from mutants.registry import mutant, wrap
 
 
 def _rewrite_decay(wrong: Callable[[Any, Any, Any], Any]) -> None:
