@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from faulty_trainer.faults import FAULTS
 from faulty_trainer.loop import Loop
@@ -22,7 +21,7 @@ class Faulty:
     def __init__(self, fault: str = "") -> None:
         self._fault, self.requirements = fault, FAULTS.get(fault, "").split()
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[object]:
         return Loop(scenario.in_epochs(until_step), until_step, workdir, complete(self.dialect), self._fault).run()
 
 

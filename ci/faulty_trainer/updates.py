@@ -19,10 +19,10 @@ class Part(NamedTuple):
     replica: int
     size: float
     loss: float
-    gradients: dict[str, Any]
+    gradients: Arrays
 
 
-def is_finite(gradients: Mapping[str, Any]) -> bool:
+def is_finite(gradients: Arrays) -> bool:
     return all(np.isfinite(gradient).all() for gradient in gradients.values())
 
 
@@ -30,24 +30,27 @@ class Replica:
     def __init__(self, scenario: Scenario, dialect: Mapping[str, Any], fault: str) -> None:
         self.scenario, self._dialect, self._fault = scenario, dialect, fault
         self.variables = dict(scenario.problem.initial)
-        self.slots: dict[str, Slots] = {}
+        self.optimizer_state: dict[str, Slots] = {}
         self._leftover: Arrays = {}
 
-    def forward(self, batch: Arrays, kept: Any, frozen: Sequence[str], parts: int) -> tuple[float, Arrays]:
+    def forward(
+        self, batch: Arrays, kept: np.ndarray | None, frozen: Sequence[str], parts: int
+    ) -> tuple[float, Arrays]:
         """Moves the statistics, and gives the loss and the gradients."""
         scenario, fault = self.scenario, self._fault
         factors = {
-            "penalty_ignored": 0,
-            "penalty_in_each_part": parts,
-            "penalty_not_scaled": 1 / (scenario.loss_scale or 1),
+            "regularization_ignored": 0,
+            "regularization_in_each_part": parts,
+            "regularization_not_scaled": 1 / (scenario.loss_scale or 1),
         }
         activity = scenario.activity_penalty * (len(batch["row"]) if fault == "activity_is_summed" else 1)
-        one = Pass(scenario.problem, self.variables, self._dialect, frozen)
+        forward_call = Pass(scenario.problem, self.variables, self._dialect, frozen)
+        if fault == "mask_ignored":
+            batch = {key: column for key, column in batch.items() if key != "norm_mask"}
         with np.errstate(invalid="ignore"):
-            batch = {key: column for key, column in batch.items() if (key, fault) != ("norm_mask", "mask_ignored")}
-            loss = one.run(batch, kept, scenario.weight_penalty * factors.get(fault, 1), activity)
-        self.variables.update(one.statistics)
-        return loss, one.gradients
+            loss = forward_call.run(batch, kept, scenario.weight_penalty * factors.get(fault, 1), activity)
+        self.variables.update(forward_call.statistics)
+        return loss, forward_call.gradients
 
     def frozen(self) -> list[str]:
         return [] if self._fault == "frozen_statistics_move" else list(frozen_layers(self.scenario, self._dialect))
@@ -60,10 +63,10 @@ class Replica:
             problem, inputs = problem.part(role), np.vstack([batch["real"], generated])
             labels = np.vstack([labels, 0 * labels])
         other = [] if self._fault == "generator_moves_the_critics_statistics" else other
-        one = Pass(problem, self.variables, self._dialect, other)
-        one.run({"inputs": inputs, "labels": labels})
-        self.variables.update(one.statistics)
-        gradients = {name: gradient + self._leftover.get(name, 0) for name, gradient in one.gradients.items()}
+        forward_call = Pass(problem, self.variables, self._dialect, other)
+        forward_call.run({"inputs": inputs, "labels": labels})
+        self.variables.update(forward_call.statistics)
+        gradients = {name: gradient + self._leftover.get(name, 0) for name, gradient in forward_call.gradients.items()}
         if self._fault == "critic_keeps_the_generators_gradient":
             self._leftover = {name: each for name, each in gradients.items() if not name.startswith(role)}
         role = "" if self._fault == "generator_trains_the_critic" else role
@@ -73,25 +76,23 @@ class Replica:
         scenario, fault, data = self.scenario, self._fault, self.scenario.data
         assert data is not None
         if fault == "parts_clipped_apart":
-            parts = [part._replace(gradients=dict(self._clipped(part.gradients))) for part in parts]
+            parts = [part._replace(gradients=self._clipped(part.gradients)) for part in parts]
         sizes = np.array([1.0 if fault == "means_are_averaged" else part.size for part in parts])
-        weights = (
-            sizes
-            / sizes.sum()
-            * {
-                "window_is_summed": data.accumulate,
-                "short_window_divided_as_full": len(parts) / data.accumulate if is_short else 1,
-                "partial_batch_divided_as_full": sizes.sum() / data.batch_size,
-                "unscaled_twice": 1 / (scenario.loss_scale or 1),
-            }.get(fault, 1)
-        )
-        weights[: -scenario.replicas] *= fault != "last_micro_batch_alone"
+        factors = {
+            "accumulation_cycle_is_summed": data.accumulate,
+            "short_cycle_divided_as_full": len(parts) / data.accumulate if is_short else 1,
+            "partial_batch_divided_as_full": sizes.sum() / data.batch_size,
+            "unscaled_twice": 1 / (scenario.loss_scale or 1),
+        }
+        weights = sizes / sizes.sum() * factors.get(fault, 1)
+        if fault == "last_micro_batch_alone":
+            weights[: -scenario.replicas] = 0
         with np.errstate(invalid="ignore"):
             return {
                 name: sum(w * part.gradients[name] for w, part in zip(weights, parts)) for name in parts[0].gradients
             }
 
-    def _clipped(self, gradients: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _clipped(self, gradients: Arrays) -> Arrays:
         scenario = self.scenario
         if self._fault == "values_clipped_from_above_alone":
             return {name: np.minimum(each, scenario.clip_value or np.inf) for name, each in gradients.items()}
@@ -101,7 +102,7 @@ class Replica:
         scaled = {name: gradient * scale for name, gradient in gradients.items()}
         return {name: each / scale for name, each in update_from(scenario, scaled, 0, self._dialect).gradients.items()}
 
-    def update(self, gradients: Mapping[str, Any], rate: float, finished: int) -> bool:
+    def update(self, gradients: Arrays, learning_rate: float, finished: int) -> bool:
         """Returns whether it was made."""
         scenario, fault = self.scenario, self._fault
         if fault == "overflow_becomes_zero":
@@ -111,31 +112,33 @@ class Replica:
                 self._leftover = gradients = {n: each + 0 * self._leftover.get(n, 0) for n, each in gradients.items()}
         largest = max(np.abs(gradient).max() for gradient in gradients.values()) * (scenario.loss_scale or 1)
         if not is_finite(gradients) or (fault == "scale_never_backs_off" and largest > 2.0**128):
-            self.decay(rate * (fault == "skipped_update_decays"))
+            if fault == "skipped_update_decays":
+                self.decay(learning_rate)
             return False
-        if fault == "decay_is_a_penalty":
+        if fault == "decay_is_l2_regularization":
             gradients = {name: each + scenario.weight_decay * self.variables[name] for name, each in gradients.items()}
         before = dict(self.variables)
-        self.decay({"decay_ignores_the_schedule": scenario.optimizer.rate, "decay_is_a_penalty": 0}.get(fault, rate))
+        decay_rates = {"decay_ignores_the_schedule": scenario.optimizer.rate, "decay_is_l2_regularization": 0}
+        self.decay(decay_rates.get(fault, learning_rate))
         for name, gradient in (gradients if scenario.rivals else self._clipped(gradients)).items():
-            own_rate = rate * (1 if fault == "group_rates_ignored" else scenario.group_rates.get(name, 1))
+            factor = 1 if fault == "group_learning_rates_ignored" else scenario.group_rates.get(name, 1)
             for _ in range(2 if fault == "tied_variable_updated_twice" and name.startswith("twice") else 1):
-                change = self._slots_of(name, finished).apply(before[name], gradient, own_rate) - before[name]
-                self.variables[name] = self._stored(name, self.variables[name], change)
+                after = self._optimizer_state_of(name, finished).apply(before[name], gradient, learning_rate * factor)
+                self.variables[name] = self._stored(name, self.variables[name], after - before[name])
         return True
 
-    def _slots_of(self, name: str, finished: int) -> Slots:
+    def _optimizer_state_of(self, name: str, finished: int) -> Slots:
         settings = self.scenario.optimizer
         if self._fault == "nearest_plain_optimizer":
-            settings = settings._replace(
-                name={"nesterov": "momentum", "adadelta": "rmsprop"}.get(settings.name, "adam")
-            )
+            nearest = {"nesterov": "momentum", "adadelta": "rmsprop"}.get(settings.name, "adam")
+            settings = settings._replace(name=nearest)
         if self._fault == "smallest_epsilon_is_raised":
             settings = settings._replace(epsilon=max(settings.epsilon, 1e-6))
-        self.slots[name] = slots = self.slots.get(name, Slots(settings, self._dialect)).resumed_with(settings)
+        state = self.optimizer_state.get(name, Slots(settings, self._dialect)).resumed_with(settings)
         if self._fault == "rivals_share_a_count":
-            slots._updates = finished
-        return slots
+            state._updates = finished
+        self.optimizer_state[name] = state
+        return state
 
     def _stored(self, name: str, value: np.ndarray, change: np.ndarray) -> np.ndarray:
         if self._fault == "vector_tail_alone_is_updated":
@@ -145,8 +148,9 @@ class Replica:
             new = (new.astype(np.float32).view(np.uint32) >> 16 << 16).view(np.float32).astype(np.float64)
         return np.maximum(new, 0) if name in self.scenario.non_negative and self._fault != "constraint_ignored" else new
 
-    def decay(self, rate: float) -> None:
+    def decay(self, learning_rate: float) -> None:
         scenario = self.scenario
         names = scenario.problem.trainable if self._fault == "frozen_variables_decay" else scenario.trained
-        for name in set(names) - set(() if self._fault == "exclusions_ignored" else scenario.no_decay):
-            self.variables[name] = self.variables[name] * (1 - rate * scenario.weight_decay)
+        for name in names:
+            if name not in scenario.no_decay or self._fault == "exclusions_ignored":
+                self.variables[name] = self.variables[name] * (1 - learning_rate * scenario.weight_decay)

@@ -35,7 +35,7 @@ NEEDED_BY = {
     ("transformers", "min_delta_from"): ("STOP-008", "min"),
     ("optax", "amsgrad_maximum"): ("STEP-009", "mlp"),
     ("optax", "average_start"): ("MODEL-008", 1),
-    ("rows_count_in_place_of_tokens", "window_weighting"): ("ACCUM-004", "tokens-partial"),
+    ("examples_count_in_place_of_tokens", "window_weighting"): ("ACCUM-004", "tokens-partial"),
     ("a_tie_improves", "best_of_equals"): ("STOP-011",),
     ("log_covers_its_last_update", "logged_loss"): ("LOG-007",),
 }
@@ -76,7 +76,7 @@ class Immortal(Faulty):
 
 def test_a_run_that_is_not_cut_off_is_refused():
     with pytest.raises(AdapterError, match="was to die after 6 micro-batches"):
-        Checker(Immortal("slots_not_saved")).fit(job("adam-save_by_epoch"), cuts=[6])
+        Checker(Immortal("optimizer_state_not_saved")).fit(job("adam-save_by_epoch"), cuts=[6])
 
 
 class Hasty(Faulty):

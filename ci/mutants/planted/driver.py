@@ -25,7 +25,7 @@ def validation_trains() -> None:
 
 @mutant("DRIVER-034", "Lightning-AI/pytorch-lightning#1008")
 def nan_becomes_best() -> None:
-    """A NaN score becomes the best, and blocks later saves."""
+    """A NaN metric becomes the best, and blocks later saves."""
 
     @wrap(handlers.BestCheckpoint, "after_validation")
     def _(after_validation: Any, self: Any, message: Any, scores: Any) -> None:
@@ -77,12 +77,12 @@ def handler_state_not_restored() -> None:
 
 
 @mutant("LOOP-029", CLASSIC_SLIP)
-def scores_forgotten_on_resume() -> None:
-    """After a resume, the handlers know no earlier score."""
+def metrics_forgotten_on_resume() -> None:
+    """After a resume, the handlers know no earlier metric."""
     wrap(notes, "read")(lambda read, path, field, parse: parse([]))
 
 
 @mutant("LOOP-030", CLASSIC_SLIP)
-def last_batch_is_the_score() -> None:
-    """A round of validation is scored by its last batch alone."""
+def last_batch_is_the_metric() -> None:
+    """A validation's metric is that of its last batch alone."""
     wrap(scores.MeanScores, "add")(lambda add, self, message: self.__init__() or add(self, message))

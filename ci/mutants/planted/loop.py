@@ -45,8 +45,8 @@ def limit_tested_for_equality() -> None:
 
 
 @mutant("RESUME-001", "tensorflow/tensorflow#44670")
-def slots_reset_on_resume() -> None:
-    """A resume restores the weights, but resets the optimizer's slots."""
+def optimizer_state_reset_on_resume() -> None:
+    """A resume restores the weights, but resets the optimizer state."""
 
     class Reset(tf.train.SessionRunHook):
         def after_create_session(self, session: Any, coord: Any) -> None:

@@ -1,4 +1,4 @@
-"""Faults in rate schedules."""
+"""Faults in learning rate schedules."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mutants.registry import mutant, wrap
 
 
 def _rewrite_decay(wrong: Callable[[Any, Any, Any], Any]) -> None:
-    """Make every decay function `wrong(decay, rate, int64 step)`."""
+    """Make every decay function `wrong(decay, learning rate, int64 step)`."""
 
     @wrap(trainlib, "create_learning_rate_decay_fn")
     def _(create: Any, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,7 @@ def division_by_zero_at_step_0() -> None:
 
 @mutant("SCHEDULE-002", "pytorch/ignite#645")
 def hand_over_off_by_one() -> None:
-    """Decay takes over from the constant rate one step late."""
+    """Decay takes over from the constant learning rate one step late."""
 
     @wrap(trainlib, "create_learning_rate_decay_fn")
     def _(create: Any, kind: Any, steps: Any, rate: Any, start_decay_at: Any = 0, *args: Any, **kwargs: Any) -> Any:

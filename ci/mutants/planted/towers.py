@@ -64,8 +64,8 @@ def shares_averaged_without_weights() -> None:
 
 
 @mutant("TOWER-016", "Lightning-AI/pytorch-lightning#6988")
-def validation_draws_from_training_stream() -> None:
-    """Validation draws from training's random stream."""
+def validation_advances_the_training_rng() -> None:
+    """Validation advances the RNG state of training."""
 
     @wrap(towers.Team, "scores")
     def _(scores: Any, self: Any, is_training: bool) -> Any:

@@ -19,7 +19,7 @@ def _rewrite_pairs(rewrite: Any) -> None:
 
 
 @mutant("CONVERGE-006", CLASSIC_SLIP)
-def rate_ten_percent_high() -> None:
+def learning_rate_ten_percent_high() -> None:
     """Every step is 10% too large."""
     _rewrite_pairs(lambda pairs: gradients.apply_multipliers(pairs, [1.1] * len(pairs)))
 

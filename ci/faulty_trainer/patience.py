@@ -1,4 +1,4 @@
-"""The NumPy trainer's patience."""
+"""Counts the validations since a metric last improved."""
 
 from __future__ import annotations
 
@@ -16,10 +16,15 @@ class Patience:
     def improves(self, cost: float) -> bool:
         goal = (math.inf if self._fault == "zero_is_no_best" and not self.best else self.best) - self._min_delta
         improved = {"a_tie_improves": cost <= goal, "nan_improves": not cost >= goal}.get(self._fault, cost < goal)
-        if improved:
-            self.best, self.waited = cost, self.waited * (self._fault == "wait_never_starts_again")
-        self.waited += not improved
-        return improved
+        if not improved:
+            self.waited += 1
+            return False
+        self.best = cost
+        if self._fault != "wait_never_starts_again":
+            self.waited = 0
+        return True
 
     def has_run_out(self, patience: int) -> bool:
-        return self.waited >= patience + (self._fault == "patience_one_too_long")
+        if self._fault == "patience_one_too_long":
+            patience += 1
+        return self.waited >= patience
