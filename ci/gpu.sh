@@ -13,24 +13,12 @@ python=${PYTHON:-python3}
 results=${RESULTS:-$root/build/gpu}
 export PYTHONPATH="$root:$root/conformance:$root/fixtures${PYTHONPATH:+:$PYTHONPATH}"
 
-installed() {
-    "$python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$1"
-}
-keras_3() {
-    installed keras && "$python" -c 'from importlib.metadata import version; exit(version("keras") < "3")'
-}
-
 targets=("$@")
 if [ $# -eq 0 ]; then
-    if installed tensorflow; then targets+=(trainlib); fi
-    if installed tensorflow && keras_3; then targets+=(keras); fi
-    if installed lightning || installed pytorch_lightning; then targets+=(lightning); fi
-    for name in torch accelerate optax; do
-        if installed $name; then targets+=($name); fi
-    done
-    if installed transformers && installed accelerate; then targets+=(transformers); fi
+    installed=$("$python" "$root/ci/extras.py")
+    read -ra targets <<<"$installed"
     if [ ${#targets[@]} -eq 0 ]; then
-        echo "ci/gpu.sh: $python has neither TensorFlow nor PyTorch. Install one, or set PYTHON." >&2
+        echo "ci/gpu.sh: $python has no framework of a built-in target. Install one, or set PYTHON." >&2
         exit 2
     fi
 fi
@@ -47,7 +35,7 @@ for target in "${targets[@]}"; do
     if [ "$status" -ne 0 ]; then worst=1; fi
     if [ -f "$file" ]; then files+=("$file"); fi
 done
-if [ ${#files[@]} -gt 0 ] && installed jinja2 && installed fastjsonschema; then
+if [ ${#files[@]} -gt 0 ] && "$python" -c 'import jinja2, fastjsonschema' 2>/dev/null; then
     "$python" -m trainspec report "${files[@]}" --html "$results/report.html"
 fi
 exit "$worst"

@@ -1,4 +1,4 @@
-"""Installs what one of the suite's extras names: its newest releases, or with --oldest exactly its lower bounds.
+"""Installs what one of the suite's extras names: its newest releases, or exactly its lower bounds.
 
 uv's `--resolution lowest-direct` would pass over a bound in silence if that release capped another package.
 """
@@ -6,20 +6,15 @@ uv's `--resolution lowest-direct` would pass over a bound in silence if that rel
 import argparse
 import subprocess
 import sys
-from pathlib import Path
 
-import tomllib
-
-PROJECT = Path(__file__).resolve().parents[1] / "conformance/pyproject.toml"
+from extras import EXTRAS
 
 
 def main() -> int:
-    extras = tomllib.loads(PROJECT.read_text("utf-8"))["project"]["optional-dependencies"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("extra", choices=extras)
-    parser.add_argument("--oldest", action="store_true")
-    options = parser.parse_args()
-    wanted = [each.replace(">=", "==") if options.oldest else each for each in extras[options.extra]]
+    parser.add_argument("environment", choices=[f"{age}-{extra}" for age in ("oldest", "newest") for extra in EXTRAS])
+    age, _, extra = parser.parse_args().environment.partition("-")
+    wanted = [each.replace(">=", "==") if age == "oldest" else each for each in EXTRAS[extra]]
     return subprocess.call([sys.executable, "-m", "uv", "pip", "install", "--quiet", *wanted])
 
 

@@ -21,4 +21,4 @@ while [ $# -gt 0 ] && [ "$1" != -- ]; do
     environments+="${environments:+,}$1"
     shift
 done
-python3 -m tox run --skip-missing-interpreters false ${environments:+-e "$environments"} "$@"
+python3 -m tox run --skip-missing-interpreters false -e "${environments:-ALL}" "$@"

@@ -13,49 +13,33 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
+  list:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 5
+    outputs:
+      environments: ${{ steps.list.outputs.environments }}
+    steps:
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
+        with:
+          python-version: "3.12"
+      - run: pip install tox tox-uv
+      # The report has a job of its own. The two halves of the upgrade share a file, and so a job.
+      - id: list
+        shell: bash
+        run: |
+          environments=$(tox list --no-desc | jq -Rnc '[inputs] - ["report", "upgrade-record", "upgrade"] + ["upgrade-record upgrade"]')
+          echo "environments=$environments" >> "$GITHUB_OUTPUT"
+
   test:
+    needs: list
     name: ${{ matrix.environment }}
     runs-on: ubuntu-24.04
     timeout-minutes: 40
     strategy:
       fail-fast: false
       matrix:
-        environment:
-          - py37-tf115
-          - py38-tf212
-          - py39-tf215
-          - py310-tf216
-          - py311-tf219
-          - py313-tf222
-          - tf_slim
-          - tf_gan
-          - tf_contrib
-          - ported
-          - niftynet
-          - keras
-          - keras-jax
-          - keras-torch
-          - torch
-          - lightning
-          - transformers
-          - accelerate
-          - optax
-          - oldest-torch
-          - oldest-lightning
-          - oldest-transformers
-          - oldest-accelerate
-          - oldest-optax
-          - oldest-keras
-          - newest-torch
-          - newest-lightning
-          - newest-transformers
-          - newest-accelerate
-          - newest-optax
-          - newest-keras
-          - upgrade-record upgrade
-          - example
-          - manual
-          - lint
+        environment: ${{ fromJSON(needs.list.outputs.environments) }}
     steps:
       - uses: actions/checkout@v7
       # setup-python has no 3.7 for this image.
