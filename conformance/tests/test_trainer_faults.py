@@ -3,18 +3,22 @@
 import collections
 
 import pytest
-from command_line import TESTS, trainspec
+from command_line import ROOT, TESTS, trainspec
 
+from faulty_trainer.faults import FAULTS
 from trainspec.harness.results import Results
-from trainspec.mutants.trainer.faults import FAULTS
 from trainspec.spec.requirement import catalogue
 
-# Each has a mutant of trainlib, or an original that fails it.
+# The requirements of these files hand the trainer each batch. The faulty trainer has no faults for them.
 ON_GIVEN_BATCHES = {f"test_{name}.py" for name in ("convergence", "gradients", "optimizers", "resume", "schedules")}
 
 
+def run_faulty_trainer(folder, *options):
+    return trainspec("run", "--target", "faulty_trainer", *options, cwd=folder, PYTHONPATH=str(ROOT / "ci"))
+
+
 def test_each_fault_is_caught_and_the_right_trainer_passes(tmp_path):
-    done = trainspec("run", "--target", "trainspec.mutants.trainer", "--json", "r.json", "--", "-n0", cwd=tmp_path)
+    done = run_faulty_trainer(tmp_path, "--json", "r.json", "--", "-n0")
     assert done.returncode == 1, done.stderr
     outcomes = collections.defaultdict(set)
     for case in Results.read(tmp_path / "r.json").cases:
@@ -29,16 +33,16 @@ def test_each_fault_is_caught_and_the_right_trainer_passes(tmp_path):
 @pytest.mark.parametrize(
     ("case", "words"),
     [
-        ("ACCUM-001[2@window_is_summed]", "The update is 2.00 times the expected."),
-        ("RESUME-006[momentum@slots_not_saved]", "This is the first step after the resume."),
+        ("ACCUM-001[2@accumulation_cycle_is_summed]", "The update is 2.00 times the expected."),
+        ("RESUME-006[momentum@optimizer_state_not_saved]", "This is the first step after the resume."),
         ("RESUME-010[plain-8@position_not_saved]", "In epoch 2, rows 0-7 were trained twice."),
         ("DATA-001[last_1@partial_batch_dropped]", "row 20 was never trained"),
         ("PRECISION-006[sgd@vector_tail_alone_is_updated]", "entries did not move"),
-        ("ACCUM-006[4@short_window_divided_as_full]", "would match with the dialect"),
+        ("ACCUM-006[4@short_cycle_divided_as_full]", "would match with the dialect"),
     ],
 )
 def test_a_failure_says_what_kind_it_is(tmp_path, case, words):
-    done = trainspec("run", "--target", "trainspec.mutants.trainer", "--", "-n0", "--case", case, cwd=tmp_path)
+    done = run_faulty_trainer(tmp_path, "--", "-n0", "--case", case)
     assert done.returncode == 1 and words in done.stdout
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 import trainlib
+from mutants.registry import CLASSIC_SLIP, SEEN_IN_ORIGINALS, mutant, wrap
 from trainlib.core import gradients
 from trainlib.graph import train_op
-from trainspec.mutants.registry import CLASSIC_SLIP, SEEN_IN_ORIGINALS, mutant, wrap
 
 
 def _rewrite_pairs(rewrite: Any) -> None:
@@ -19,7 +19,7 @@ def _rewrite_pairs(rewrite: Any) -> None:
 
 
 @mutant("CONVERGE-006", CLASSIC_SLIP)
-def rate_ten_percent_high() -> None:
+def learning_rate_ten_percent_high() -> None:
     """Every step is 10% too large."""
     _rewrite_pairs(lambda pairs: gradients.apply_multipliers(pairs, [1.1] * len(pairs)))
 

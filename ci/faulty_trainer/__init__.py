@@ -1,15 +1,14 @@
 """A trainer in NumPy that has every feature, and a variant of it for each way to go wrong.
 
-`trainspec run --target trainspec.mutants.trainer` passes its own cases, and fails in each fault's requirements.
+`PYTHONPATH=ci trainspec run --target faulty_trainer` passes its own cases, and fails in each fault's requirements.
 """
 
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
-from trainspec.mutants.trainer.faults import FAULTS
-from trainspec.mutants.trainer.loop import Loop
+from faulty_trainer.faults import FAULTS
+from faulty_trainer.loop import Loop
 from trainspec.spec.dialects import complete
 from trainspec.spec.features import FEATURES
 from trainspec.spec.scenario import Scenario
@@ -22,7 +21,7 @@ class Faulty:
     def __init__(self, fault: str = "") -> None:
         self._fault, self.requirements = fault, FAULTS.get(fault, "").split()
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[object]:
         return Loop(scenario.in_epochs(until_step), until_step, workdir, complete(self.dialect), self._fault).run()
 
 

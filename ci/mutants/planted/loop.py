@@ -8,10 +8,10 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 import trainlib
+from mutants.registry import CLASSIC_SLIP, mutant, wrap
 from trainlib.core import endings
 from trainlib.graph import structure
 from trainlib.graph.preparable import Preparable
-from trainspec.mutants.registry import CLASSIC_SLIP, mutant, wrap
 
 
 def _rewrite_hooks(rewrite: Callable[[list[Any]], list[Any]]) -> None:
@@ -45,8 +45,8 @@ def limit_tested_for_equality() -> None:
 
 
 @mutant("RESUME-001", "tensorflow/tensorflow#44670")
-def slots_reset_on_resume() -> None:
-    """A resume restores the weights, but resets the optimizer's slots."""
+def optimizer_state_reset_on_resume() -> None:
+    """A resume restores the weights, but resets the optimizer state."""
 
     class Reset(tf.train.SessionRunHook):
         def after_create_session(self, session: Any, coord: Any) -> None:
