@@ -10,15 +10,20 @@ import signal
 import sys
 import traceback
 import unittest
-from typing import Any, Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, Any, Callable, Sequence, TypeVar
 
 import pytest
 
 from trainspec.harness import frameworks, origins
-from trainspec.harness.orphans import end_with_parent
+from trainspec.harness.supervisor import end_with_parent
+
+if TYPE_CHECKING:
+    from multiprocessing.context import ForkContext, ForkServerContext, SpawnContext
 
 LIFETIME_SECS = 100
-_connections: list[Any] = []
+_Result = TypeVar("_Result")
+_connections: list[Connection] = []
 
 
 class _ChildTraceback(Exception):
@@ -34,15 +39,15 @@ class Child:
     """
 
     def __init__(
-        self, function: Callable[..., Any], *args: Any, fork: bool = False, preload: Sequence[str] = ()
+        self, function: Callable[..., object], *args: object, fork: bool = False, preload: Sequence[str] = ()
     ) -> None:
-        method = "spawn" if sys.platform != "linux" and (fork or sys.platform == "win32") else "forkserver"
-        context: Any = multiprocessing.get_context("fork" if fork and sys.platform == "linux" else method)
+        context = _context(fork)
         preload = [*(name for ours, _ in frameworks.loaded() for name in ours.PRELOAD), *preload]
         if context.get_start_method() == "forkserver":
             context.set_forkserver_preload([f"{__package__}.child_path", __name__, "hypothesis", *preload])
             _start_fork_server()
         paths = origins.imported_paths([name.partition(".")[0] for name in preload])
+        self.connection: Any  # As keys, they must match all that `multiprocessing.connection.wait` can return.
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_main, args=(theirs, function, args, fork, paths))
         self.process.start()
@@ -81,14 +86,24 @@ class Child:
         self.connection.close()
 
 
-def in_new_process(function: Callable[..., Any], *args: Any, **how: Any) -> Any:
-    with Child(function, *args, **how) as child:
+def in_new_process(
+    function: Callable[..., _Result], *args: object, fork: bool = False, preload: Sequence[str] = ()
+) -> _Result:
+    with Child(function, *args, fork=fork, preload=preload) as child:
         return child.result()
 
 
-def to_parent() -> Any:
+def to_parent() -> Connection:
     """In a child, the other end of `Child.connection`."""
     return _connections[-1]
+
+
+def _context(fork: bool) -> ForkContext | ForkServerContext | SpawnContext:
+    if fork and sys.platform == "linux":
+        return multiprocessing.get_context("fork")
+    if fork or sys.platform == "win32":
+        return multiprocessing.get_context("spawn")
+    return multiprocessing.get_context("forkserver")
 
 
 def _start_fork_server() -> None:
@@ -102,7 +117,7 @@ def _start_fork_server() -> None:
 
 
 def _main(
-    connection: Any, function: Callable[..., Any], args: tuple[Any, ...], forked: bool, paths: dict[str, str]
+    connection: Connection, function: Callable[..., object], args: Sequence[object], forked: bool, paths: dict[str, str]
 ) -> None:
     _connections.append(connection)
     # A child whose parent was killed still ends.

@@ -8,12 +8,12 @@ import shutil
 from pathlib import Path
 from typing import Iterator
 
-from trainspec.watch.sandbox.paths import Layout, parents
+from trainspec.watch.sandbox.paths import Layout, with_parents
 
 VARIABLES = (
-    *("HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "KERAS_HOME"),
-    *("TRITON_CACHE_DIR", "CUDA_CACHE_PATH"),
-)
+    "HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "KERAS_HOME",
+    "TRITON_CACHE_DIR", "CUDA_CACHE_PATH",
+)  # fmt: skip
 
 
 def caches() -> list[tuple[str, str]]:
@@ -50,11 +50,13 @@ def keep(layout: Layout, before: float) -> None:
 
 def _written(layout: Layout) -> Iterator[tuple[Path, Path]]:
     for cache, pattern in caches():
-        for top in (*parents(cache), cache):
+        for top in with_parents(cache):
             written = Path(layout.layer(top), os.path.relpath(cache, top))
             for found in written.glob(pattern):
                 # In a copy, a link leads back to the real cache.
                 if found.is_dir() and os.path.realpath(found) == str(found):
-                    paths = (Path(folder, name) for folder, _, names in os.walk(found) for name in names)
-                    files = (path for path in paths if path.is_file() or path.is_symlink())
-                    yield from ((path, Path(cache, path.relative_to(written))) for path in files)
+                    for folder, _, names in os.walk(found):
+                        for name in names:
+                            path = Path(folder, name)
+                            if path.is_file() or path.is_symlink():
+                                yield path, Path(cache, path.relative_to(written))

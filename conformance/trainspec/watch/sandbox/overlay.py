@@ -21,9 +21,11 @@ from trainspec.watch.sandbox.paths import (
     SHARED_MEMORY,
     Layout,
     entries,
+    is_real_folder,
     is_under,
     nearby,
     parents,
+    with_parents,
 )
 
 _NEW_MOUNTS, _NEW_IPC, _NEW_USER = 0x20000, 0x8000000, 0x10000000
@@ -67,11 +69,11 @@ class _View:
         self._layout, self.root = layout, os.path.join(layout.scratch, "root")
         self._is_privileged = _unshare()
         self._mounts = _mount_points()
-        self._nearby: dict[str, None] = {}
+        self._nearby: set[str] = set()
         if not self._is_privileged:
             tops = [layout.folder, *layout.named]
-            self._nearby = dict.fromkeys(nearby(tops, [layout.scratch, *KERNEL_FOLDERS]))
-            self._nearby.update(dict.fromkeys(folder for path in (*tops, *self._nearby) for folder in parents(path)))
+            self._nearby = set(with_parents(*nearby(tops, [layout.scratch, *KERNEL_FOLDERS])))
+            self._nearby.update(folder for path in tops for folder in parents(path))
         os.makedirs(self.root, exist_ok=True)
         self._show("/")
 
@@ -81,7 +83,7 @@ class _View:
             if path == "/dev" and self._layout.memory:
                 self.cover(SHARED_MEMORY)
             return
-        if not os.path.isdir(path) or os.path.islink(path):
+        if not is_real_folder(path):
             return
         below = [mount for mount in self._mounts if mount != path and is_under(mount, path)]
         if below and not self._is_privileged:
@@ -91,7 +93,8 @@ class _View:
         with contextlib.suppress(OSError):
             self.overlay(path)
         for mount in below:
-            if not self._mounts.intersection(parents(mount)).intersection(below) and os.path.exists(self.root + mount):
+            is_outermost = set(parents(mount)).isdisjoint(below)
+            if is_outermost and os.path.exists(self.root + mount):
                 self._show(mount)
                 self.cover(mount)
 
@@ -114,14 +117,14 @@ class _View:
     def _prepare(self, top: str, upper: str) -> None:
         """An unprivileged overlay cannot copy what belongs to another user or group, so that is copied in advance."""
         foreign = [path for path in self._nearby if is_under(path, top) and _is_foreign(path)]
-        paths = sorted({top, *(one for path in foreign for one in (*parents(path), path) if is_under(one, top))})
-        places = [os.path.normpath(os.path.join(upper, os.path.relpath(path, top))) for path in paths]
-        for path, place in zip(paths, places):
-            if os.path.isdir(path) and not os.path.islink(path):
+        paths = sorted(path for path in set(with_parents(top, *foreign)) if is_under(path, top))
+        copies = [(path, os.path.normpath(os.path.join(upper, os.path.relpath(path, top)))) for path in paths]
+        for path, place in copies:
+            if is_real_folder(path):
                 os.mkdir(place)
             elif os.access(path, os.W_OK) or os.path.islink(path):
                 shutil.copyfile(path, place, follow_symlinks=False)
-        for path, place in reversed(list(zip(paths, places))):
+        for path, place in reversed(copies):
             if os.path.exists(place) and not os.path.islink(place):
                 _copy_status(path, place)
 
@@ -130,7 +133,7 @@ class _View:
         listed = entries(folder, MOST_ENTRIES)
         if os.access(folder, os.W_OK | os.R_OK) and len(listed) < MOST_ENTRIES:
             self._rebuild(folder, listed)
-        known = (one for path in (*mounts, *self._nearby) for one in (*parents(path), path))
+        known = with_parents(*mounts, *self._nearby)
         for path in {*listed, *(path for path in known if os.path.dirname(path) == folder and path != folder)}:
             if os.path.isdir(self.root + path):
                 self.cover(path)

@@ -40,6 +40,11 @@ class Layout(NamedTuple):
         """The folder that is the same inside and outside."""
         return os.path.join(self.scratch, "shared")
 
+    @property
+    def unguarded(self) -> list[str]:
+        """The folders that a copy leaves out, and that the script may really change."""
+        return [self.scratch, *KERNEL_FOLDERS, *self.writable]
+
     def layer(self, top: str) -> str:
         """The folder that holds what has been written below the real folder `top`."""
         # A GPU driver can pin shared memory only if it is in memory.
@@ -49,7 +54,8 @@ class Layout(NamedTuple):
     def remove(self) -> None:
         for top in filter(None, (self.scratch, self.memory)):
             for folder, names, _ in os.walk(top):
-                for path in (os.path.join(folder, name) for name in names):
+                for name in names:
+                    path = os.path.join(folder, name)
                     if not os.path.islink(path):
                         with contextlib.suppress(OSError):
                             os.chmod(path, 0o700)
@@ -60,10 +66,18 @@ def is_under(path: str, *folders: str) -> bool:
     return any((path + os.sep).startswith(folder.rstrip(os.sep) + os.sep) for folder in folders)
 
 
+def is_real_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
 def parents(path: str) -> list[str]:
     """From the root down."""
     folder = os.path.dirname(path)
     return [] if folder == path else [*parents(folder), folder]
+
+
+def with_parents(*paths: str) -> list[str]:
+    return [each for path in paths for each in (*parents(path), path)]
 
 
 def entries(folder: str, most: int | None = None) -> list[str]:
@@ -85,7 +99,8 @@ def nearby(tops: Iterable[str], skipped: Sequence[str], most_bytes: int = MOST_B
     for path in queue:
         if is_under(path, *skipped) or not os.path.lexists(path):
             continue
-        status, room, more = os.lstat(path), max(MOST_ENTRIES - len(queue), 0), []
+        status, room = os.lstat(path), max(MOST_ENTRIES - len(queue), 0)
+        more = []
         if stat.S_ISLNK(status.st_mode):
             more = [os.path.realpath(path)]
         elif not os.access(path, os.R_OK):

@@ -1,6 +1,6 @@
 """Where no overlay can be mounted, the script runs in a copy of its folder.
 
-The copy of the path P is at root + P. What is not worth copying is a symbolic link to the real thing, which the
+The copy of the path P is at root + P. What is not worth copying is a symlink to the real thing, which the
 kernel is told to keep read-only.
 """
 
@@ -10,7 +10,7 @@ import os
 import shutil
 from typing import Iterable
 
-from trainspec.watch.sandbox.paths import entries, parents
+from trainspec.watch.sandbox.paths import entries, is_real_folder, parents, with_parents
 
 MOST_LINKS = 20_000
 
@@ -18,8 +18,8 @@ MOST_LINKS = 20_000
 def copy(paths: Iterable[str], root: str, most_links: int | None = MOST_LINKS) -> None:
     """What lies in or below a folder of more than `most_links` entries stays read-only."""
     for path in paths:
-        is_folder = os.path.isdir(path) and not os.path.islink(path)
-        folders = [*parents(path), path] if is_folder else parents(path)
+        is_folder = is_real_folder(path)
+        folders = with_parents(path) if is_folder else parents(path)
         if not all(_link_entries(folder, root, most_links) for folder in folders) or is_folder:
             continue
         if os.path.islink(root + path):
@@ -34,13 +34,14 @@ def copy(paths: Iterable[str], root: str, most_links: int | None = MOST_LINKS) -
 def _link_entries(folder: str, root: str, most: int | None) -> bool:
     """Turn the link to a real folder into a folder of links. Return False if it has too many entries."""
     place = root + folder.rstrip(os.sep)
-    if os.path.islink(place) or not os.path.exists(place):
-        found = entries(folder, most and most + 1)
-        if most and len(found) > most:
-            return False
-        if os.path.islink(place):
-            os.unlink(place)
-        os.mkdir(place)
-        for path in found:
-            os.symlink(path, root + path)
+    if is_real_folder(place):
+        return True
+    found = entries(folder, None if most is None else most + 1)
+    if most is not None and len(found) > most:
+        return False
+    if os.path.islink(place):
+        os.unlink(place)
+    os.mkdir(place)
+    for path in found:
+        os.symlink(path, root + path)
     return True

@@ -10,11 +10,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
-from typing import IO, Iterator, Mapping, Sequence
+from typing import IO, ContextManager, Iterator, Mapping, Sequence
 
+from trainspec.harness import supervisor
 from trainspec.spec.errors import UsageError
-from trainspec.watch.sandbox import downloads, keeper, private_copy, write_ban
+from trainspec.watch.sandbox import downloads, entry, private_copy, write_ban
 from trainspec.watch.sandbox.paths import (
     COPY,
     KERNEL_FOLDERS,
@@ -25,6 +25,7 @@ from trainspec.watch.sandbox.paths import (
     is_under,
     nearby,
     parents,
+    with_parents,
 )
 
 VARIABLE = "TRAINSPEC_SANDBOX"
@@ -49,24 +50,26 @@ class Sandbox:
 
     def inside(self, word: str) -> str:
         """An argument or a variable, with the path in it as the script must see it."""
-        start, path = re.match(r"([^/]*=|)(.*)", word, re.S).groups()  # type: ignore[union-attr]
-        is_path = os.path.isabs(path) and any(map(os.path.exists, [*parents(path)[1:], path]))
-        if not self._root or not is_path or is_under(os.path.realpath(path), *KERNEL_FOLDERS, *self.layout.writable):
+        path = re.sub(r"^[^/]*=", "", word)  # What follows an option's name.
+        if not self._root or not os.path.isabs(path):
             return word
-        return start + self._root + path
+        # Text may begin with a slash too, but a path begins with something that exists.
+        is_path = path == os.sep or any(map(os.path.exists, with_parents(path)[1:]))
+        if not is_path or is_under(os.path.realpath(path), *KERNEL_FOLDERS, *self.layout.writable):
+            return word
+        return word[: -len(path)] + self._root + path
 
     def outside(self, text: str) -> str:
         """With paths as the user knows them."""
         return text.replace(self._root, "") if self._root else text
 
-    @contextlib.contextmanager
     def start(
         self,
         command: Sequence[str],
         environments: Sequence[Mapping[str, str]],
         output: IO[bytes],
         files: Mapping[str, str],
-    ) -> Iterator[subprocess.Popen[bytes]]:
+    ) -> ContextManager[subprocess.Popen[bytes]]:
         """Run the command once in each environment. Nothing that they start outlives the block.
 
         `files` has texts by path. An overlay shows them where it can, and no real folder gets them.
@@ -80,17 +83,9 @@ class Sandbox:
         if self._root:
             ours = {name: self.inside(os.environ[name]) for name in downloads.VARIABLES if os.environ.get(name)}
             ours.update(PWD=folder, TMPDIR=self.layout.shared)
-        job = [self.layout, command, folder, [{**environment, **ours} for environment in environments], shown]
-        process = subprocess.Popen(
-            _keeper("main"), stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
-        )
-        assert process.stdin
-        try:
-            process.stdin.write(f"{json.dumps(job)}\n".encode())
-            process.stdin.flush()
-            yield process
-        finally:
-            process.communicate(b"stop\n")
+        environments = [{**environment, **ours} for environment in environments]
+        config = entry.Config(command, folder, environments, shown)
+        return supervisor.started(entry.command_for(entry.main), json.dumps([self.layout, config]), output)
 
     def is_full(self) -> bool:
         return shutil.disk_usage(self.layout.scratch).free < _LEAST_FREE_BYTES
@@ -105,21 +100,17 @@ class Sandbox:
 
     def _copy_files(self) -> None:
         layout = self.layout
-        skipped = [layout.scratch, *KERNEL_FOLDERS, *layout.writable]
         caches = [cache for cache, _ in downloads.caches()]
         variables = [os.environ[name] for name in downloads.VARIABLES if os.path.isabs(os.environ.get(name, ""))]
         private_copy.copy([layout.folder], self._root, most_links=None)
-        # The way to each is laid out, so that what is not there yet can be made.
-        for path in (
-            *(os.path.join(folder, "entry") for folder in (layout.folder, *variables)),
-            *layout.named,
-            *caches,
-        ):
-            links = [_unresolved(one) for one in (*parents(path), path) if os.path.islink(one)]
-            way = [one for one in (*parents(os.path.realpath(path)), *links) if os.path.isdir(one)]
-            private_copy.copy([one for one in way if not is_under(one, *skipped)], self._root)
-        private_copy.copy(nearby([layout.folder, *layout.named], skipped), self._root)
-        private_copy.copy(nearby(caches, skipped, _CACHE_BYTES), self._root)
+        # The folders above each are laid out, so that what is not there yet can be made.
+        new_files = [os.path.join(folder, "entry") for folder in (layout.folder, *variables)]
+        for path in (*new_files, *layout.named, *caches):
+            links = [_unresolved(one) for one in with_parents(path) if os.path.islink(one)]
+            above = [one for one in (*parents(os.path.realpath(path)), *links) if os.path.isdir(one)]
+            private_copy.copy([one for one in above if not is_under(one, *layout.unguarded)], self._root)
+        private_copy.copy(nearby([layout.folder, *layout.named], layout.unguarded), self._root)
+        private_copy.copy(nearby(caches, layout.unguarded, _CACHE_BYTES), self._root)
 
 
 def _unresolved(link: str) -> str:
@@ -153,7 +144,8 @@ def _method(layout: Layout) -> str:
     if asked in ("", OVERLAY):
         obstacle = "this is not Linux"
         if sys.platform == "linux":
-            trial = subprocess.run(_keeper("try_overlay"), input=json.dumps(layout), text=True, capture_output=True)
+            command = entry.command_for(entry.try_overlay)
+            trial = subprocess.run(command, input=json.dumps(layout), text=True, capture_output=True)
             if not trial.returncode:
                 return OVERLAY
             obstacle = trial.stderr.strip()
@@ -166,8 +158,3 @@ def _method(layout: Layout) -> str:
             "it can still change large files and those outside."
         )
     return asked or COPY
-
-
-def _keeper(function: str) -> list[str]:
-    start = f"import sys; sys.path.insert(0, sys.argv[1]); import {keeper.__name__} as k; sys.exit(k.{function}())"
-    return [sys.executable, "-I", "-S", "-c", start, str(Path(__file__).parents[3])]
