@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-import importlib.machinery
 import os
 import sys
-from typing import Any
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Sequence
 
 
 class _QuietImport:
-    """Some lines are written while its libraries load, before any log level counts."""
+    """Some lines are written while its libraries load, whatever the log level, so a post-import hook is too late."""
 
     @staticmethod
-    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "tensorflow" else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def without_stderr(module: Any) -> None:
-                kept = os.dup(2)
-                try:
-                    with open(os.devnull, "w") as nowhere:
-                        os.dup2(nowhere.fileno(), 2)
-                    execute(module)
-                finally:
-                    os.dup2(kept, 2)
-                    os.close(kept)
-
-            spec.loader.exec_module = without_stderr
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == "tensorflow" else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _LoaderWithoutStderr(name, spec.loader.path)
         return spec
+
+
+class _LoaderWithoutStderr(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        kept = os.dup(2)
+        try:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+            super().exec_module(module)
+        finally:
+            os.dup2(kept, 2)
+            os.close(kept)
 
 
 def quieten_tensorflow() -> None:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
-from typing import Any, Iterator
+from typing import TYPE_CHECKING, Iterator
 
 from trainspec.spec.errors import OutputError
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 
 class _Descriptor(io.FileIO):
@@ -15,12 +18,12 @@ class _Descriptor(io.FileIO):
 
     error: OSError | None = None
 
-    def write(self, data: Any) -> int:
+    def write(self, data: ReadableBuffer) -> int:
         try:
             return super().write(data)
         except OSError as error:
             self.error = error
-            return len(data)
+            return memoryview(data).nbytes
 
 
 @contextlib.contextmanager
