@@ -216,7 +216,7 @@ def test_an_entry_for_a_restored_rate_keeps_its_verdict(tmp_path, name, status, 
     assert said in done.stdout
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the budget needs Linux")
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit needs Linux")
 @pytest.mark.parametrize("pattern", ["(.*.*)*never", "(?:(){60000}){60000}never"], ids=["time", "memory"])
 def test_a_pattern_that_never_ends_gets_one_line(tmp_path, pattern):
     (tmp_path / "known.toml").write_text("version = 1\n" + entry("SCHEDULE-001", "*", "failed", f"match = '{pattern}'"))

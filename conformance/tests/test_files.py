@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from command_line import TESTS, adapter, python, trainspec
 
 from trainspec.cli import main
 from trainspec.harness import outputs
-from trainspec.harness.deviations import load_deviations
+from trainspec.harness.deviations import holds_deviations, load_deviations
 from trainspec.harness.results import CaseResult, Results
 from trainspec.report.matrix import write_report
 from trainspec.spec.errors import UsageError
@@ -39,19 +40,23 @@ ODD_FILES = {
     "large.toml": (lambda: deviations() + "#" * 10**6, "larger than 1 MB"),
     "arrays.toml": (lambda: deviations(cases="[" * 9000 + "]" * 9000), "nested more than 32 deep"),
     "tables.toml": (lambda: deviations(versions="{a=" * 40 + "1" + "}" * 40), "nested more than 32 deep"),
-    "dotted.toml": (lambda: deviations(**{"a." * 20_000 + "a": 1}), "past a limit"),
+    "dotted.toml": (lambda: deviations(**{"a." * 20_000 + "a": 1}), "nested more than 32 deep"),
+    "quoted.toml": (lambda: deviations(**{r"""'a' . "\"" .""" * 10_000 + "a": 1}), "nested more than 32 deep"),
+    "many_keys.toml": (lambda: deviations(**{f"k{n}" + ".a" * 30: 1 for n in range(9000)}), "100,000 dots"),
+    "classes.toml": (lambda: deviations(match='"(?i)' + r"[ -\uffff]" * 9000 + '"'), "3 s"),
     "long_dotted.toml": (lambda: deviations(**{"a." * 400_000 + "a": 1}), "past a limit"),
     "repeat.toml": (lambda: deviations(match='"x{123456789012}"'), "no regular expression"),
     "groups.toml": (lambda: deviations(match=repr("(" * 5000 + ")" * 5000)), "no regular expression"),
     "product.toml": (lambda: deviations(requirement=["STEP-001"] * 30_000, cases=["*"] * 90_000), "20,000 pairs"),
     "range.toml": (lambda: deviations(versions=f'{{python = ">={"9" * 5000}"}}'), "at most 200 characters"),
     "version.toml": (lambda: "version = 0x" + "f" * 9000, "malformed"),
+    "number.toml": (lambda: "version = " + "9" * 900_000, "10,000 digits"),
     "key.toml": (lambda: deviations(**{"k" * 10**5: 1}), "malformed"),
     "large.json": (lambda: results() + " " * 32 * 10**6, "larger than 32 MB"),
     "deep.json": (lambda: with_extra("[" * 10**6 + "]" * 10**6), "nested more than 32 deep"),
     "just_too_deep.json": (lambda: with_extra("[" * 32 + "]" * 32), "nested more than 32 deep"),
-    "lists.json": (lambda: with_extra("[" + "[[]]," * 6_000_000 + "0]"), "more than 300 MB of memory"),
-    "number.json": (lambda: with_extra("9" * 10**6), "number.json"),
+    "lists.json": (lambda: with_extra("[" + "[[]]," * 6_000_000 + "0]"), "2,000,000 commas"),
+    "number.json": (lambda: with_extra("9" * 10**6), "10,000 digits"),
     "heading.json": (lambda: results(target="t" * 6000), "5000 characters"),
     "rows.json": (lambda: results(requirements={f"A-{n}": REQUIREMENT for n in range(5001)}), "5000 properties"),
     "key.json": (lambda: results(versions={"\n" * 10**5: 1}), "damaged"),
@@ -86,6 +91,32 @@ def test_files_within_the_limits_are_read_whole(tmp_path):
     case = vars(CaseResult("A-1", "", "failed", "failed", "m" * 4000))
     (tmp_path / "r.json").write_text(results(cases=[case] * 7000, extra=json.loads("[" * 31 + "]" * 31)))
     assert Results.read(tmp_path / "r.json").counts("core") == {"failed": 7000}
+
+
+@pytest.mark.parametrize(
+    "piece", ["\n", " ", "[ ", '."', ".'a", r'."\"', ".a" * 31 + "\n", "." + "a" * 1000], ids=range(8)
+)
+def test_the_search_before_parsing_takes_linear_time(tmp_path, piece):
+    path = tmp_path / "mine.toml"
+    path.write_text(piece * (200_000 // len(piece)))
+    began = time.process_time()
+    assert not holds_deviations(path)
+    with pytest.raises(UsageError):
+        load_deviations(path)
+    assert time.process_time() - began < 5
+
+
+def test_a_megabyte_of_ordinary_deviations_is_read(tmp_path):
+    entry = deviations(cases='["lr-0.1"]', versions='{ torch = ">=2.4" }', reason='"`torch.optim.SGD.step` skips it."')
+    (tmp_path / "known.toml").write_text("version = 1" + entry.replace("version = 1", "") * 6000)
+    assert len(load_deviations(tmp_path / "known.toml")) == 6000
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_results_as_windows_saves_them(tmp_path, encoding):
+    PASSING.write(tmp_path / "r.json")
+    (tmp_path / "r.json").write_bytes((tmp_path / "r.json").read_text().replace("\n", "\r\n").encode(encoding))
+    assert Results.read(tmp_path / "r.json") == PASSING
 
 
 def test_results_come_through_a_pipe():

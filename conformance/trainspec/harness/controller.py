@@ -13,10 +13,10 @@ from trainspec.harness import exchange, failures, junit, printing
 from trainspec.harness.cases import BY_OPTION
 from trainspec.harness.collection import ROOT_ID
 from trainspec.harness.failures import Failure
-from trainspec.harness.orphans import adopt_orphans
 from trainspec.harness.preflight import check_options
 from trainspec.harness.results import CaseResult, Results
 from trainspec.harness.selection import Selection
+from trainspec.harness.supervisor import adopt_orphans
 from trainspec.harness.verdicts import Verdicts
 from trainspec.spec.errors import BAD_INPUT, CRASH, UsageError
 from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, NOT_RUN, PASSED, UNSUPPORTED

@@ -16,7 +16,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion
 
 from trainspec.harness.discovery import known_packages
-from trainspec.harness.inputs import Limits, PastLimit, one_line, reading, validate
+from trainspec.harness.inputs import PastLimit, one_line, reading, toml_text, validate
+from trainspec.harness.regex_limit import regex_limit
 from trainspec.spec.errors import UsageError
 from trainspec.spec.requirement import SUITE, catalogue
 
@@ -26,8 +27,7 @@ else:
     import tomli as tomllib
 
 FORMAT_VERSION = 1
-LIMITS = Limits(megabytes=1, seconds=3, memory_megabytes=100)
-_MOST_DEVIATIONS = 20_000
+_MOST_MEGABYTES, _MOST_DEVIATIONS = 1, 20_000
 _SCHEMA = Path(__file__).with_suffix(".schema.json")
 
 
@@ -69,18 +69,19 @@ def holds_deviations(path: Path) -> bool:
     """A file beside a module may as well be that module's settings. A misspelt table still counts."""
     if not path.is_file():
         return False
-    with reading(path, "deviations file", LIMITS) as raw:
-        return bool(re.search(rb"(?im)(^|\[)\s*deviations?\s*[]=]", raw.replace(b"\0", b"")))
+    with reading(path, "deviations file", _MOST_MEGABYTES) as raw:
+        return bool(re.search(rb"(?im)(^|\[)[ \t]*deviations?\s*[]=]", raw.replace(b"\0", b"")))
 
 
 def load_deviations(path: Path) -> list[Deviation]:
     # Not a pipe, as a run reads it more than once.
     if os.path.exists(path) and not os.path.isfile(path):
         raise UsageError(f"Cannot read the deviations file {path}: it is not a plain file.")
-    with reading(path, "deviations file", LIMITS) as raw:
+    with reading(path, "deviations file", _MOST_MEGABYTES) as raw:
         try:
-            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            return _parse(tomllib.loads(re.sub(r"\r\n?", "\n", text)), trusted=is_built_in(path))
+            document = tomllib.loads(toml_text(raw))
+            with regex_limit("checking its patterns"):
+                return _parse(document, trusted=is_built_in(path))
         except UnicodeDecodeError as error:
             raise UsageError(f"The deviations file {path} is not UTF-8 text: {error}.") from error
         except ValueError as error:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import json
+import re
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple
+from typing import Callable, Iterator
 
-from trainspec.harness.budget import OverBudget, budget
 from trainspec.spec.errors import UsageError, needed, suggestion
 
-MOST_LEVELS = 32
-_TOO_DEEP = f"it is nested more than {MOST_LEVELS} deep"
-
-
-class Limits(NamedTuple):
-    """Of a file's size, and of the processor time and memory that making sense of it may take."""
-
-    megabytes: int
-    seconds: float
-    memory_megabytes: int
+_MOST_LEVELS, _MOST_DIGITS = 32, 10_000
+_TOO_DEEP = f"it is nested more than {_MOST_LEVELS} deep"
+_TOO_LONG = f"it has a number of more than {_MOST_DIGITS:,} digits"
+# One byte can open a table or a list that takes hundreds, so a file's size alone does not bound its memory.
+_MOST_TOML_MARKS, _MOST_JSON_MARKS = 100_000, 2_000_000
+# A dotted key takes quadratic time and memory to parse, and on older Pythons an integer takes quadratic time.
+_KEY_PART = r"""\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
+_LONG_KEY = re.compile(f"(?:{_KEY_PART}){{{_MOST_LEVELS}}}")
+_LONG_NUMBER = re.compile(rf"\b\d\w{{{_MOST_DIGITS}}}")
 
 
 class PastLimit(Exception):
@@ -28,29 +28,42 @@ class PastLimit(Exception):
 
 
 @contextlib.contextmanager
-def reading(path: Path, what: str, limits: Limits) -> Iterator[bytes]:
+def reading(path: Path, what: str, megabytes: int) -> Iterator[bytes]:
     """The file's bytes, for a block that parses them. Whatever passes a limit becomes a `UsageError`."""
     try:
         with path.open("rb") as file:
-            data = file.read(limits.megabytes * 10**6 + 1)
-        if len(data) > limits.megabytes * 10**6:
-            raise PastLimit(f"it is larger than {limits.megabytes} MB")
-        with budget(limits.seconds, limits.memory_megabytes):
-            yield data
+            data = file.read(megabytes * 10**6 + 1)
+        if len(data) > megabytes * 10**6:
+            raise PastLimit(f"it is larger than {megabytes} MB")
+        yield data
     except OSError as error:
         raise UsageError(f"Cannot read the {what} {path}: {error.strerror}.") from error
-    except (RecursionError, OverBudget, PastLimit) as error:
-        cause = {RecursionError: _TOO_DEEP, OverBudget: f"reading it takes {error}"}.get(type(error), error)
+    except (RecursionError, PastLimit) as error:
+        cause = error if isinstance(error, PastLimit) else _TOO_DEEP
         raise UsageError(f"The {what} {path} is past a limit: {cause}.") from None
 
 
-def validate(document: Any, schema: Path) -> None:
-    """Raise a `ValueError` that names the first place where the document departs from the schema."""
-    level = [document]
-    for _ in range(MOST_LEVELS):
-        level = [item for value in level if isinstance(value, (list, dict)) for item in _items(value)]
-    if any(isinstance(value, (list, dict)) for value in level):
+def toml_text(data: bytes) -> str:
+    """Text that is cheap to parse as TOML. The file may have a byte order mark, and any line ends."""
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    if _LONG_KEY.search(text):
         raise PastLimit(_TOO_DEEP)
+    if _LONG_NUMBER.search(text):
+        raise PastLimit(_TOO_LONG)
+    if sum(map(text.count, ".[{")) > _MOST_TOML_MARKS:
+        raise PastLimit(f"it has more than {_MOST_TOML_MARKS:,} dots and opening brackets")
+    return text
+
+
+def parse_json(data: bytes) -> object:
+    if sum(map(data.count, b",:[{")) > _MOST_JSON_MARKS:
+        raise PastLimit(f"it has more than {_MOST_JSON_MARKS:,} commas, colons and opening brackets")
+    return json.loads(data, parse_int=_short_int)
+
+
+def validate(document: object, schema: Path) -> None:
+    """Raise a `ValueError` that names the first place where the document departs from the schema."""
+    _check_depth(document)
     library = needed("fastjsonschema")
     try:
         _validator(schema)(document)
@@ -75,10 +88,22 @@ def one_line(error: Exception) -> str:
     return " ".join(str(error)[:500].split())
 
 
-def _items(value: Any) -> Any:
-    return value.values() if isinstance(value, dict) else value
+def _short_int(digits: str) -> int:
+    if len(digits) > _MOST_DIGITS:
+        raise PastLimit(_TOO_LONG)
+    return int(digits)
+
+
+def _check_depth(value: object, level: int = 1) -> None:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        if level > _MOST_LEVELS:
+            raise PastLimit(_TOO_DEEP)
+        for item in value:
+            _check_depth(item, level + 1)
 
 
 @functools.lru_cache(maxsize=None)
-def _validator(schema: Path) -> Any:
+def _validator(schema: Path) -> Callable[[object], object]:
     return needed("fastjsonschema").compile(json.loads(schema.read_bytes()))

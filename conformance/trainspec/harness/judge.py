@@ -7,11 +7,12 @@ import collections
 import contextlib
 from typing import Collection, Iterator
 
-from trainspec.harness.budget import OverBudget, budget
-from trainspec.harness.deviations import LIMITS, Deviation, is_built_in, load_deviations
+from trainspec.harness.deviations import Deviation, is_built_in, load_deviations
 from trainspec.harness.exchange import TargetInfo
 from trainspec.harness.failures import Failure
+from trainspec.harness.inputs import PastLimit
 from trainspec.harness.options import device_of
+from trainspec.harness.regex_limit import regex_limit
 from trainspec.harness.results import CaseResult, Results
 from trainspec.spec.dialects import EXCUSED_BY
 from trainspec.spec.errors import UsageError
@@ -99,13 +100,13 @@ class Judge:
     def _matching(self) -> Iterator[None]:
         """Whether a pattern backtracks without end shows only against the text at hand."""
         try:
-            with budget(LIMITS.seconds, LIMITS.memory_megabytes):
+            with regex_limit("matching its patterns"):
                 yield
-        except OverBudget as error:
+        except PastLimit as error:
             self._deviations = []
             raise UsageError(
-                f"The deviations file {self.target.deviations} is past a limit: "
-                f"matching its patterns takes {error}. Simplify its `match` or `cases`."
+                f"The deviations file {self.target.deviations} is past a limit: {error}. "
+                "Simplify its `match` or `cases`."
             ) from None
 
     def results(self) -> Results:

@@ -9,7 +9,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from trainspec.harness.inputs import Limits, PastLimit, one_line, reading, validate
+from trainspec.harness.inputs import PastLimit, one_line, parse_json, reading, validate
 from trainspec.harness.outputs import write_output
 from trainspec.spec.errors import UsageError
 from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, OUTCOMES, PASSED, UNSUPPORTED
@@ -17,7 +17,7 @@ from trainspec.spec.requirement import LEVELS
 
 FORMAT = "trainspec-results"
 FORMAT_VERSION = 2
-LIMITS = Limits(megabytes=32, seconds=20, memory_megabytes=300)
+_MOST_MEGABYTES = 32
 SCHEMA = Path(__file__).with_suffix(".schema.json")
 # The message of a requirement that cannot apply to an adapter. Stored results hold these words.
 FOR_GRAPHS = "needs graph-mode functions"
@@ -123,13 +123,13 @@ class Results:
     @staticmethod
     def read(path: Path) -> Results:
         """Raise `UsageError` unless the file holds whole results, in a version that this release knows."""
-        with reading(path, "results file", LIMITS) as data:
+        with reading(path, "results file", _MOST_MEGABYTES) as data:
             return _parse(data, path)
 
 
 def _parse(data: bytes, path: Path) -> Results:
     try:
-        document = json.loads(data)
+        document = parse_json(data)
     except ValueError as error:
         raise UsageError(f"The results file {path} is truncated, or is not JSON: {error}.") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:

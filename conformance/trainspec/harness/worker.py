@@ -21,9 +21,8 @@ from trainspec.harness.environment import own_the_process
 from trainspec.harness.exchange import Case
 from trainspec.harness.loading import load_target
 from trainspec.harness.options import DEFAULT_TIME_LIMIT, device_of, target_of
-from trainspec.harness.orphans import adopt_orphans
 from trainspec.harness.selection import Selection
-from trainspec.harness.supervisor import Ending
+from trainspec.harness.supervisor import Ending, adopt_orphans
 from trainspec.harness.target import Target
 from trainspec.harness.time_limit import TimeLimit
 from trainspec.harness.without_hypothesis import stand_in_if_missing

@@ -17,8 +17,8 @@ import unittest
 from pathlib import Path
 from typing import Any, Callable
 
-from trainspec.harness.orphans import end_with_parent
 from trainspec.harness.processes import in_new_process
+from trainspec.harness.supervisor import end_with_parent
 from trainspec.spec.outcomes import NotRun
 
 OPT_IN = "TRAINSPEC_ALLOW_OPEN_PORTS"

@@ -1,4 +1,4 @@
-"""Bounds the work that a user's file can cause, whichever parser or pattern does it."""
+"""Stops a user's regular expression. `re` has no timeout, and 30 characters can take hours or all memory."""
 
 from __future__ import annotations
 
@@ -9,35 +9,35 @@ import threading
 from pathlib import Path
 from typing import Iterator
 
+from trainspec.harness.inputs import PastLimit
 
-class OverBudget(Exception):
-    """Its text ends a sentence, as in "more than 2 s"."""
+_SECONDS, _MEGABYTES = 3, 100
 
 
 @contextlib.contextmanager
-def budget(seconds: float, megabytes: int) -> Iterator[None]:
-    """Raise `OverBudget` past this much more processor time or memory. It holds in the main thread, on Linux."""
+def regex_limit(work: str) -> Iterator[None]:
+    """Raise `PastLimit` if the block takes too much CPU time or memory. It holds in the main thread, on Linux."""
     if sys.platform != "linux" or threading.current_thread() is not threading.main_thread():
         yield
         return
     import resource
 
     def stop(*_: object) -> None:
-        raise OverBudget(f"more than {seconds:g} s")
+        raise PastLimit(f"{work} takes more than {_SECONDS} s")
 
     limits = resource.getrlimit(resource.RLIMIT_AS)
-    most = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + megabytes * 10**6
+    most = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + _MEGABYTES * 10**6
     handler = signal.signal(signal.SIGVTALRM, stop)
     try:
         try:
             if limits[0] == resource.RLIM_INFINITY or most < limits[0]:
                 resource.setrlimit(resource.RLIMIT_AS, (most, limits[1]))
-            # Processor time, so that a busy machine refuses no good file.
-            signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+            # CPU time, so that a busy machine refuses no good file.
+            signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS)
             yield
         finally:
             resource.setrlimit(resource.RLIMIT_AS, limits)
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             signal.signal(signal.SIGVTALRM, handler)
     except MemoryError:
-        raise OverBudget(f"more than {megabytes} MB of memory") from None
+        raise PastLimit(f"{work} takes more than {_MEGABYTES} MB of memory") from None
