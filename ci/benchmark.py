@@ -29,7 +29,7 @@ import benchmark_watch
 import trainlib
 from trainlib.core._tf import prepare_callable
 from trainspec.harness.processes import in_new_process
-from trainspec.watch.record import record
+from trainspec.watch.api import record
 
 MAX_MEMORY_GROWTH = 1.05
 MAX_GROWTH = 12.0
@@ -279,7 +279,7 @@ def time_pruning(checkpoints: int, clock: Callable[[], float]) -> float:
 def time_recording(steps: int, clock: Callable[[], float]) -> float:
     with tempfile.TemporaryDirectory() as folder:
         started = clock()
-        record(lambda: unclipped(sum_of_squares(1) * tf.random_normal([])), Path(folder, "run.npz"), steps)
+        record(lambda: unclipped(sum_of_squares(1) * tf.random_normal([])), Path(folder, "run.npz"), steps=steps)
         return clock() - started
 
 

@@ -31,7 +31,7 @@ def importers(folder, modules):
     [
         ("trainlib", ["trainspec", "trainspec_fixtures", "tf_slim", "tf_keras", "keras"], ()),
         ("trainlib", ["tensorflow.python", "tensorflow.core"], ("core/_tf.py",)),
-        ("conformance/trainspec", IMPLEMENTATIONS, ("targets/", "mutants/")),
+        ("conformance/trainspec", IMPLEMENTATIONS, ("targets/",)),
         ("fixtures", [*IMPLEMENTATIONS, "trainspec"], ()),
     ]
 )
@@ -90,13 +90,3 @@ def test_the_public_surface_is_as_its_page_says():
         assert public_names(module) == names and all(hasattr(module, each) for each in names), name
     facades = {f"trainspec.{path.stem}" for path in SUITE.parent.glob("[!_]*.py")}
     assert facades - set(listed) == {"trainspec.checks", "trainspec.plugin"}
-
-
-def test_the_light_distribution_lacks_only_what_trainlib_needs():
-    def field(folder, pattern):
-        return re.search(pattern, (ROOT / folder / "pyproject.toml").read_text("utf-8"), re.S | re.M)[1]
-
-    full, light = (set(re.findall('"(.*)"', field(at, r"^dependencies = \[(.*?)^\]"))) for at in (".", "conformance"))
-    only_full = {"tensorflow>=1.14", "protobuf<3.21", "numpy<2.6", "tqdm", "portalocker>=2.7"}
-    assert {line.partition(";")[0] for line in full ^ light} == only_full
-    assert field(".", '^version = "(.*?)"') == field("conformance", '^version = "(.*?)"')

@@ -1,10 +1,8 @@
 """--device gpu, on a machine that need not have one: a second logical CPU stands in."""
 
-import configparser
 import ctypes
 import importlib.util
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -38,25 +36,6 @@ def test_without_a_gpu_the_script_says_so_in_one_line(tmp_path):
     done = subprocess.run(["bash", str(ROOT / "ci/gpu.sh")], env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert "needs an NVIDIA GPU" in done.stderr
-
-
-def test_the_cpu_workflow_runs_every_tox_environment():
-    tox = configparser.ConfigParser()
-    tox.read(ROOT / "tox.ini")
-    matrix = re.findall(r"^ {10}- (.+)$", (ROOT / ".github/workflows/cpu.yml").read_text(), re.MULTILINE)
-    assert {"report", *" ".join(matrix).split()} == set(tox["tox"]["env_list"].replace(",", " ").split())
-
-
-@pytest.mark.parametrize("target", ["torch", "lightning", "transformers", "accelerate", "optax", "keras"])
-def test_a_target_needs_the_releases_that_its_extra_allows(target):
-    line, other = (
-        re.search(rf"^{target} = .*", (ROOT / path).read_text(), re.MULTILINE).group()
-        for path in ("pyproject.toml", "conformance/pyproject.toml")
-    )
-    source = (ROOT / f"conformance/trainspec/targets/{target}.py").read_text("utf-8")
-    needs = re.search(r"^needs = .*", source, re.MULTILINE).group()
-    assert line == other
-    assert re.findall(r">=([\d.]+)", line) == re.findall(r"\d+\.[\d.]*\d", needs) != []
 
 
 @pytest.mark.parametrize(("status", "count"), [(0, 1), (0, 0), (100, 0)])

@@ -52,7 +52,7 @@ def test_signatures_are_the_real_ones():
 def test_commands_and_paths_in_sentences_exist():
     for page in PAGES.values():
         for quoted in re.findall(r"(?<!`)`([^`\n]+)`", page.read_text("utf-8")):
-            if re.match(r"trainspec (list|mutants|run|audit|record|compare|resume|report|diff) ", quoted):
+            if re.match(r"trainspec (list|run|audit|record|compare|resume|report|diff) ", quoted):
                 cli._parse(shlex.split(quoted)[1:])
             for path in re.findall(r"(?<![\w/.])(?:ci|examples|conformance|docs)/[\w/.]*\w", quoted):
                 assert (ROOT / path).exists(), f"{page.name} names {path}"
