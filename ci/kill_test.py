@@ -1,4 +1,4 @@
-"""Kills a run again and again at random moments, and compares its end with an unbroken run's.
+"""Kills a run again and again at random moments, and compares its end with an uninterrupted run's.
 
 Exits 1 unless the two are bit-identical, SIGTERM and SIGINT lost no step, and no temporary file is left.
 """

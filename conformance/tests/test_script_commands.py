@@ -31,6 +31,14 @@ def test_audit_writes_json_and_a_page(capsys):
     assert capsys.readouterr().out.endswith("1 finding in 40 steps, 1 allowed.\n")
 
 
+def test_the_debug_log_has_patches_events_and_rules(monkeypatch, capsys):
+    monkeypatch.setenv("TRAINSPEC_DEBUG", "1")
+    assert command("audit", "torch_classifier softmax", "--steps", "3") == 1
+    log = capsys.readouterr().err
+    assert "Patched(function='Module.__call__', exists=True)" in log and log.count(": Update(optimizer='AdamW'") == 3
+    assert "rule softmax_twice (softmax): 1 found" in log and "rule fixed_mask (dropout): does not apply" in log
+
+
 def test_compare_and_resume_write_them_too():
     assert command("record", "torch_resumable", "-o", "before.npz", "--steps", "12") == 0
     assert command("compare", "torch_resumable later_drop", "before.npz", *OUTPUTS) == 1

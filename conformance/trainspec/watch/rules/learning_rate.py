@@ -24,7 +24,7 @@ def scheduler_never_steps(run: Run) -> Iterator[Seen]:
             yield Seen(schedulers[-1].name, problem, schedulers[-1].where, run.is_long and run.steps >= _ENOUGH_STEPS)
 
 
-@rule("schedule", [Update], "Step a schedule in epochs once an epoch, and give one in updates their true total.")
+@rule("schedule", [Update], "A schedule in epochs must step once an epoch. One in updates needs their true total.")
 def collapsing_learning_rate(run: Run) -> Iterator[Seen]:
     """A learning rate that collapses at once, or swings because its period is in epochs. Not: Warm-up from 0."""
     schedulers = {scheduler.optimizer: scheduler for scheduler in run.all(Scheduler)}

@@ -10,6 +10,7 @@ from trainspec.watch.rules.registry import Seen, rule
 from trainspec.watch.run import Run, examples_of, grouped
 
 _IN_A_GRAPH = "In a graph, call a Keras 3 layer as `tf.function(lambda x: layer(x, training=True))(x)`."
+_UNDER_OPS = "under tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS))"
 
 
 def _with_modes(run: Run, calls: list[Forward]) -> Iterator[Forward]:
@@ -59,11 +60,7 @@ def validating_in_training_mode(run: Run) -> Iterator[Seen]:
             yield Seen(calls[0].model, "has a dropout that stays on in inference mode.", always_on[calls[0].entry])
 
 
-@rule(
-    "statistics",
-    [Statistic],
-    f"Give the layer a momentum that moves them, and make a train op depend on their update. {_IN_A_GRAPH}",
-)
+@rule("statistics", [Statistic], f"Use a momentum that moves them. {_IN_A_GRAPH} Build a train op {_UNDER_OPS}.")
 def still_statistics(run: Run) -> Iterator[Seen]:
     """Moving statistics that never move. Not: A layer in inference mode."""
     for name, where, moved, cause in run.all(Statistic):
@@ -72,7 +69,7 @@ def still_statistics(run: Run) -> Iterator[Seen]:
             yield Seen(name, f"did not move in {run.steps} steps{why}.", where)
 
 
-@rule("update-op", [IdleUpdate], "Build the train op last, with create_train_op or with UPDATE_OPS as control inputs.")
+@rule("update-op", [IdleUpdate], f"After the whole model, build the train op with create_train_op, or {_UNDER_OPS}.")
 def idle_update_op(run: Run) -> Iterator[Seen]:
     """An op in `UPDATE_OPS` that no step runs. Not: A second tower's, if another op updates the same variable."""
     for name, stale in run.all(IdleUpdate):

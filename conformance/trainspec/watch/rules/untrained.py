@@ -27,7 +27,7 @@ def in_no_optimizer(run: Run) -> Iterator[Seen]:
 
 @rule("untrained", [Parameter, Gradient], f"Use its layer's output, with no detach, stop_gradient or argmax. {_FREEZE}")
 def without_gradient(run: Run) -> Iterator[Seen]:
-    """One that gets no gradient. Not: Tied weights."""
+    """A parameter that gets no gradient. Not: Tied weights."""
     causes = {"loss": "though its value reaches the loss", "dropped": "as its layer's output is not used"}
     for one in run.all(Parameter):
         if one.optimizer and not one.has_gradient and not one.moved:

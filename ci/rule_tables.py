@@ -1,0 +1,45 @@
+"""Writes the manual's tables of findings from the rules' docstrings. With --check, it only checks them."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+
+from trainspec.watch import events
+from trainspec.watch.rules.registry import Rule, all_rules
+from trainspec.watch.run import grouped
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+_TABLE = re.compile(r"(<!-- rules: (\w+) -->\n\n)(?:\|.*\n)*")
+
+
+def table_of(rule: Rule) -> str:
+    if events.Resumed in rule.needs:
+        return "resume"
+    return "graph" if set(rule.needs) & set(vars(events.OfGraph)["__args__"]) else "audit"
+
+
+def table(name: str) -> str:
+    rows = [["Kind", "What was not restored"] if name == "resume" else ["Kind", "A finding", "Not a finding"]]
+    rows.append(["---"] * len(rows[0]))
+    rules = [rule for rule in all_rules() if table_of(rule) == name]
+    for kind, some in sorted(grouped(rules, lambda rule: rule.kind).items()):
+        parts = [" ".join(str(rule.check.__doc__).split()).partition(" Not: ") for rule in some]
+        found, passed = (" ".join(part[column] for part in parts if part[column]) for column in (0, 2))
+        rows.append([f"`{kind}`", found, passed][: len(rows[0])])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def main() -> None:
+    for page in DOCS.glob("*.md"):
+        old = page.read_text("utf-8")
+        new = _TABLE.sub(lambda match: match[1] + table(match[2]), old)
+        if new != old and "--check" in sys.argv:
+            sys.exit(f"A table in docs/{page.name} is out of date. Run: python ci/rule_tables.py")
+        if new != old:
+            page.write_text(new, "utf-8")
+
+
+if __name__ == "__main__":
+    main()
