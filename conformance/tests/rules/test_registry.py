@@ -38,7 +38,7 @@ def test_a_rule_runs_only_with_all_its_events(monkeypatch, capsys):
     monkeypatch.setenv("TRAINSPEC_DEBUG", "1")
     rules = [Rule("odd", [Update, Sampled], "Mend it.", always)]
     assert judge(Run(training(2)), rules) == Report(2)
-    assert "rule always (odd): does not apply, for want of Sampled" in capsys.readouterr().err
+    assert "rule always (odd): skipped, as there is no Sampled event" in capsys.readouterr().err
     report = judge(Run([*training(2), Sampled("", "")]), rules)
     assert report.findings == [Finding("odd", "sure", "is odd.", "a.py:1", "Mend it.")]
     assert report.notes == ["a.py:1: a is odd. Likewise 1 more."]

@@ -68,7 +68,7 @@ def judge(run: Run, rules: Iterable[Rule]) -> Report:
     for kind, needs, remedy, check in rules:
         missing = [one.__name__ for one in needs if one not in present]
         if missing:
-            debug.log(f"rule {check.__name__} ({kind}): does not apply, for want of {', '.join(missing)}")
+            debug.log(f"rule {check.__name__} ({kind}): skipped, as there is no {' and no '.join(missing)} event")
             continue
         found = list(dict.fromkeys(check(run)))
         debug.log(f"rule {check.__name__} ({kind}): {len(found)} found")
