@@ -4,14 +4,16 @@ import json
 import sys
 from pathlib import Path
 
-from trainspec.spec.features import FEATURES, FIRST_FEATURES
+from trainspec.scenario import ALL_FEATURES, FEATURES
 
-# Graph mode lacks only features that came after 0.1.0.
-LATER = {*FEATURES, "window_weighting", "replica_weighting", "short_window"} - set(FIRST_FEATURES)
+NOT_IN_GRAPHS = {*ALL_FEATURES, "window_weighting", "replica_weighting", "short_window"} - set(FEATURES)
 # `fit` lacks an optimizer that Keras lacks, and two ways to build a graph. Each variant has one kind of second fit.
 NOT_IN_FIT = {"adabelief", "optimize_loss", "ref_variables", "second_fit"}
 
 cases = json.loads(Path(sys.argv[1]).read_text("utf-8"))["cases"]
-unsupported = [case for case in cases if case["outcome"] == "unsupported"]
-odd = [c for c in unsupported if not (NOT_IN_FIT if "@fit" in c["case"] else LATER) & set(c["message"].split())]
+odd = []
+for case in cases:
+    may_lack = NOT_IN_FIT if "@fit" in case["case"] else NOT_IN_GRAPHS
+    if case["outcome"] == "unsupported" and may_lack.isdisjoint(case["message"].split()):
+        odd.append(case)
 sys.exit(f"trainlib has unsupported cases: {odd}" if odd else 0)

@@ -13,7 +13,7 @@ import pytest
 from trainspec.harness import origins
 from trainspec.spec.dialects import complete
 from trainspec.spec.errors import UsageError, suggestion
-from trainspec.spec.features import FEATURES, FIRST_FEATURES
+from trainspec.spec.features import FEATURES
 from trainspec.spec.outcomes import Unsupported
 
 # A module with any of these is an API target.
@@ -169,11 +169,6 @@ class Target:
     def _checked_variants(self, variants: Any) -> Mapping[str, Any]:
         if isinstance(variants, Mapping) and all(map(is_adapter, variants.values())):
             return variants
-        values = variants.values() if isinstance(variants, Mapping) else variants
-        holds_an_adapter = isinstance(values, Collection) and any(map(is_adapter, values))
-        # The first release left the name free for a target's own use.
-        if not holds_an_adapter and (self.is_api or self.features <= set(FIRST_FEATURES)):
-            return {}
         raise UsageError(f"The variants of {self.name} must be a dict of adapters by name, not {variants!r}.")
 
     def _checked_dialect(self, dialect: Any) -> dict[str, Any]:

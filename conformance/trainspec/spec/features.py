@@ -7,22 +7,6 @@ from trainspec.spec.settings import CURVES, UNITS
 OPTIMIZERS = ("sgd", "momentum", "adam", "adagrad", "rmsprop", "ftrl")
 MORE_OPTIMIZERS = ("adamw", "nesterov", "amsgrad", "adamax", "nadam", "adadelta", "lion", "lamb", "adabelief")
 
-# An adapter with none but these may be written for release 0.1.0.
-FIRST_FEATURES = {
-    "batch_norm": "BatchNorm layers",
-    "clip_global_norm": "Scenario.clip_global_norm",
-    "clip_norm": "Scenario.clip_norm",
-    "embedding": "Embedding layers, and the sequence loss",
-    "float64": "a Scenario.dtype of float64",
-    "ftrl": "the Ftrl optimizer",
-    "multipliers": "Scenario.multipliers",
-    "optimize_loss": "building the step with optimize_loss (graph targets)",
-    "ref_variables": "TensorFlow 1's ref variables (graph targets)",
-    "resume": "going on from what an earlier run left in workdir",
-    "schedule": "Scenario.schedule, without start, stop and floor",
-    "schedule_window": "a schedule's start, stop and floor",
-    "train_only": "Scenario.train_only",
-}
 # A scenario needs each of these when the field of that name is set.
 SCENARIO_FIELDS = """
     activity_penalty average clip_global_norm clip_norm clip_value curve data frozen_statistics group_rates keep_best
@@ -31,12 +15,16 @@ SCENARIO_FIELDS = """
 """.split()  # noqa: SIM905
 FEATURES = {
     **{name: f"Scenario.{name}" for name in SCENARIO_FIELDS},
-    **FIRST_FEATURES,
-    **{name: f"the optimizer {name}" for name in MORE_OPTIMIZERS},
+    **{name: f"the optimizer {name}" for name in ("ftrl", *MORE_OPTIMIZERS)},
     **{name: f"Data.{name}" for name in ("shuffle", "drop_last", "accumulate", "batches_per_epoch", "augment")},
     **{name: f"a Curve of the kind {name}" for name in CURVES[1:]},
     **{f"save_by_{unit}": f"Scenario.saving, by the {unit}" for unit in UNITS},
     **{f"validate_by_{unit}": f"Scenario.validation, by the {unit}" for unit in UNITS},
+    "batch_norm": "BatchNorm layers",
+    "embedding": "Embedding layers, and the sequence loss",
+    "float64": "a Scenario.dtype of float64",
+    "resume": "going on from what an earlier run left in workdir",
+    "schedule_window": "a schedule's start, stop and floor",
     "warmup": "Curve.warmup",
     "curve_by_epoch": "a Curve whose unit is the epoch",
     "step_limit": "an until_step in a scenario with data",
@@ -46,13 +34,13 @@ FEATURES = {
     "dropout": "Dropout layers",
     "tied": "layers of one name, which share their variables",
     "masked_batch_norm": "BatchNorm that leaves out the entries whose mask is 0",
-    "logged_rate": "the rate in Logged events",
+    "logged_rate": "the learning rate in Logged events",
     "save_events": "Saved events",
     "resume_position": "a resume in mid-epoch goes on with the next batch",
-    "resume_shuffle": "a resume keeps to the unbroken run's shuffles",
-    "resume_draws": "a resume keeps to the unbroken run's dropout",
-    "resume_pending": "a checkpoint holds the gradients of a half-filled window",
-    "resume_scores": "a checkpoint holds patience, the best score and a plateau's count",
+    "resume_shuffle": "a resume keeps to the uninterrupted run's shuffles",
+    "resume_draws": "a resume keeps to the uninterrupted run's dropout",
+    "resume_pending": "a checkpoint holds the gradients of a half-finished accumulation cycle",
+    "resume_scores": "a checkpoint holds patience, the best metric and a plateau's count",
     "resume_augment": "a resume keeps to the uninterrupted run's augmentation",
     "resume_validation": "Validation.shuffle, whose orders a resume keeps to",
     "resume_other_optimizer": "a resume refuses another optimizer's state, or leaves it out",
