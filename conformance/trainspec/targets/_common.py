@@ -12,6 +12,17 @@ from unittest import mock
 
 from trainspec import Data, Scenario
 
+# The formulas of Keras' optimizers and layers, whichever loop runs them.
+KERAS_DIALECT = {
+    "adam_correction": "power",
+    "adamax_epsilon": "outside",
+    "nadam_momentum_decay": 1.0,
+    "frozen_batch_norm": "freezes_statistics",
+    "momentum_folds_rate": True,
+    "rmsprop_initial_accumulator": 0.0,
+    "sparse_updates": "all_rows",
+}
+
 
 @contextlib.contextmanager
 def contained(*loggers: str) -> Iterator[None]:

@@ -8,22 +8,13 @@ from typing import Any
 from trainspec.harness import strategies
 from trainspec.spec.features import FEATURES
 from trainspec.spec.scenario import Scenario
+from trainspec.targets._common import KERAS_DIALECT
 
 
 class Fit:
     # Keras has no AdaBelief, and the other two are ways to build a graph.
     features = set(FEATURES) - {"adabelief", "optimize_loss", "ref_variables"}
-    dialect = {
-        "rival_mode": "training",
-        # These are the formulas of Keras' optimizers and layers.
-        "adam_correction": "power",
-        "adamax_epsilon": "outside",
-        "nadam_momentum_decay": 1.0,
-        "frozen_batch_norm": "freezes_statistics",
-        "momentum_folds_rate": True,
-        "rmsprop_initial_accumulator": 0.0,
-        "sparse_updates": "all_rows",
-    }
+    dialect = {**KERAS_DIALECT, "rival_mode": "training"}
     has_logdir, keras_clips, traces_loss = True, False, False
 
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:

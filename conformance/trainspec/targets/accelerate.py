@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from trainspec import Data, EpochEnded, Scenario, Unsupported, Validated, pytorch
 from trainspec.spec.defaults import PYTORCH, with_default_optimizer
+from trainspec.targets import _pytorch
 from trainspec.targets._common import contained
 
 needs = "accelerate 1.1 or later, with PyTorch 2.4 or later"
@@ -50,19 +51,11 @@ class _Progress:
 
 
 class Loop:
-    features = pytorch.FEATURES | {
-        *("clip_global_norm", "clip_value", "mixed_bfloat16", "data", "shuffle", "drop_last", "accumulate"),
-        *("step_limit", "replicas", "validate_by_epoch", "resume", "save_by_epoch", "save_by_update", "save_by_batch"),
-        *("resume_position", "resume_draws", "augment", "resume_augment", "resume_validation"),
-        *("resume_other_optimizer", "reordered"),
+    features = _pytorch.FEATURES | {
+        *("clip_value", "validate_by_epoch", "save_by_update", "save_by_batch"),
+        *("resume_position", "resume_draws", "resume_augment", "resume_validation"),
     }
-    dialect = {
-        **pytorch.DIALECT,
-        "window_weighting": "equal",
-        "short_window": "full_size",
-        "replica_weighting": "equal",
-        "uneven_shards": "padded",
-    }
+    dialect = _pytorch.DIALECT
     one_process_per_replica = True
     accumulation: dict[str, Any] = {}
     loading: dict[str, Any] = {}

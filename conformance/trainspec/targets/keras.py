@@ -13,6 +13,7 @@ if int(keras.__version__.partition(".")[0]) < 3:
 
 from trainspec import Ended, EpochEnded, OnReplica, Recorder, Scenario, Unsupported
 from trainspec.spec.defaults import unless_default
+from trainspec.targets._common import KERAS_DIALECT
 from trainspec.targets._keras.callbacks import BEST, Reporter, callbacks_for
 from trainspec.targets._keras.model import (
     BACKEND,
@@ -56,14 +57,8 @@ class Fit:
         *{"tensorflow": ("float64", "replicas", "replica_draws"), "torch": ("float64",)}.get(BACKEND, ()),
     }
     dialect = {
-        "adam_correction": "power",
-        "adamax_epsilon": "outside",
-        "nadam_momentum_decay": 1.0,
-        "frozen_batch_norm": "freezes_statistics",
-        "momentum_folds_rate": True,
+        **KERAS_DIALECT,
         "restored_settings": "constant_rate",
-        "rmsprop_initial_accumulator": 0.0,
-        "sparse_updates": "all_rows",
         "window_weighting": "equal",
         "short_window": "carried",
         "schedule_counts": "micro_batches",

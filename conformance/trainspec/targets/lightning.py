@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from trainspec import Data, EpochEnded, Logged, Saved, Scenario, Unsupported, Validated, Validation, pytorch
 from trainspec.spec.defaults import PYTORCH, unless_default, with_default_optimizer
+from trainspec.targets import _pytorch
 from trainspec.targets._common import contained, miscount
 
 needs = "lightning or pytorch-lightning 2.5.1 or later, with PyTorch 2.4 or later"
@@ -197,24 +198,21 @@ _DEFAULTS = {
 
 
 class Fit:
-    features = pytorch.FEATURES | {
-        *("clip_global_norm", "clip_value", "loss_scale", "mixed_bfloat16", "average", "frozen_statistics", "rivals"),
-        *("data", "shuffle", "drop_last", "accumulate", "batches_per_epoch", "step_limit", "replicas"),
-        *("resume", "save_by_epoch", "save_by_update", "save_events", "resume_scores", "curve_by_epoch", "plateau"),
+    features = _pytorch.FEATURES | {
+        *("clip_value", "loss_scale", "average", "frozen_statistics", "rivals", "batches_per_epoch"),
+        *("save_by_update", "save_events", "resume_scores", "curve_by_epoch", "plateau"),
         *("validate_by_epoch", "validate_by_update", "validate_by_batch", "stopping", "keep_best"),
-        *("request_stop", "second_fit", "log_every", "logged_rate", "augment", "resume_other_optimizer", "reordered"),
-        *("default_mode", "validate_with_average", "best_files"),
+        *(
+            "request_stop",
+            "second_fit",
+            "log_every",
+            "logged_rate",
+            "default_mode",
+            "validate_with_average",
+            "best_files",
+        ),
     }
-    dialect = {
-        **pytorch.DIALECT,
-        "window_weighting": "equal",
-        "short_window": "full_size",
-        "replica_weighting": "equal",
-        "uneven_shards": "padded",
-        "schedule_counts_skips": True,
-        "logged_loss": "last_batch",
-        "default_mode": "min",
-    }
+    dialect = {**_pytorch.DIALECT, "schedule_counts_skips": True, "logged_loss": "last_batch", "default_mode": "min"}
     one_process_per_replica = True
     module: Any = Automatic
     ddp_options: dict[str, Any] = {}

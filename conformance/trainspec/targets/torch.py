@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from trainspec import Data, EpochEnded, Every, Scenario, Unsupported, pytorch
 from trainspec.spec.defaults import PYTORCH, unless_default, with_default_optimizer
+from trainspec.targets import _pytorch
 
 needs = "PyTorch 2.4 or later"
 packages = ["torch"]
@@ -23,20 +24,11 @@ packages = ["torch"]
 class Loop:
     """The loop of PyTorch's tutorials. Validation, stopping and logs would be this file's own code, so it has none."""
 
-    features = pytorch.FEATURES | {
-        *("clip_global_norm", "clip_norm", "clip_value", "loss_scale", "mixed_bfloat16", "average", "curve_by_epoch"),
-        *("data", "shuffle", "drop_last", "accumulate", "step_limit", "replicas", "frozen_statistics"),
-        *("resume", "save_by_epoch", "resume_shuffle", "resume_draws"),
-        *("augment", "resume_augment", "resume_other_optimizer", "reordered"),
+    features = _pytorch.FEATURES | {
+        *("clip_norm", "clip_value", "loss_scale", "average", "curve_by_epoch", "frozen_statistics"),
+        *("resume_shuffle", "resume_draws", "resume_augment"),
     }
-    dialect = {
-        **pytorch.DIALECT,
-        "window_weighting": "equal",
-        "short_window": "full_size",
-        "replica_weighting": "equal",
-        "uneven_shards": "padded",
-        "schedule_counts_skips": True,
-    }
+    dialect = {**_pytorch.DIALECT, "schedule_counts_skips": True}
     one_process_per_replica = True
     options: dict[str, Any] = {}
 

@@ -15,6 +15,7 @@ from trainspec import Curve, EpochEnded, Logged, Saved, Scenario, Unsupported, V
 from trainspec.pytorch.model import IGNORED
 from trainspec.pytorch.optimizers import class_and_arguments
 from trainspec.spec.defaults import TRANSFORMERS, optimizer_arguments, unless_default
+from trainspec.targets import _pytorch
 from trainspec.targets._common import contained, miscount
 from trainspec.targets.accelerate import own_state
 
@@ -222,19 +223,15 @@ def _intervals(scenario: Scenario) -> dict[str, Any]:
 
 
 class Fit:
-    features = pytorch.FEATURES | {
-        *("clip_global_norm", "mixed_bfloat16", "data", "shuffle", "drop_last", "accumulate", "step_limit", "replicas"),
-        *("resume", "save_by_epoch", "save_by_update", "save_events", "plateau"),
-        *("resume_position", "resume_shuffle", "resume_draws", "resume_scores"),
-        *("validate_by_epoch", "validate_by_update", "stopping", "keep_best", "restore_best"),
-        *("request_stop", "second_fit", "log_every", "logged_rate", "default_mode", "best_files"),
-        *("augment", "resume_augment", "resume_other_optimizer", "reordered"),
+    features = _pytorch.FEATURES | {
+        *("save_by_update", "save_events", "plateau", "validate_by_epoch", "validate_by_update"),
+        *("resume_position", "resume_shuffle", "resume_draws", "resume_scores", "resume_augment"),
+        *("stopping", "keep_best", "restore_best", "default_mode", "best_files"),
+        *("request_stop", "second_fit", "log_every", "logged_rate"),
     }
     dialect = {
-        **pytorch.DIALECT,
-        "window_weighting": "equal",
-        "replica_weighting": "equal",
-        "uneven_shards": "padded",
+        **_pytorch.DIALECT,
+        "short_window": "own_size",
         "validation_draws": "loader_seed",
         "min_delta_from": "best_score",
         "second_fit": "restarts",
