@@ -39,6 +39,11 @@ class TestMessages:
     def test_a_correct_adapter_gets_none(self):
         assert len(checker_of().follows_oracle((MLP, 2), (MLP, 2), (MLP, 5))) == 5
 
+    @parameterized.expand([(["small"],), ({"small": 3},), ([Correct()],)])
+    def test_variants_that_are_no_dict_of_adapters(self, variants):
+        with pytest.raises(UsageError, match="must be a dict of adapters"):
+            checker_of(variants=variants)
+
     @parameterized.expand(
         [
             (r"hidden/kernel has shape \(6, 5\) in step 1, not \(5, 6\)", lambda s: with_variable(s, np.zeros((6, 5)))),
@@ -149,7 +154,7 @@ def resumed_with(case, schedule=None, **settings):
 
 @pytest.mark.parametrize("framework", ["tensorflow", "keras", "torch"])
 @pytest.mark.parametrize(
-    "legs",
+    "segments",
     [
         resumed_with("sgd-mlp", rate=0.03125),
         resumed_with("sgd-mlp-decay", rate=0.03125),
@@ -161,33 +166,33 @@ def resumed_with(case, schedule=None, **settings):
     ],
     ids=["rate", "decayed_rate", "schedule", "momentum", "rho", "accumulator", "betas"],
 )
-def test_new_settings_on_a_resume_follow_the_declared_dialect(framework, legs):
+def test_new_settings_on_a_resume_follow_the_declared_dialect(framework, segments):
     if framework == "tensorflow":
         pytest.importorskip("tensorflow")
     target = load_target("trainlib") if framework == "tensorflow" else built_in(framework)
-    assert_same_trace(expected_trace(legs, target.dialect), Checker(target).run(*legs), TOLERANCES["float32"])
+    assert_same_trace(expected_trace(segments, target.dialect), Checker(target).run(*segments), TOLERANCES["float32"])
 
 
 @pytest.mark.parametrize(
-    ("framework", "name", "legs"),
+    ("framework", "name", "segments"),
     [
         ("keras", "restored_settings", resumed_with("sgd-mlp", rate=0.03125)),
         ("keras", "adam_correction", NEW_BETAS),
         ("torch", "restored_settings", resumed_with("momentum-mlp", momentum=0.25)),
     ],
 )
-def test_a_framework_needs_its_dialects_of_resuming(framework, name, legs):
+def test_a_framework_needs_its_dialects_of_resuming(framework, name, segments):
     adapter = built_in(framework).adapter
     others = {other: value for other, value in adapter.dialect.items() if other != name}
     with pytest.raises(TraceMismatch, match=re.escape(f"match with the dialect { {name: adapter.dialect[name]} }")):
-        checker_of(type(adapter), dialect=others).follows_oracle(*legs)
+        checker_of(type(adapter), dialect=others).follows_oracle(*segments)
 
 
 def test_an_inherited_dialect_does_not_forbid_the_new_rate():
-    legs = resumed_with("sgd-mlp", rate=0.03125)
-    assert len(checker_of(dialect=RestoresItsRate.dialect).follows_oracle(*legs)) == 8
+    segments = resumed_with("sgd-mlp", rate=0.03125)
+    assert len(checker_of(dialect=RestoresItsRate.dialect).follows_oracle(*segments)) == 8
     with pytest.raises(TraceMismatch, match="at step 4"):
-        checker_of(RestoresItsRate, rate=lambda _, scenario, done: 0.125 if done < 3 else 0.5).follows_oracle(*legs)
+        checker_of(RestoresItsRate, rate=lambda _, scenario, done: 0.125 if done < 3 else 0.5).follows_oracle(*segments)
 
 
 def test_the_pytorch_helpers_have_no_default():
@@ -257,10 +262,10 @@ def test_the_variance_that_tensorflow_1s_layers_keep(layer, rank, options, varia
 
 def test_pytorch_pads_the_norm_that_it_clips_by():
     # The effect is inside the suite's tolerance unless gradients are tiny, so this looks closer.
-    target, legs = built_in("torch"), [(scenario_of("mlp-clip_global-float64"), 4)]
-    trace, close = Checker(target).run(*legs), Tolerance(1e-12, 0)
-    assert first_divergence(expected_trace(legs, target.dialect), trace, close) is None
-    assert first_divergence(expected_trace(legs, {**target.dialect, "clip_epsilon": 0.0}), trace, close)
+    target, segments = built_in("torch"), [(scenario_of("mlp-clip_global-float64"), 4)]
+    trace, close = Checker(target).run(*segments), Tolerance(1e-12, 0)
+    assert first_divergence(expected_trace(segments, target.dialect), trace, close) is None
+    assert first_divergence(expected_trace(segments, {**target.dialect, "clip_epsilon": 0.0}), trace, close)
 
 
 @pytest.mark.parametrize("epsilon", DIALECTS["log_loss_epsilon"])

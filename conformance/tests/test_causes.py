@@ -26,12 +26,12 @@ class Mistaken:
     features = set(FEATURES)
 
     def __init__(self, rule):
-        self.rule, self.legs = rule, []
+        self.rule, self.segments = rule, []
 
     def run(self, scenario, until_step, workdir):
-        finished = self.legs[-1][1] if self.legs else 0
-        self.legs.append((scenario, until_step))
-        return expected_trace(self.legs, rule=self.rule)[finished:]
+        finished = self.segments[-1][1] if self.segments else 0
+        self.segments.append((scenario, until_step))
+        return expected_trace(self.segments, rule=self.rule)[finished:]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_no_cause_is_named_for_a_fault_that_is_none_of_them():
             "        vars(self.optimizer).update(optimizer_state)",
             "        vars(self.optimizer).update(optimizer_state); self.progress.best_metric = None",
             "RESUME-019",
-            "best score was not restored",
+            "best metric was not restored",
         ),
         (
             "        vars(self.optimizer).update(optimizer_state)",

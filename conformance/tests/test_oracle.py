@@ -105,9 +105,9 @@ def gradient_of_step(number, variables):
         (Optimizer("adagrad", 0.5, initial_accumulator=2), "none", lambda old, new: 0.5 * new / np.sqrt(2 + new**2)),
     ],
 )
-def test_a_resumed_leg_has_its_own_settings(resumed, restored, update):
-    legs = [(MLP.but(optimizer=Optimizer("momentum", 0.125, 0.75)), 1), (MLP.but(optimizer=resumed), 2)]
+def test_a_resumed_segment_has_its_own_settings(resumed, restored, update):
+    segments = [(MLP.but(optimizer=Optimizer("momentum", 0.125, 0.75)), 1), (MLP.but(optimizer=resumed), 2)]
     # The default dialect is left undeclared, as most adapters leave it.
-    first, second = expected_trace(legs, {} if restored == "none" else {"restored_settings": restored})
+    first, second = expected_trace(segments, {} if restored == "none" else {"restored_settings": restored})
     wanted = update(gradient_of_step(1, MLP.problem.initial), gradient_of_step(2, first.variables))
     assert_close(first.variables["output/bias"] - second.variables["output/bias"], wanted)

@@ -1,6 +1,6 @@
 """The names of the package itself."""
 
-from trainspec.spec.events import Batch, CutOff, Ended, EpochEnded, Logged, OnReplica, Saved, Step, Validated
+from trainspec.spec.events import Batch, CutOff, Ended, EpochEnded, Event, Logged, OnReplica, Saved, Step, Validated
 from trainspec.spec.outcomes import Unsupported
 from trainspec.spec.recorder import Recorder
 from trainspec.spec.scenario import Adapter, Optimizer, Scenario, Schedule
@@ -20,6 +20,7 @@ __all__ = [
     "Embedding",
     "Ended",
     "EpochEnded",
+    "Event",
     "Every",
     "Logged",
     "OnReplica",

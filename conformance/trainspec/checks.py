@@ -15,7 +15,7 @@ from __future__ import annotations
 from typing import Iterator
 
 from trainspec.harness.collection import import_from_suite
-from trainspec.harness.without_hypothesis import stand_in_if_missing
+from trainspec.harness.without_hypothesis import stub_if_missing
 from trainspec.spec.requirement import SUITE, catalogue
 
 
@@ -24,7 +24,7 @@ def _exported() -> Iterator[tuple[str, object]]:
     yield "pytest_plugins", ["trainspec.plugin"]
     for name in ("checker", "target", "variant"):
         yield name, getattr(import_from_suite(SUITE / "fixtures.py"), name)
-    stand_in_if_missing()
+    stub_if_missing()
     for path in sorted({entry.path for entry in catalogue().values() if entry.tier == "behaviour"}):
         for name, test in vars(import_from_suite(path)).items():
             if hasattr(test, "requirement_id"):

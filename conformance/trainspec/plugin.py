@@ -16,7 +16,7 @@ import pytest
 
 from trainspec.harness import exchange, frameworks, supervisor
 from trainspec.harness.options import OWNS_PROCESS, add_run_options, add_selection_options, long_form
-from trainspec.harness.selection import Selection, take_suite_paths
+from trainspec.harness.selection import selection_of
 from trainspec.spec.errors import BAD_INPUT, UsageError
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from xdist.workermanage import WorkerController
 
 _CONTROLLER, _WORKER = "trainspec-controller", "trainspec-worker"
-_SELECTION = pytest.StashKey[Selection]()
 _EXCHANGE = pytest.StashKey[Path]()
 
 
@@ -57,18 +56,12 @@ def _add_options(parser: pytest.Parser, spelling: Callable[[str], str]) -> None:
     add_selection_options(add)
 
 
-def _selection(config: pytest.Config) -> Selection:
-    if _SELECTION not in config.stash:
-        config.stash[_SELECTION] = Selection(config.option, take_suite_paths(config))
-    return config.stash[_SELECTION]
-
-
 @pytest.hookimpl(hookwrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, Result[int], None]:
     """Supervise `pytest` as `trainspec run` is, unless another program has called it."""
     is_the_program = list(config.invocation_params.args) == sys.argv[1:] and not _is_xdist_worker(config)
     # A conftest.py may have run a framework, which does not survive a fork.
-    if is_the_program and _selection(config).is_explicit and not frameworks.loaded():
+    if is_the_program and selection_of(config).is_explicit and not frameworks.loaded():
         supervisor.supervise(end_strays=True)
     outcome = yield
     if is_the_program and not outcome.excinfo:
@@ -84,7 +77,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     elif "trainspec_exchange" in vars(config)["workerinput"]:
         config.stash[_EXCHANGE] = Path(vars(config)["workerinput"]["trainspec_exchange"])
-    if _selection(config).is_explicit:
+    if selection_of(config).is_explicit:
         _start(config)
     if config.getini(OWNS_PROCESS):
         from trainspec.harness.environment import own_the_process
@@ -145,11 +138,11 @@ def _start(config: pytest.Config) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
     if not _is_xdist_worker(config):
         try:
-            plugins.register(Controller(config, _selection(config), folder, write_report), _CONTROLLER)
+            plugins.register(Controller(config, selection_of(config), folder, write_report), _CONTROLLER)
         except UsageError as error:
             pytest.exit(f"trainspec: {error}", returncode=BAD_INPUT)
     if _is_xdist_worker(config) or getattr(config.option, "dist", "no") == "no" or config.option.collectonly:
-        plugins.register(Worker(config, _selection(config), folder), _WORKER)
+        plugins.register(Worker(config, selection_of(config), folder), _WORKER)
 
 
 def _is_xdist_worker(config: pytest.Config) -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any, Callable
+from pathlib import Path
+from typing import Any, Callable, List, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -19,16 +20,17 @@ from trainspec_fixtures import graph_models
 # The ops that must be on the GPU: matrix products and dense updates. TensorFlow has no GPU kernel for some sparse
 # updates, nor for Ftrl in older versions, and keeps counters and shapes on the host.
 _WORK = re.compile(r"MatMul|^(Resource)?Apply(?!Ftrl)")
+_GradientPairs = List[Tuple[tf.Tensor, tf.Variable]]
 
 
-def make_optimizer(settings: Optimizer, rate: Any) -> Any:
-    makers: dict[str, Callable[[], Any]] = {
-        "sgd": lambda: tf.train.GradientDescentOptimizer(rate),
-        "momentum": lambda: tf.train.MomentumOptimizer(rate, settings.momentum),
-        "adam": lambda: tf.train.AdamOptimizer(rate, settings.beta1, settings.beta2, settings.epsilon),
-        "adagrad": lambda: tf.train.AdagradOptimizer(rate, settings.initial_accumulator),
-        "rmsprop": lambda: tf.train.RMSPropOptimizer(rate, settings.rho, epsilon=settings.epsilon),
-        "ftrl": lambda: tf.train.FtrlOptimizer(rate, initial_accumulator_value=settings.initial_accumulator),
+def make_optimizer(settings: Optimizer, lr: float | tf.Tensor) -> tf.train.Optimizer:
+    makers: dict[str, Callable[[], tf.train.Optimizer]] = {
+        "sgd": lambda: tf.train.GradientDescentOptimizer(lr),
+        "momentum": lambda: tf.train.MomentumOptimizer(lr, settings.momentum),
+        "adam": lambda: tf.train.AdamOptimizer(lr, settings.beta1, settings.beta2, settings.epsilon),
+        "adagrad": lambda: tf.train.AdagradOptimizer(lr, settings.initial_accumulator),
+        "rmsprop": lambda: tf.train.RMSPropOptimizer(lr, settings.rho, epsilon=settings.epsilon),
+        "ftrl": lambda: tf.train.FtrlOptimizer(lr, initial_accumulator_value=settings.initial_accumulator),
     }
     check_name("optimizer", settings.name, makers)
     return makers[settings.name]()
@@ -37,14 +39,14 @@ def make_optimizer(settings: Optimizer, rate: Any) -> Any:
 class Recorder(tf.train.SessionRunHook):
     """Records each step's number, the train op's value, and the variables afterwards."""
 
-    def __init__(self, variables: dict[str, Any]) -> None:
+    def __init__(self, variables: dict[str, tf.Variable]) -> None:
         self._state = [tf.train.get_or_create_global_step(), variables]
         self.trace: list[Step] = []
 
-    def before_run(self, run_context: Any) -> Any:
+    def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
         return tf.train.SessionRunArgs(run_context.original_args.fetches)
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         number, variables = run_context.session.run(self._state)
         self.trace.append(Step(int(number), run_values.results, {name: np.array(v) for name, v in variables.items()}))
 
@@ -55,13 +57,13 @@ class _Placement(tf.train.SessionRunHook):
     def __init__(self) -> None:
         self.devices: set[str] = set()
 
-    def before_run(self, run_context: Any) -> Any:
+    def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
         # A session places its graph once.
-        return (
-            None if self.devices else tf.train.SessionRunArgs([], options=tf.RunOptions(output_partition_graphs=True))
-        )
+        if self.devices:
+            return None
+        return tf.train.SessionRunArgs([], options=tf.RunOptions(output_partition_graphs=True))
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         graphs = run_values.run_metadata.partition_graphs
         self.devices.update(node.device for graph in graphs for node in graph.node if _WORK.search(node.op))
 
@@ -72,7 +74,7 @@ class _Backstop(tf.train.SessionRunHook):
     def __init__(self, most_runs: int) -> None:
         self._left = most_runs
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         self._left -= 1
         if self._left <= 0:
             run_context.request_stop()
@@ -96,7 +98,8 @@ class GraphBridge:
         }
         self.features = self.features | {feature for feature, name in offered.items() if hasattr(self._api, name)}
 
-    def run(self, scenario: Scenario, until_step: int, workdir: Any) -> list[Step]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Step]:
+        assert until_step is not None, "Only a scenario with `data` has none, and no graph target has that feature."
         with tf.Graph().as_default():
             with tf.device(f"/device:{devices.TENSORFLOW_NAMES[scenario.device]}"):
                 loss, variables = graph_models.build(scenario.problem, scenario.dtype, not scenario.ref_variables)
@@ -117,12 +120,14 @@ class GraphBridge:
                         session.run(train_op)
         return [step._replace(device=devices.kind_of(placement.devices)) for step in recorder.trace]
 
-    def _train_op(self, scenario: Scenario, loss: Any, subset: list[Any] | None) -> Any:
+    def _train_op(self, scenario: Scenario, loss: tf.Tensor, subset: list[tf.Variable] | None) -> tf.Tensor:
         api, step, decay = self._api, tf.train.get_global_step(), self._decay_fn(scenario)
         uses_optimize_loss = scenario.optimize_loss or scenario.clip_global_norm
         needed = ["optimize_loss" if uses_optimize_loss else "create_train_op"]
-        needed += ["clip_gradient_norms_fn"] if uses_optimize_loss and scenario.clip_norm else []
-        needed += ["multiply_gradients"] if not uses_optimize_loss and scenario.multipliers else []
+        if uses_optimize_loss and scenario.clip_norm:
+            needed.append("clip_gradient_norms_fn")
+        if not uses_optimize_loss and scenario.multipliers:
+            needed.append("multiply_gradients")
         for name in needed:
             if not hasattr(api, name):
                 raise Unsupported(name)
@@ -144,14 +149,14 @@ class GraphBridge:
                 summaries=[],
             )
 
-        def transform(pairs: Any) -> Any:
+        def transform(pairs: _GradientPairs) -> _GradientPairs:
             pairs = api.multiply_gradients(pairs, dict(scenario.multipliers)) if scenario.multipliers else pairs
             return api.clip_gradient_norms(pairs, scenario.clip_norm) if scenario.clip_norm else pairs
 
-        rate = decay(scenario.optimizer.rate, step) if decay else scenario.optimizer.rate
-        return api.create_train_op(loss, optimizer_at(rate), variables_to_train=subset, transform_grads_fn=transform)
+        lr = decay(scenario.optimizer.rate, step) if decay else scenario.optimizer.rate
+        return api.create_train_op(loss, optimizer_at(lr), variables_to_train=subset, transform_grads_fn=transform)
 
-    def _decay_fn(self, scenario: Scenario) -> Any:
+    def _decay_fn(self, scenario: Scenario) -> Callable[[float, tf.Variable], tf.Tensor] | None:
         if scenario.schedule is None:
             return None
         kind, decay_steps, decay_rate, start, stop, floor, staircase = scenario.schedule
@@ -159,4 +164,4 @@ class GraphBridge:
             return self._api.create_learning_rate_decay_fn(
                 kind, decay_steps, decay_rate, start, stop or 1e9, floor, staircase
             )
-        return lambda rate, step: getattr(tf.train, kind)(rate, step, decay_steps, decay_rate, staircase)
+        return lambda lr, step: getattr(tf.train, kind)(lr, step, decay_steps, decay_rate, staircase)

@@ -86,7 +86,8 @@ def target_from_fixture(item: pytest.Function) -> Target | None:
 def info_of(target: Target, options: argparse.Namespace, has_variant_cases: bool) -> TargetInfo:
     named = options.trainspec_deviations
     file = deviations_beside(target) if named is None else Path(named)
-    asked_for = sorted({name for deviation in (load_deviations(file) if file else []) for name in deviation.versions})
+    deviations = load_deviations(file) if file else []
+    asked_for = sorted({name for deviation in deviations for name in deviation.versions})
     dialect, paths = complete(target.dialect), target.paths()
     return TargetInfo(
         name=target.name,

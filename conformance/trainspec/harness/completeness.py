@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Collection, Sequence
+from typing import Collection, Sequence
 
 from trainspec.spec.errors import AdapterError
-from trainspec.spec.events import Ended, EpochEnded, Logged, Saved, Validated
-from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Every
+from trainspec.spec.events import Ended, EpochEnded, Event, Logged, Saved, Validated
+from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Data, Every
 from trainspec.spec.traces import Trace
 
 
@@ -28,11 +28,11 @@ def check_numbers(given: Sequence[int], resumed_at: int, until_step: int) -> Non
     raise AssertionError(f"{problem}: the run{resumed} should give {due}, and gave {shown}.{hint}")
 
 
-def check_cut(trace: Trace, events: Sequence[Any], cut_after: int | None) -> None:
-    """A leg that runs to its end leaves the resume nothing to get wrong."""
+def check_crash(trace: Trace, events: Sequence[Event], cut_after: int | None) -> None:
+    """A segment that runs to its end leaves the resume nothing to get wrong."""
     if cut_after is not None and sum(map(trace.trains, events)) > cut_after:
         raise AdapterError(
-            f"The run was to die after {cut_after} micro-batches, and went on. "
+            f"The run was to crash after {cut_after} micro-batches, and went on. "
             "Report each through Recorder.batch, and let the CutOff that it raises leave run()."
         )
 
@@ -63,14 +63,15 @@ def check_events(trace: Trace, features: Collection[str], until_step: int | None
 def check_length(trace: Trace, until_step: int | None, keeps_its_place: bool) -> None:
     """The oracle replays what was trained, so it would agree with a run that leaves work out."""
     __tracebackhide__ = True
-    scenario: Any = trace.scenario
+    scenario, epochs = trace.scenario, (trace.scenario.data or Data()).epochs or 0
     if scenario.stopping or scenario.request_stop:
         return
     if until_step is not None:
         assert len(trace.steps) >= until_step, f"The run should make {until_step} updates, and made {len(trace.steps)}."
         return
     # A resume in mid-epoch that does not promise its place may go on with the next epoch.
-    spared = len(trace.resumes) if trace.resumes and scenario.saving.unit != EPOCH and not keeps_its_place else 0
-    if len(trace.batches) < (scenario.data.epochs - spared) * scenario.epoch_length:
-        due, held = [scenario.epoch_length] * scenario.data.epochs, list(map(len, trace.epochs))
+    may_skip = scenario.saving and scenario.saving.unit != EPOCH and not keeps_its_place
+    spared = len(trace.resumes) if may_skip else 0
+    if len(trace.batches) < (epochs - spared) * scenario.epoch_length:
+        due, held = [scenario.epoch_length] * epochs, list(map(len, trace.epochs))
         raise AssertionError(f"The epochs should hold {due} micro-batches, and held {held}.")

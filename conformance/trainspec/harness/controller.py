@@ -19,7 +19,7 @@ from trainspec.harness.results import CaseResult, Results
 from trainspec.harness.selection import Selection
 from trainspec.harness.verdicts import Verdicts
 from trainspec.spec.errors import BAD_INPUT, CRASH, UsageError
-from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, NOT_RUN, PASSED, UNSUPPORTED
+from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, PASSED, outcome_of_skip
 from trainspec.spec.requirement import case_name
 
 if TYPE_CHECKING:
@@ -125,8 +125,8 @@ class Controller:
             return
         if report.skipped:
             why = str(report.longrepr[2] if isinstance(report.longrepr, tuple) else "").replace("Skipped: ", "", 1)
-            outcome = UNSUPPORTED if why.startswith(UNSUPPORTED) else NOT_RUN
-            judge.add(CaseResult(case.requirement, case.name, outcome, message=why.partition(": ")[2] or why))
+            outcome, reason = outcome_of_skip(why)
+            judge.add(CaseResult(case.requirement, case.name, outcome, message=reason))
             return
         failure = None
         if report.failed:

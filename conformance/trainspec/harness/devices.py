@@ -47,7 +47,11 @@ def make_gpu_exact() -> None:
 
 
 def kind_of(devices: Iterable[object]) -> str:
-    """`GPU` if there are devices and a framework's name for each means the GPU, or else `CPU`."""
+    """Give the `Step.device` for a framework's devices: `GPU` if there are any and each is a GPU, or else `CPU`.
+
+    >>> kind_of(["cuda:0", "/device:GPU:0"]), kind_of(["cuda:0", "cpu"])
+    ('gpu', 'cpu')
+    """
     names = [str(device) for device in devices]
     on_gpu = [name.startswith("cuda") or name.endswith(TENSORFLOW_NAMES[GPU]) for name in names]
     return GPU if on_gpu and all(on_gpu) else CPU

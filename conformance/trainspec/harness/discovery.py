@@ -9,17 +9,14 @@ import importlib.util
 import platform
 import sys
 from pathlib import Path
-from typing import Any, Iterable
+from typing import Iterable, TypeVar
 
 from trainspec.harness import frameworks, origins
-
-if sys.version_info >= (3, 8):
-    from importlib import metadata
-else:
-    import importlib_metadata as metadata
+from trainspec.harness.origins import metadata
 
 ENTRY_POINTS = "trainspec.targets"
 _BUILT_IN = sorted(Path(__file__).parents[1].glob("targets/[!_]*.py"))
+_Value = TypeVar("_Value")
 
 
 def _entry_points(group: str) -> dict[str, str]:
@@ -29,8 +26,9 @@ def _entry_points(group: str) -> dict[str, str]:
 
 def _file_of(entry_point: str) -> Path | None:
     with contextlib.suppress(Exception):
-        module: Any = importlib.util.find_spec(entry_point.partition(":")[0].strip())
-        return Path(module.origin)
+        spec = importlib.util.find_spec(entry_point.partition(":")[0].strip())
+        if spec and spec.origin:
+            return Path(spec.origin)
     return None
 
 
@@ -51,10 +49,10 @@ def source_of(name: str) -> Path | None:
     return _file_of(named_targets()[name]) if name in named_targets() else None
 
 
-def declared_in(path: Path | None, name: str, default: Any) -> Any:
+def declared_in(path: Path, name: str, default: _Value) -> _Value:
     """The literal that a module assigns to a name."""
     with contextlib.suppress(OSError, SyntaxError, ValueError):
-        for node in ast.parse(path.read_bytes()).body if path else ():
+        for node in ast.parse(path.read_bytes()).body:
             if isinstance(node, ast.Assign) and getattr(node.targets[0], "id", "") == name:
                 return ast.literal_eval(node.value)
     return default
@@ -62,7 +60,9 @@ def declared_in(path: Path | None, name: str, default: Any) -> Any:
 
 @functools.lru_cache(maxsize=None)
 def known_packages() -> list[str]:
-    declared = (name for path in _BUILT_IN for name in declared_in(path, "packages", ()))
+    declared: list[str] = []
+    for path in _BUILT_IN:
+        declared += declared_in(path, "packages", [])
     return list(dict.fromkeys(["numpy", *frameworks.known(), *declared]))
 
 

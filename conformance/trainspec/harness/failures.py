@@ -7,7 +7,7 @@ import re
 import reprlib
 import traceback
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 
@@ -46,7 +46,7 @@ class Failure(NamedTuple):
     message: str
     raw: str = ""
     frames: str = ""
-    divergence: dict[str, Any] | None = None
+    divergence: dict[str, object] | None = None
 
 
 class Comparison(NamedTuple):

@@ -15,7 +15,7 @@ from trainspec.harness.options import device_of
 from trainspec.harness.results import CaseResult, Results
 from trainspec.spec.dialects import EXCUSED_BY
 from trainspec.spec.errors import UsageError
-from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, KINDS, NOT_RUN, PASSED, UNSUPPORTED
+from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, KINDS, NOT_RUN, PASSED, UNSUPPORTED, lacking_in
 from trainspec.spec.requirement import catalogue
 
 
@@ -133,7 +133,7 @@ def _most_missed(results: Results) -> list[str]:
     checked, lacking = results.checked, collections.defaultdict(set)
     for case in results.cases:
         if case.outcome == UNSUPPORTED and case.can_apply and case.requirement not in checked:
-            for name in case.message.partition("the target has no ")[2].split(" and no "):
+            for name in lacking_in(case.message):
                 lacking[name].add(case.requirement)
     most = sorted(lacking, key=lambda name: (-len(lacking[name]), name))[:5]
     listed = ", ".join(f"{name} ({len(lacking[name])})" for name in most)

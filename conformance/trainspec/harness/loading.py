@@ -19,6 +19,7 @@ from trainspec.harness.discovery import declared_in, named_targets, source_of
 from trainspec.harness.origins import search_before_installed, search_current_folder
 from trainspec.harness.target import Target, has_api_names, is_adapter
 from trainspec.spec.errors import UsageError, suggestion
+from trainspec.spec.scenario import Adapter
 
 
 def split_attribute(spec: str) -> tuple[str, str]:
@@ -90,7 +91,8 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _import_hint(source: str, error: BaseException) -> str:
-    needs = declared_in(source_of(source), "needs", "")
+    path = source_of(source)
+    needs = path and declared_in(path, "needs", "")
     if needs and isinstance(error, (ImportError, AttributeError)):
         return f". This target needs {needs}."
     if _is_file(source) and "relative import" in str(error):
@@ -144,12 +146,21 @@ def deviations_beside(target: Target) -> Path | None:
 
 @functools.lru_cache(maxsize=None)
 def load_target(spec: str) -> Target:
-    """The `Target`. A module that defines exactly one adapter class stands for that class."""
+    """Load a target from its name as for --target: a built-in one, a module or a file, with an optional :attribute.
+
+    A module that defines exactly one adapter class stands for that class. Give the result to a `Checker`. A target that
+    will not load is a `UsageError`.
+
+    >>> "accumulate" in load_target("torch").features
+    True
+    """
     with command_line():
         found = load_object(spec)
     # Any loop may be called `train`, so that name alone does not outweigh an adapter.
     if inspect.ismodule(found) and not has_api_names(found, but="train") and not is_adapter(found):
-        classes: Any = [value for value in vars(found).values() if isinstance(value, type) and is_adapter(value)]
+        classes: list[type[Adapter]] = [
+            value for value in vars(found).values() if isinstance(value, type) and is_adapter(value)
+        ]
         own = [value for value in classes if value.__module__ == found.__name__]
         if has_api_names(found):
             own = [value for value in own if "scenario" in inspect.signature(value.run).parameters]

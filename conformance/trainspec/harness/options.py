@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any, Callable
+from typing import Callable, Mapping
 
 from trainspec.spec.requirement import LEVELS
 
@@ -13,7 +13,7 @@ DEFAULT_TIME_LIMIT = 120.0
 OWNS_PROCESS = "trainspec_owns_process"
 
 _FLAG = {"action": "store_const", "const": True}
-_OPTIONS: dict[str, dict[str, Any]] = {
+_OPTIONS: dict[str, Mapping[str, object]] = {
     "target": {
         "metavar": "T",
         "help": "a built-in target such as torch or keras, a module or a .py file, with an optional :attribute",
@@ -27,7 +27,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "html": {"metavar": "F", "help": "write a report here"},
 }
 # Only the plugin has these, so `trainspec run` takes them after --.
-_SELECTION_OPTIONS: dict[str, dict[str, Any]] = {
+_SELECTION_OPTIONS: dict[str, Mapping[str, object]] = {
     "case": {
         "action": "append",
         "metavar": "ID[CASE]",

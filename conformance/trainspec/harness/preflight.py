@@ -15,12 +15,19 @@ from trainspec.harness.deviations import load_deviations
 from trainspec.harness.loading import check_exists
 from trainspec.harness.options import device_of
 from trainspec.harness.outputs import PAGE, RESULTS, check_writable
+from trainspec.harness.selection import selection_of
 from trainspec.spec.errors import UsageError, needed
 from trainspec.spec.requirement import catalogue
+
+_IS_CHECKED = pytest.StashKey[bool]()
 
 
 def check_options(config: pytest.Config) -> None:
     """Raise `UsageError` for the first mistake. A JUnit file is red from here on, until there is a verdict."""
+    if _IS_CHECKED in config.stash:  # `trainspec run` asks before the plugin does.
+        return
+    config.stash[_IS_CHECKED] = True
+    selection_of(config)  # It adds a --case for each node id.
     options = config.option
     junit.begin(config)
     if options.trainspec_target is not None:

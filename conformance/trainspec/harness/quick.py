@@ -9,18 +9,21 @@ import io
 import unittest
 import warnings
 from fnmatch import fnmatchcase
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 from unittest import mock
 
 import pytest
 
 from trainspec.harness.checker import Checker
 from trainspec.harness.exchange import Case
+from trainspec.harness.replay import Replay
 from trainspec.harness.results import CaseResult
 from trainspec.harness.target import Target
+from trainspec.spec.dialects import DialectValue
 from trainspec.spec.outcomes import NOT_RUN, UNSUPPORTED, Unsupported
 from trainspec.spec.requirement import catalogue
 from trainspec.spec.scenario import Scenario
+from trainspec.spec.traces import Trace
 
 
 class Plan(NamedTuple):
@@ -130,12 +133,12 @@ class _DryChecker(Checker):
         super().__init__(target)
         self.uses: set[str] = set()
 
-    def needs(self, *features: str, **dialect: Any) -> None:
+    def needs(self, *features: str, **dialect: DialectValue) -> None:
         super().needs(*features, **dialect)
         self.uses.update(features)
 
-    def _trace(self, legs: Sequence[tuple[Scenario, int | None]], new_process: bool) -> Any:
-        return mock.MagicMock(scenario=legs[0][0])
+    def _trace(self, segments: Sequence[tuple[Scenario, int | None]], new_process: bool) -> Trace:
+        return mock.MagicMock(scenario=segments[0][0])
 
-    def _hold(self, *_: Any) -> None:
+    def _hold(self, replay: Replay) -> None:
         """There is no trace to hold against the oracle."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Sequence
 
 import numpy as np
 
 from trainspec.oracle import epochs
 from trainspec.oracle.mistakes import usual_mistakes
-from trainspec.oracle.training import Cycle, Leg, Rule, Share, expected_trace
+from trainspec.oracle.training import Cycle, Rule, Segment, Share, expected_trace
 from trainspec.spec import dialects
 from trainspec.spec.comparison import TraceMismatch, first_divergence
 from trainspec.spec.diagnosis import CAUSE, OR_ELSE, kind_of_update, place_of
+from trainspec.spec.dialects import Dialect
 from trainspec.spec.events import Step
 from trainspec.spec.settings import BATCH
 from trainspec.spec.tolerances import EXACT, TOLERANCES
@@ -26,13 +27,15 @@ class _Misplaced(AssertionError):
 
 
 class Replay:
-    """`trace` is one replica's. A run on given batches has its `legs`, and the `rows` that the oracle is to use."""
+    """`trace` is one replica's. A run on given batches has its `segments`, and the ids of each step's `examples`."""
 
     def __init__(
-        self, trace: Trace, dialect: Mapping[str, Any], legs: Sequence[Leg] = (), rows: Sequence[Sequence[int]] = ()
+        self, trace: Trace, dialect: Dialect, segments: Sequence[Segment] = (), examples: Sequence[Sequence[int]] = ()
     ) -> None:
-        self._trace, self._dialect, self._legs, self._rows = trace, dialect, legs, rows
-        self._tolerance = max(TOLERANCES[each.dtype] for each in [trace.scenario, *(leg[0] for leg in legs)])
+        self._trace, self._dialect, self._segments, self._examples = trace, dialect, segments, examples
+        self._tolerance = max(
+            TOLERANCES[each.dtype] for each in [trace.scenario, *(segment[0] for segment in segments)]
+        )
         self._predictions: dict[str, list[Step]] = {}
         self._first_wrong_step = 0
 
@@ -75,27 +78,27 @@ class Replay:
         restores = self._dialect["restored_settings"] != "none"
         return self._matches({}) or (restores and self._matches({"restored_settings": "none"}))
 
-    def _expected(self, change: Mapping[str, Any]) -> list[Step]:
+    def _expected(self, change: Dialect) -> list[Step]:
         """Under the dialect with these changes."""
         key = str(change)
         if key not in self._predictions:
             self._predictions[key] = self._predict({**self._dialect, **change})
         return self._predictions[key]
 
-    def _predict(self, dialect: Mapping[str, Any], rule: Rule = Cycle.update, until: int | None = None) -> list[Step]:
-        if self._legs:
-            legs = [(scenario, min(last, until or last)) for scenario, last in self._legs]
-            return expected_trace(legs, dialect, self._rows, rule)
+    def _predict(self, dialect: Dialect, rule: Rule = Cycle.update, until: int | None = None) -> list[Step]:
+        if self._segments:
+            segments = [(scenario, min(last, until or last)) for scenario, last in self._segments]
+            return expected_trace(segments, dialect, self._examples, rule)
         given = self._trace.counts_at(Step, BATCH)[:until]
-        windows = epochs.expected_windows(self._trace.replicas[0], dialect, rule, given[-1] if until else None)
+        cycles = epochs.expected_cycles(self._trace.replicas[0], dialect, rule, given[-1] if until else None)
         # A framework may or may not call it a step when it skips an update.
-        windows = [each for each in windows if each.end in given or not each.is_skipped]
-        ends = [window.end for window in windows]
+        cycles = [each for each in cycles if each.end in given or not each.is_skipped]
+        ends = [cycle.end for cycle in cycles]
         if given != ends:
             raise _Misplaced(f"Updates should follow the micro-batches {ends}, and followed {given}.")
-        return [Step(number, 0.0, window.step.variables) for number, window in enumerate(windows, 1)]
+        return [Step(number, 0.0, cycle.step.variables) for number, cycle in enumerate(cycles, 1)]
 
-    def _matches(self, change: Mapping[str, Any]) -> bool:
+    def _matches(self, change: Dialect) -> bool:
         steps, until = self._trace.steps, self._first_wrong_step
         try:
             # A short replay rules out most changes.
@@ -110,7 +113,7 @@ class Replay:
             self._first_wrong_step = min(divergence.step, len(steps))
         return divergence is None
 
-    def _matters(self, change: Mapping[str, Any]) -> bool:
+    def _matters(self, change: Dialect) -> bool:
         outcomes: list[list[Step] | str] = []
         for each in ({}, change):
             try:
@@ -152,7 +155,7 @@ class Replay:
     def _cause_of_the_loss(self) -> str:
         """For a run on given batches whose weights are right."""
         scenario, steps, at = self._trace.scenario, self._trace.steps, self._first_wrong_step - 1
-        batch = scenario.problem.rows(self._rows[at]) if self._rows else scenario.problem.batch(at + 1)
+        batch = scenario.problem.rows(self._examples[at]) if self._examples else scenario.problem.batch(at + 1)
         after = Cycle(scenario, self._dialect, dict(steps[at].variables), [Share(batch)], at, at).backward().loss
         causes = {
             "the reported loss is from after the update": after,
@@ -165,7 +168,7 @@ class Replay:
         return next(fitting, "the weights are right, and only the reported loss is wrong")
 
 
-def dialect_hint(change: Mapping[str, Any]) -> str:
+def dialect_hint(change: Dialect) -> str:
     return f"The run would match with the dialect {change}. If that is intended, declare it."
 
 

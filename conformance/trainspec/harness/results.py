@@ -105,11 +105,11 @@ class Results:
         return [f"{name} {self.versions.get(name, '(no version)')} in {path}" for name, path in self.paths.items()]
 
     def verdict(self) -> str:
-        parts = ["quick run"] * self.quick + [
-            f"{level}: {self.counts_text(level)}" for level in LEVELS if self.counts(level)
-        ]
-        parts += [f"requirements checked: {self.coverage}", *self.origins]
-        return " | ".join([f"{'PASS' if self.ok else 'FAIL'} {self.target}", *parts])
+        parts = [f"{'PASS' if self.ok else 'FAIL'} {self.target}"]
+        if self.quick:
+            parts.append("quick run")
+        parts += [f"{level}: {self.counts_text(level)}" for level in LEVELS if self.counts(level)]
+        return " | ".join([*parts, f"requirements checked: {self.coverage}", *self.origins])
 
     def write(self, path: Path) -> None:
         document = {"format": FORMAT, "version": FORMAT_VERSION, **_json_safe(dataclasses.asdict(self))}

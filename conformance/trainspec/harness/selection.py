@@ -47,7 +47,16 @@ def _matches(pattern: str, id: str, case: str | None = None) -> bool:
     )
 
 
-def take_suite_paths(config: pytest.Config) -> list[Path]:
+_SELECTION = pytest.StashKey[Selection]()
+
+
+def selection_of(config: pytest.Config) -> Selection:
+    if _SELECTION not in config.stash:
+        config.stash[_SELECTION] = Selection(config.option, _take_suite_paths(config))
+    return config.stash[_SELECTION]
+
+
+def _take_suite_paths(config: pytest.Config) -> list[Path]:
     """Remove from pytest's arguments those that are in the suite, which `collection` collects in its own way."""
     found, others = [], []
     is_a_checkout = SUITE.parents[1].name == "conformance"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any
 
 import tensorflow as tf
 
@@ -17,7 +16,7 @@ with contextlib.suppress(RuntimeError):
 
 
 @functools.lru_cache(maxsize=None)
-def mirrored(replicas: int) -> Any:
+def mirrored(replicas: int) -> tf.distribute.Strategy:
     """One for the process, since the collectives of two would take each other's keys."""
     cpus = [device.name for device in tf.config.list_logical_devices("CPU")][:replicas]
     if len(cpus) < replicas:

@@ -6,15 +6,16 @@ import importlib
 import inspect
 import sys
 from fnmatch import fnmatchcase
-from typing import Any, Callable, Collection, Mapping
+from typing import Any, Callable, Collection, Mapping, Tuple, cast
 
 import pytest
 
 from trainspec.harness import origins
-from trainspec.spec.dialects import complete
+from trainspec.spec.dialects import Dialect, complete
 from trainspec.spec.errors import UsageError, suggestion
 from trainspec.spec.features import FEATURES
 from trainspec.spec.outcomes import Unsupported
+from trainspec.spec.scenario import Adapter
 
 # A module with any of these is an API target.
 API_NAMES = frozenset(
@@ -28,12 +29,13 @@ API_NAMES = frozenset(
 )
 # These make one too, but do not outweigh an adapter, whose module may well have an HParams of its own.
 _LESSER_API_NAMES = ("HParams", "bucket_by_sequence_length", "evaluate_once", "evaluate_repeatedly", "slim")
+_Call = Tuple[Callable[..., "Target"], Tuple[object, ...]]
 
 
 class Api:
     """A target's names. Asking for one that it lacks ends the case as unsupported."""
 
-    def __init__(self, namespace: Any, prefix: str = "") -> None:
+    def __init__(self, namespace: object, prefix: str = "") -> None:
         self._namespace = namespace
         self._prefix = prefix
 
@@ -59,9 +61,7 @@ class Target:
         reload: A function and its arguments that give this target again in another process.
     """
 
-    def __init__(
-        self, implementation: Any, name: str, reload: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
-    ):
+    def __init__(self, implementation: object, name: str, reload: _Call | None = None) -> None:
         self.name = name
         self._implementation = implementation
         self._reload = reload
@@ -76,9 +76,9 @@ class Target:
         if self.is_api:
             from trainspec.harness.bridge import GraphBridge
 
-            self.adapter: Any = GraphBridge(implementation)
+            self.adapter: Adapter = GraphBridge(implementation)
         else:
-            self.adapter = implementation() if isinstance(implementation, type) else implementation
+            self.adapter = cast(Adapter, implementation() if isinstance(implementation, type) else implementation)
             self._check_signature()
             self._check_spelling()
         self.features = self._checked_features(_declared(self.adapter, "features", ()))
@@ -135,7 +135,7 @@ class Target:
     def variant(self, name: str) -> Target:
         return Target(self._variants[name], f"{self.name}@{name}", reload=(Target.variant, (self, name)))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> _Call:
         if self._reload is None and inspect.ismodule(self._implementation):
             return _from_module, (self._implementation.__name__,)
         return self._reload or (Target, (self._implementation, self.name))
@@ -156,7 +156,7 @@ class Target:
                 if hasattr(self.adapter, spelling) and not hasattr(self.adapter, name):
                     raise UsageError(f"{self.name} has `{spelling}` but no `{name}`, which is what the suite reads.")
 
-    def _checked_features(self, features: Any) -> set[str]:
+    def _checked_features(self, features: object) -> set[str]:
         if not isinstance(features, (set, frozenset, list, tuple, dict)):
             raise UsageError(f"The features of {self.name} must be a set of names, not {features!r}.")
         for feature in features:
@@ -166,12 +166,12 @@ class Target:
                 )
         return set(features)
 
-    def _checked_variants(self, variants: Any) -> Mapping[str, Any]:
+    def _checked_variants(self, variants: object) -> Mapping[str, object]:
         if isinstance(variants, Mapping) and all(map(is_adapter, variants.values())):
             return variants
         raise UsageError(f"The variants of {self.name} must be a dict of adapters by name, not {variants!r}.")
 
-    def _checked_dialect(self, dialect: Any) -> dict[str, Any]:
+    def _checked_dialect(self, dialect: object) -> Dialect:
         if not isinstance(dialect, Mapping):
             raise UsageError(f"The dialect of {self.name} must be a dict, not {dialect!r}.")
         try:
@@ -188,11 +188,11 @@ def _declared(owner: object, name: str, default: object) -> Any:
     return getattr(owner, name)
 
 
-def has_api_names(namespace: Any, but: str = "") -> bool:
+def has_api_names(namespace: object, but: str = "") -> bool:
     return any(hasattr(namespace, name) for name in API_NAMES - {but})
 
 
-def is_adapter(candidate: Any) -> bool:
+def is_adapter(candidate: object) -> bool:
     """An object or a class with a `run` method. A module that has API names is an API target, whatever else it has."""
     return callable(getattr(candidate, "run", None)) and not (inspect.ismodule(candidate) and has_api_names(candidate))
 

@@ -8,7 +8,7 @@ import gc
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Callable, Generator, Iterator
 
 import pytest
 from _pytest.runner import runtestprotocol
@@ -26,7 +26,7 @@ from trainspec.harness.selection import Selection
 from trainspec.harness.supervisor import Ending
 from trainspec.harness.target import Target
 from trainspec.harness.time_limit import TimeLimit
-from trainspec.harness.without_hypothesis import stand_in_if_missing
+from trainspec.harness.without_hypothesis import stub_if_missing
 from trainspec.spec.comparison import TraceMismatch
 from trainspec.spec.errors import BAD_INPUT, UsageError
 from trainspec.spec.requirement import SUITE, case_name, catalogue
@@ -115,9 +115,11 @@ class Worker:
             return set()
         if not self._has_other_tests:
             own_the_process(self._options, self._folder)
-        stand_in_if_missing()
+        stub_if_missing()
         target = self._target(BY_OPTION, lambda: load_target(target_of(self._options)))
-        tiers = [] if target is None else ["behaviour", "api"] if target.is_api else ["behaviour"]
+        if target is None:
+            return set()
+        tiers = ["behaviour", "api"] if target.is_api else ["behaviour"]
         return {entry.path for entry in catalogue().values() if entry.tier in tiers and self._selection.takes(entry)}
 
     @pytest.hookimpl(trylast=True)
@@ -127,8 +129,8 @@ class Worker:
             return
         key = target_key(metafunc.definition)
         target = self._target(key, functools.partial(self._load_for_checks, key, metafunc.definition))
-        names = target.variants_for(requirement) if target and "variant" in metafunc.fixturenames else []
-        if names:
+        names = target and target.variants_for(requirement)
+        if names and "variant" in metafunc.fixturenames:
             metafunc.parametrize("variant", ["", *names], ids=[f"@{name}" for name in ["", *names]])
 
     def _load_for_checks(self, key: str, test: pytest.Function) -> Target | None:
@@ -254,10 +256,10 @@ class Worker:
             report.longrepr = ROOT_ID, 1, report.longrepr[2]  # One place, so that pytest prints each reason once.
 
 
-def _encodable(value: Any) -> Any:
+def _encodable(value: object) -> object:
     if isinstance(value, dict):
         return {key: _encodable(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         return type(value)(map(_encodable, value))
     return value.encode("utf-8", "backslashreplace").decode("utf-8") if isinstance(value, str) else value
 

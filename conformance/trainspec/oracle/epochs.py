@@ -1,15 +1,16 @@
-"""Runs on a finite table. The oracle replays the rows and draws that a trace reports, and decides all the rest."""
+"""Runs on a finite table. The oracle replays a trace's examples and dropout masks, and decides the rest."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from trainspec.oracle.network import Pass
 from trainspec.oracle.training import Cycle, Rule, Share, Update, are_finite, descend
+from trainspec.spec.dialects import Dialect, DialectValue
 from trainspec.spec.events import Batch, Step, Validated
 from trainspec.spec.scenario import Scenario
 from trainspec.spec.settings import EPOCH, Data
@@ -18,14 +19,14 @@ from trainspec_fixtures.problems import Arrays
 
 
 @dataclasses.dataclass
-class Window:
-    """The micro-batches of one update, each as its replicas' shares, and what they should give.
+class ExpectedCycle:
+    """One accumulation cycle: its micro-batches, each as its replicas' shares, and what they should give.
 
     Attributes:
         end: The number of micro-batches run by its end.
         epoch: The number of epochs finished before its last micro-batch.
         resumes: The number of resumes before that.
-        costs: The scores of the validations before that, signed so that lower is better.
+        costs: The metrics of the validations before that, signed so that lower is better.
         losses: The loss of each micro-batch.
         is_skipped: Whether a gradient overflows, so that nothing moves.
     """
@@ -38,63 +39,63 @@ class Window:
     rate: float = 0.0
     losses: list[float] = dataclasses.field(default_factory=list)
     is_skipped: bool = False
-    step: Any = None
+    step: Step = dataclasses.field(init=False)
 
 
-def expected_windows(
-    trace: Trace, dialect: Mapping[str, Any], rule: Rule = Cycle.update, last_micro_batch: int | None = None
-) -> list[Window]:
+def expected_cycles(
+    trace: Trace, dialect: Dialect, rule: Rule = Cycle.update, last_micro_batch: int | None = None
+) -> list[ExpectedCycle]:
     scenario = trace.scenario
-    windows = list(_windows(trace, dialect["short_window"] == "carried"))
+    cycles = list(_cycles(trace, dialect["short_window"] == "carried"))
     if last_micro_batch is not None:
-        windows = [window for window in windows if window.end <= last_micro_batch]
+        cycles = [cycle for cycle in cycles if cycle.end <= last_micro_batch]
     made: list[Update] = []
 
     def update_at(variables: Arrays, finished: int) -> Update:
-        window = windows[finished]
-        cycle = _cycle(scenario, dialect, variables, windows[: finished + 1])
-        window.rate = cycle.rate
+        cycle = cycles[finished]
+        inputs = _inputs_of(scenario, dialect, variables, cycles[: finished + 1])
+        cycle.rate = inputs.rate
         if scenario.rivals:
-            return _rival_update(scenario, variables, window, scenario.rivals.role_after(finished), dialect)
+            return _rival_update(scenario, variables, cycle, scenario.rivals.role_after(finished), dialect)
         with np.errstate(invalid="ignore"):
-            backward = cycle.backward()
-            losses = {(share.micro_batch, share.replica): loss for share, loss in zip(cycle.shares, backward.losses)}
-            window.losses = [losses.get((index, 0), 0.0) for index in range(len(window.parts))]
-            window.is_skipped = not are_finite(backward.gradients)
-            if made and cycle.resumed_at != finished:
-                cycle = cycle.but(previous=made[-1])
-            made.append(cycle.update(backward) if rule is Cycle.update else rule(cycle))
+            backward = inputs.backward()
+            losses = {(share.micro_batch, share.replica): loss for share, loss in zip(inputs.shares, backward.losses)}
+            cycle.losses = [losses.get((index, 0), 0.0) for index in range(len(cycle.parts))]
+            cycle.is_skipped = not are_finite(backward.gradients)
+            if made and inputs.resumed_at != finished:
+                inputs = inputs.but(previous=made[-1])
+            made.append(inputs.update(backward) if rule is Cycle.update else rule(inputs))
         return made[-1]
 
-    for window, step in zip(windows, descend(scenario.problem.initial, range(len(windows)), update_at, **dialect)):
-        window.step = step
-    return windows
+    for cycle, step in zip(cycles, descend(scenario.problem.initial, range(len(cycles)), update_at, **dialect)):
+        cycle.step = step
+    return cycles
 
 
-def _cycle(scenario: Scenario, dialect: Mapping[str, Any], variables: Arrays, so_far: Sequence[Window]) -> Cycle:
-    """That of the last of these windows."""
-    *earlier, window = so_far
-    position = window.end - 1 if dialect["schedule_counts"] == "micro_batches" else len(earlier)
+def _inputs_of(scenario: Scenario, dialect: Dialect, variables: Arrays, so_far: Sequence[ExpectedCycle]) -> Cycle:
+    """What the update of the last of these cycles is made from."""
+    *earlier, cycle = so_far
+    position = cycle.end - 1 if dialect["schedule_counts"] == "micro_batches" else len(earlier)
     if not dialect["schedule_counts_skips"]:
         position -= sum(each.is_skipped for each in earlier)
     if scenario.curve and scenario.curve.unit == EPOCH:
-        position = window.epoch
+        position = cycle.epoch
     return Cycle(
         scenario,
         dialect,
         variables,
-        _shares(scenario, window, dialect),
+        _shares(scenario, cycle, dialect),
         len(earlier),
         position,
-        window.costs,
-        window.epoch,
-        resumed_at=sum(each.resumes < window.resumes for each in earlier) if window.resumes else None,
-        epoch_began_at=sum(each.epoch < window.epoch for each in earlier),
-        validated_at=sum(len(each.costs) < len(window.costs) for each in earlier) if window.costs else None,
+        cycle.costs,
+        cycle.epoch,
+        resumed_at=sum(each.resumes < cycle.resumes for each in earlier) if cycle.resumes else None,
+        epoch_began_at=sum(each.epoch < cycle.epoch for each in earlier),
+        validated_at=sum(len(each.costs) < len(cycle.costs) for each in earlier) if cycle.costs else None,
     )
 
 
-def _windows(trace: Trace, carried: bool) -> Iterator[Window]:
+def _cycles(trace: Trace, carried: bool) -> Iterator[ExpectedCycle]:
     scenario, lengths = trace.scenario, list(map(len, trace.epochs))
     shares = itertools.zip_longest(*(replica.batches for replica in trace.replicas), fillvalue=Batch([]))
     sign = -1 if scenario.validation and scenario.validation.mode == "max" else 1
@@ -109,33 +110,33 @@ def _windows(trace: Trace, carried: bool) -> Iterator[Window]:
             parts, seen = [*parts, next(shares)], seen + 1
             if len(parts) == (scenario.data or Data()).accumulate or (seen in ends_of_epochs and not carried):
                 epoch, resumes = sum(end < seen for end in ends_of_epochs), sum(each <= at for each in trace.resumes)
-                yield Window(parts, seen, epoch, resumes, list(costs))
+                yield ExpectedCycle(parts, seen, epoch, resumes, list(costs))
                 parts, finished = [], finished + 1
 
 
-def _weights_of(sizes: np.ndarray, rows: np.ndarray, accumulate: int, dialect: Mapping[str, Any]) -> np.ndarray:
-    """The weight of each part's mean loss, by micro-batch and replica. Its size is its tokens, or else its rows."""
-    measures = {"by_size": sizes, "by_rows": rows, "equal": np.ones_like(sizes)}
-    in_window, across = measures[dialect["window_weighting"]], measures[dialect["replica_weighting"]]
-    if dialect["replica_weighting"] == "equal":  # Then each replica knows only its own window.
-        shares = in_window / (in_window.sum(0) * sizes.shape[1])
+def _weights_of(sizes: np.ndarray, examples: np.ndarray, accumulate: int, dialect: Dialect) -> np.ndarray:
+    """The weight of each part's mean loss, by micro-batch and replica. Its size is its tokens, or else its examples."""
+    measures: Mapping[DialectValue, np.ndarray] = {"by_size": sizes, "by_rows": examples, "equal": np.ones_like(sizes)}
+    in_cycle, across = measures[dialect["window_weighting"]], measures[dialect["replica_weighting"]]
+    if dialect["replica_weighting"] == "equal":  # Then each replica knows only its own cycle.
+        shares = in_cycle / (in_cycle.sum(0) * sizes.shape[1])
     else:
-        shares = across / across.sum(1, keepdims=True) * in_window.sum(1, keepdims=True) / in_window.sum()
+        shares = across / across.sum(1, keepdims=True) * in_cycle.sum(1, keepdims=True) / in_cycle.sum()
     return shares * (len(sizes) / accumulate if dialect["short_window"] == "full_size" else 1)
 
 
-def _shares(scenario: Scenario, window: Window, dialect: Mapping[str, Any]) -> list[Share]:
+def _shares(scenario: Scenario, cycle: ExpectedCycle, dialect: Dialect) -> list[Share]:
     """Those that are not empty."""
-    batches = [[scenario.problem.rows(part.rows) for part in shares] for shares in window.parts]
+    batches = [[scenario.problem.rows(part.rows) for part in shares] for shares in cycle.parts]
     sizes = np.array([[np.sum(batch.get("mask", len(batch["row"]))) for batch in shares] for shares in batches], float)
-    rows = np.array([[len(part.rows) for part in shares] for shares in window.parts])
+    examples = np.array([[len(part.rows) for part in shares] for shares in cycle.parts])
     with np.errstate(invalid="ignore"):
-        weights = _weights_of(sizes, rows, (scenario.data or Data()).accumulate, dialect)
-    return [Share(batches[i][j], weights[i, j], window.parts[i][j].kept, i, j) for i, j in zip(*np.nonzero(sizes))]
+        weights = _weights_of(sizes, examples, (scenario.data or Data()).accumulate, dialect)
+    return [Share(batches[i][j], weights[i, j], cycle.parts[i][j].kept, i, j) for i, j in zip(*np.nonzero(sizes))]
 
 
-def _rival_update(scenario: Scenario, variables: Arrays, window: Window, role: str, dialect: Any) -> Update:
-    problem, batch = scenario.problem, scenario.problem.rows(window.parts[0][0].rows)
+def _rival_update(scenario: Scenario, variables: Arrays, cycle: ExpectedCycle, role: str, dialect: Dialect) -> Update:
+    problem, batch = scenario.problem, scenario.problem.rows(cycle.parts[0][0].rows)
     in_training = dialect["rival_mode"] == "training"
     frozen = [] if in_training else [layer.name for layer in problem.layers if not layer.name.startswith(role)]
     ones = np.ones((len(batch["row"]), 1))
@@ -153,16 +154,16 @@ def _rival_update(scenario: Scenario, variables: Arrays, window: Window, role: s
         loss += one.run({"inputs": inputs, "labels": labels}) / len(calls)
         gradients = {name: total + one.gradients[name] / len(calls) for name, total in gradients.items()}
         statistics.update({name: value for name, value in one.statistics.items() if name.startswith(role)})
-    return Update(gradients, scenario.optimizer, window.rate, loss, statistics)
+    return Update(gradients, scenario.optimizer, cycle.rate, loss, statistics)
 
 
-def held_out_loss(scenario: Scenario, variables: Mapping[str, Any]) -> float:
-    """In inference mode, and over all the rows as one batch."""
+def held_out_loss(scenario: Scenario, variables: Mapping[str, np.ndarray]) -> float:
+    """In inference mode, and over all the examples as one batch."""
     problem = scenario.problem
     return Pass(problem, dict(variables), {}, [layer.name for layer in problem.layers]).run(problem.held_out)
 
 
-def averages(steps: Sequence[Step], scenario: Scenario, start: str) -> Arrays:
+def averages(steps: Sequence[Step], scenario: Scenario, start: DialectValue) -> Arrays:
     """Each trained variable's moving average, after these updates."""
     decay = scenario.average or 0.0
     weights = (1 - decay) * decay ** np.arange(len(steps))[::-1]

@@ -12,10 +12,10 @@ from trainspec.spec.errors import check_name
 from trainspec.spec.scenario import Optimizer
 from trainspec_fixtures.gans import KINDS, REGULARIZATION, Batch, initial_weights, prefixes
 
-Weights = Dict[str, Any]
+Weights = Dict[str, np.ndarray]
 GENERATOR, DISCRIMINATOR = ROLES = ("Generator", "Discriminator")
 RATES = {GENERATOR: 0.05, DISCRIMINATOR: 0.03}
-_NUDGE = 1e-6
+_PERTURBATION = 1e-6
 _OPTIONS = """
     family regularized pooled reduction gradient_penalty_weight gradient_penalty_epsilon gradient_penalty_target
     gradient_penalty_one_sided mutual_information_penalty_weight aux_cond_generator_weight
@@ -23,11 +23,13 @@ _OPTIONS = """
 """.split()  # noqa: SIM905
 
 
-def generate(weights: Weights, prefix: str, *inputs: Any) -> Any:
+def generate(weights: Weights, prefix: str, *inputs: np.ndarray) -> np.ndarray:
     return np.tanh(np.hstack(inputs) @ weights[f"{prefix}Generator/w"] + weights[f"{prefix}Generator/b"])
 
 
-def discriminate(weights: Weights, prefix: str, data: Any, noise: Any = None) -> tuple[Any, Any, Any]:
+def discriminate(
+    weights: Weights, prefix: str, data: np.ndarray, noise: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The logits, the other outputs, and each logit's slope with respect to the data."""
     gain = np.ones((len(data), 1)) if noise is None else 1 + noise[:, :1] / 2
     w = weights[f"{prefix}Discriminator/w"]
@@ -35,7 +37,7 @@ def discriminate(weights: Weights, prefix: str, data: Any, noise: Any = None) ->
     return outputs[:, :1], outputs[:, 1:], gain[:, 0] * np.sqrt(np.sum(w[:, 0] ** 2))
 
 
-def losses(kind: str, weights: Weights, data: Batch, **options: Any) -> dict[str, Any]:
+def losses(kind: str, weights: Weights, data: Batch, **options: Any) -> dict[str, float]:
     """Each network's loss, by its scope.
 
     `options` are those of the kind's loss function, and: `family`, the adversarial loss; `regularized`; and
@@ -52,7 +54,7 @@ def losses(kind: str, weights: Weights, data: Batch, **options: Any) -> dict[str
     return {scope: loss + strength * np.sum(weights[f"{scope}/w"] ** 2) for scope, loss in result.items()}
 
 
-def _penalty(slopes: Any, options: Mapping[str, Any], default_weight: float) -> Any:
+def _gradient_penalty(slopes: np.ndarray, options: Mapping[str, Any], default_weight: float) -> float:
     names = [name for name in ("epsilon", "target", "one_sided") if f"gradient_penalty_{name}" in options]
     settings = {name: options[f"gradient_penalty_{name}"] for name in names}
     penalty = formulas.wasserstein_gradient_penalty(
@@ -61,8 +63,10 @@ def _penalty(slopes: Any, options: Mapping[str, Any], default_weight: float) -> 
     return (options.get("gradient_penalty_weight", default_weight) or 0) * penalty
 
 
-def _gan(kind: str, weights: Weights, prefix: str, data: Batch, family: str = "wasserstein", **options: Any) -> Any:
-    def judged(data: Batch) -> tuple[Any, Any, Any]:
+def _gan(
+    kind: str, weights: Weights, prefix: str, data: Batch, family: str = "wasserstein", **options: Any
+) -> tuple[float, float]:
+    def judged(data: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         inputs = (data.noise, data.code) if kind == "infogan" else (data.noise,)
         return discriminate(weights, prefix, generate(weights, prefix, *inputs), data.noise)
 
@@ -71,7 +75,9 @@ def _gan(kind: str, weights: Weights, prefix: str, data: Batch, family: str = "w
     real, real_extra, _ = discriminate(weights, prefix, data.real, data.noise)
     (fresh, fresh_extra, _), (old, old_extra, slopes) = judged(data), judged(pooled)
     generator = getattr(formulas, f"{family}_generator_loss")(fresh, **how)
-    discriminator = getattr(formulas, f"{family}_discriminator_loss")(real, old, **how) + _penalty(slopes, options, 0)
+    discriminator = getattr(formulas, f"{family}_discriminator_loss")(real, old, **how) + _gradient_penalty(
+        slopes, options, 0
+    )
     if kind == "infogan":
         weight = options.get("mutual_information_penalty_weight", 0)
         generator += weight * formulas.mutual_information_penalty([data.code], [fresh_extra], **how)
@@ -84,7 +90,7 @@ def _gan(kind: str, weights: Weights, prefix: str, data: Batch, family: str = "w
     return generator, discriminator
 
 
-def _cyclegan(weights: Weights, data: Batch, family: str = "least_squares", **options: Any) -> dict[str, Any]:
+def _cyclegan(weights: Weights, data: Batch, family: str = "least_squares", **options: Any) -> dict[str, float]:
     (there, back), x, y = prefixes("cyclegan"), data.noise, data.real
     x_again = generate(weights, back, generate(weights, there, x))
     y_again = generate(weights, there, generate(weights, back, y))
@@ -96,7 +102,9 @@ def _cyclegan(weights: Weights, data: Batch, family: str = "least_squares", **op
     return result
 
 
-def _stargan(kind: str, weights: Weights, prefix: str, data: Batch, family: str = "wasserstein", **options: Any) -> Any:
+def _stargan(
+    kind: str, weights: Weights, prefix: str, data: Batch, family: str = "wasserstein", **options: Any
+) -> tuple[float, float]:
     generated = generate(weights, prefix, data.real, data.targets)
     round_trip = np.abs(data.real - generate(weights, prefix, generated, data.labels)).mean()
     real, real_domains, slopes = discriminate(weights, prefix, data.real)
@@ -107,7 +115,7 @@ def _stargan(kind: str, weights: Weights, prefix: str, data: Batch, family: str 
         + options.get("reconstruction_loss_weight", 10) * round_trip
         + weight * formulas.class_loss(fake_domains, data.targets).mean(),
         getattr(formulas, f"{family}_discriminator_loss")(real, fake)
-        + _penalty(slopes, options, 10)
+        + _gradient_penalty(slopes, options, 10)
         + weight * formulas.class_loss(real_domains, data.labels).mean(),
     )
 
@@ -122,13 +130,13 @@ def joint(generator_steps: int, discriminator_steps: int) -> list[tuple[str, ...
     return [ROLES] * together + sequential(generator_steps - together, discriminator_steps - together)
 
 
-def gradient(loss: Callable[[Weights], Any], weights: Weights, name: str) -> Any:
+def gradient(loss: Callable[[Weights], float], weights: Weights, name: str) -> np.ndarray:
     result = np.zeros_like(weights[name])
     for entry in np.ndindex(result.shape):
-        nudge = np.zeros_like(result)
-        nudge[entry] = _NUDGE
-        above, below = (loss({**weights, name: weights[name] + sign * nudge}) for sign in (1, -1))
-        result[entry] = (above - below) / (2 * _NUDGE)
+        perturbation = np.zeros_like(result)
+        perturbation[entry] = _PERTURBATION
+        above, below = (loss({**weights, name: weights[name] + sign * perturbation}) for sign in (1, -1))
+        result[entry] = (above - below) / (2 * _PERTURBATION)
     return result
 
 
@@ -145,7 +153,7 @@ def trained(
             scope = name.rpartition("/")[0]
             role = scope.rpartition("/")[2]
 
-            def loss(weights: Weights, scope: str = scope) -> Any:
+            def loss(weights: Weights, scope: str = scope) -> float:
                 return losses(kind, weights, data, **options)[scope]
 
             if role in roles:

@@ -11,8 +11,9 @@ from typing import Any, Callable, Iterator, NamedTuple
 
 import numpy as np
 
+from trainspec.oracle.optimizers import Numbers
 from trainspec.oracle.training import Cycle, Rule, Share, Update
-from trainspec.spec.scenario import Scenario
+from trainspec.spec.scenario import Scenario, restarted
 from trainspec.spec.settings import UPDATE, Curve, Data
 from trainspec_fixtures.problems import Arrays, BatchNorm
 
@@ -82,7 +83,7 @@ def _of_a_resume(scenario: Scenario) -> Iterator[Mistake]:
         _when(_is_resumed, lambda c: c.but(position=c.resumed_at).update()),
     )
     # What a resumed run is built with, and must ignore.
-    start = scenario.problem.with_other_start().initial
+    start = restarted(scenario).problem.initial
     statistics = {name: value for name, value in start.items() if name not in scenario.problem.trainable}
     fresh = {name: np.full_like(value, 1.0 if name.endswith("variance") else 0.0) for name, value in statistics.items()}
     for values in (statistics, fresh):
@@ -141,7 +142,7 @@ def _of_gradients(scenario: Scenario) -> Iterator[Mistake]:
         yield Mistake(
             "the replicas' gradients are summed, and not averaged", _weighted(lambda c, s: s.weight * scenario.replicas)
         )
-        alone = _weighted(lambda c, s: s.weight * scenario.replicas * (s.replica == 0))
+        alone = _weighted(lambda c, s: s.weight * scenario.replicas if s.replica == 0 else 0)
         yield Mistake("the replicas' gradients are not combined", alone)
     if scenario.weight_penalty:
         shares = data.accumulate * scenario.replicas
@@ -222,7 +223,7 @@ def _of_clipping(scenario: Scenario) -> Iterator[Mistake]:
 
     def each_share(is_weighted_first: bool) -> Rule:
         def rule(c: Cycle) -> Update:
-            total: Arrays = {}
+            total: dict[str, Numbers] = {}
             for share in c.shares:
                 inner, outer = (share.weight, 1.0) if is_weighted_first else (1.0, share.weight)
                 for name, gradient in c.but(shares=[share._replace(weight=inner)]).update().gradients.items():
@@ -263,10 +264,10 @@ def _of_the_optimizer(scenario: Scenario) -> Iterator[Mistake]:
         lambda c: _restarting(updates=c.finished + 1)(c),
     )
     if scenario.data and scenario.data.accumulate > 1:
-        window = scenario.data.accumulate
+        accumulate = scenario.data.accumulate
         yield Mistake(
             "the optimizer's step count advances with each micro-batch",
-            lambda c: _restarting(updates=window * (c.finished + 1) - 1)(c),
+            lambda c: _restarting(updates=accumulate * (c.finished + 1) - 1)(c),
         )
     yield Mistake("the optimizer's step count advances once for each tensor", _counting_tensors(1))
     yield Mistake("the optimizer's step count advances once for each tensor", _counting_tensors(-1))
@@ -312,10 +313,12 @@ def _of_the_schedule(scenario: Scenario) -> Iterator[Mistake]:
     curve, schedule = scenario.curve, scenario.schedule
     if curve and curve.warmup:
         warmup = curve.warmup
-        yield Mistake("the warm-up is one update ahead", at(lambda c: c.position + (c.position < warmup)))
+        yield Mistake(
+            "the warm-up is one update ahead", at(lambda c: c.position + 1 if c.position < warmup else c.position)
+        )
         yield Mistake("the warm-up is skipped", at(lambda c: max(c.position, warmup)))
         cause = "the decay counts from the start of the warm-up, and not from its end"
-        yield Mistake(cause, at(lambda c: c.position + warmup * (c.position >= warmup)))
+        yield Mistake(cause, at(lambda c: c.position + warmup if c.position >= warmup else c.position))
     yield Mistake("the schedule is one step ahead: it is stepped before the update", _shifted(1))
     yield Mistake("the schedule is one step behind", _shifted(-1))
     yield Mistake("the schedule is never stepped, or its learning rate is not used", at(lambda c: 0))
@@ -323,8 +326,8 @@ def _of_the_schedule(scenario: Scenario) -> Iterator[Mistake]:
     if scenario.replicas > 1:
         yield Mistake("the schedule advances once for each replica", at(lambda c: scenario.replicas * c.position))
     if scenario.data and scenario.data.accumulate > 1:
-        window = scenario.data.accumulate
-        yield Mistake("the schedule advances with each micro-batch", at(lambda c: window * c.position))
+        accumulate = scenario.data.accumulate
+        yield Mistake("the schedule advances with each micro-batch", at(lambda c: accumulate * c.position))
     yield Mistake("the schedule advances twice for each update", at(lambda c: 2 * c.position))
     if scenario.data and (curve is None or curve.unit == UPDATE):
         yield Mistake("the schedule restarts at each epoch", at(lambda c: c.finished - c.epoch_began_at))
@@ -400,7 +403,7 @@ def _ignored_settings(scenario: Scenario) -> Iterator[tuple[str, Rule]]:
         "frozen_statistics": "a frozen batch norm layer runs in training mode",
     }
     if scenario.curve and scenario.curve.kind == "plateau":
-        words["curve"] = "the learning rate was not cut on this plateau"
+        words["curve"] = "the learning rate was not reduced on this plateau"
     plain = Scenario(scenario.problem)
     for name, cause in words.items():
         if getattr(scenario, name):
@@ -469,7 +472,7 @@ def _weighted(weight: Callable[[Cycle, Share], float]) -> Rule:
 
 
 def _one_micro_batch(index: int, factor: int) -> Rule:
-    return _weighted(lambda c, share: factor * share.weight * (share.micro_batch == c.shares[index].micro_batch))
+    return _weighted(lambda c, s: factor * s.weight if s.micro_batch == c.shares[index].micro_batch else 0)
 
 
 def _with_gradients(cycle: Cycle, change: Callable[[str, np.ndarray], np.ndarray]) -> Update:

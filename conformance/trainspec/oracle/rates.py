@@ -1,4 +1,4 @@
-"""Rate schedules."""
+"""Learning rate schedules."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from trainspec.spec.errors import check_name
 from trainspec.spec.scenario import Schedule
 from trainspec.spec.settings import Curve
 
-# The factor on the rate, from the decay rate and the number of periods.
+# The factor on the learning rate, from the decay rate and the number of periods.
 _DECAYS: dict[str, Callable[[float, float], float]] = {
     "exponential_decay": lambda decay, periods: decay**periods,
     "natural_exp_decay": lambda decay, periods: math.exp(-decay * periods),
@@ -19,14 +19,14 @@ _DECAYS: dict[str, Callable[[float, float], float]] = {
 }
 
 
-def rate_at(rate: float, schedule: Schedule | None, finished_steps: int) -> float:
+def rate_at(lr: float, schedule: Schedule | None, finished_steps: int) -> float:
     if schedule is None:
-        return rate
+        return lr
     check_name("schedule", schedule.kind, _DECAYS)
     capped = finished_steps if schedule.stop is None else min(finished_steps, schedule.stop)
     steps = max(capped - schedule.start, 0)
     periods = steps // schedule.decay_steps if schedule.staircase else steps / schedule.decay_steps
-    return max(rate * _DECAYS[schedule.kind](schedule.decay_rate, periods), schedule.floor or 0)
+    return max(lr * _DECAYS[schedule.kind](schedule.decay_rate, periods), schedule.floor or 0)
 
 
 def _falling(shape: Callable[[Curve, float], float]) -> Callable[[Curve, int], float]:
@@ -58,12 +58,12 @@ _CURVES: dict[str, Callable[[Curve, int], float]] = {
 
 
 def factor_at(curve: Curve, finished: int, costs: Sequence[float] = ()) -> float:
-    """`costs` are the scores of the validations so far, signed so that lower is better."""
+    """`costs` are the metrics of the validations so far, signed so that lower is better."""
     if curve.kind == "plateau":
-        best, waited, cuts = math.inf, 0, 0
+        best, waited, reductions = math.inf, 0, 0
         for cost in costs:
             best, waited = (cost, 0) if cost < best else (best, waited + 1)
-            waited, cuts = (0, cuts + 1) if waited == curve.patience else (waited, cuts)
-        return curve.factor**cuts
+            waited, reductions = (0, reductions + 1) if waited == curve.patience else (waited, reductions)
+        return curve.factor**reductions
     check_name("curve", curve.kind, _CURVES)
     return finished / curve.warmup if finished < curve.warmup else _CURVES[curve.kind](curve, finished - curve.warmup)

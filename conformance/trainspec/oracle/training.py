@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Tuple, TypeVar, cast
 
 import numpy as np
 
 from trainspec.oracle.network import Pass
-from trainspec.oracle.optimizers import Slots
+from trainspec.oracle.optimizers import Numbers, Slots
 from trainspec.oracle.rates import factor_at, rate_at
-from trainspec.spec.dialects import complete
+from trainspec.spec.dialects import Dialect, DialectValue, complete
 from trainspec.spec.events import Step
 from trainspec.spec.scenario import Optimizer, Scenario
 from trainspec_fixtures.problems import Arrays, BatchNorm
 
-# A scenario, and the step to train it until. Each leg resumes from the one before.
-Leg = Tuple[Scenario, int]
+# A scenario, and the step to train it until. Each segment resumes from the one before.
+Segment = Tuple[Scenario, int]
+_Input = TypeVar("_Input")
 
 
 class Update(NamedTuple):
@@ -25,16 +26,16 @@ class Update(NamedTuple):
     Attributes:
         statistics: Set as they are.
         looked_up: Marks the rows of sparse gradients.
-        factors, decays, floors: By variable: a factor on the rate, a decoupled weight decay, and a least value.
+        factors, decays, floors: By variable: a factor on the learning rate, a weight decay, and a least value.
         tamper: Given a variable's name, changes its optimizer state first, as a mistake would.
     """
 
-    gradients: Mapping[str, Any]
+    gradients: Mapping[str, Numbers]
     optimizer: Optimizer
     rate: float
     loss: float = 0.0
-    statistics: Mapping[str, Any] = {}
-    looked_up: Mapping[str, Any] = {}
+    statistics: Mapping[str, np.ndarray] = {}
+    looked_up: Mapping[str, np.ndarray] = {}
     factors: Mapping[str, float] = {}
     decays: Mapping[str, float] = {}
     floors: Mapping[str, float] = {}
@@ -73,7 +74,7 @@ class Cycle:
     """
 
     scenario: Scenario
-    dialect: Mapping[str, Any]
+    dialect: Dialect
     variables: Arrays
     shares: Sequence[Share]
     finished: int
@@ -90,8 +91,8 @@ class Cycle:
 
     @property
     def rate(self) -> float:
-        rate, curve = rate_at(self.scenario.optimizer.rate, self.scenario.schedule, self.position), self.scenario.curve
-        return rate * factor_at(curve, self.position, self.costs) if curve else rate
+        lr, curve = rate_at(self.scenario.optimizer.rate, self.scenario.schedule, self.position), self.scenario.curve
+        return lr * factor_at(curve, self.position, self.costs) if curve else lr
 
     def backward(self) -> Backward:
         scenario, frozen = self.scenario, frozen_layers(self.scenario, self.dialect)
@@ -124,71 +125,74 @@ def are_finite(gradients: Arrays) -> bool:
 
 
 def descend(
-    start: Mapping[str, Any], steps: Iterable[Any], update_at: Callable[[Arrays, Any], Update], **dialect: Any
+    start: Mapping[str, Numbers],
+    steps: Iterable[_Input],
+    update_at: Callable[[Arrays, _Input], Update],
+    **dialect: DialectValue,
 ) -> list[Step]:
     """The oracle's one loop. For each of `steps`, `update_at(variables, step)` says what to apply."""
-    variables, trace = dict(start), []
-    slots: dict[str, Slots] = {}
+    variables, trace = {name: np.asarray(value) for name, value in start.items()}, []
+    states: dict[str, Slots] = {}
     for number, step in enumerate(steps, 1):
         update = update_at(variables, step)
-        slots = {name: state.resumed_with(update.optimizer) for name, state in slots.items()}
+        states = {name: state.resumed_with(update.optimizer) for name, state in states.items()}
         variables = {**variables, **update.statistics}
         for name, gradient in update.gradients.items():
-            slots[name] = slots.get(name) or Slots(update.optimizer, dialect)
+            states[name] = states.get(name) or Slots(update.optimizer, dialect)
             if update.tamper:
-                update.tamper(name, slots[name])
-            old, rate = variables[name], update.rate * update.factors.get(name, 1)
-            new = slots[name].apply(old, gradient, rate, update.looked_up.get(name, True))
-            new = new - rate * update.decays.get(name, 0) * old
+                update.tamper(name, states[name])
+            old, lr = variables[name], update.rate * update.factors.get(name, 1)
+            new = states[name].apply(old, gradient, lr, update.looked_up.get(name, True))
+            new = new - lr * update.decays.get(name, 0) * old
             variables[name] = np.maximum(new, update.floors.get(name, -np.inf))
         trace.append(Step(number, update.loss, variables))
     return trace
 
 
 def expected_trace(
-    legs: Sequence[Leg],
-    declared_dialect: Mapping[str, Any] | None = None,
-    rows: Sequence[Sequence[int]] = (),
+    segments: Sequence[Segment],
+    declared_dialect: Dialect | None = None,
+    examples: Sequence[Sequence[int]] = (),
     rule: Rule = Cycle.update,
 ) -> list[Step]:
-    """`rows` are those of each step, if the adapter has reported them."""
+    """`examples` are the ids in each step's batch, if the adapter has reported them."""
     dialect = complete(declared_dialect or {})
     plan: list[tuple[Scenario, int | None]] = []
-    for asked, until_step in legs:
+    for asked, until_step in segments:
         scenario = _resumed(asked, plan[-1][0], dialect["restored_settings"]) if plan else asked
         plan += [(scenario, len(plan) or None)] * (until_step - len(plan))
     made: list[Update] = []
 
     def update_at(variables: Arrays, finished: int) -> Update:
         scenario, resumed_at = plan[finished]
-        batch = scenario.problem.rows(rows[finished]) if rows else scenario.problem.batch(finished + 1)
+        batch = scenario.problem.rows(examples[finished]) if examples else scenario.problem.batch(finished + 1)
         cycle = Cycle(scenario, dialect, variables, [Share(batch)], finished, finished, resumed_at=resumed_at)
         made.append(rule(cycle.but(previous=made[-1]) if made and resumed_at != finished else cycle))
         return made[-1]
 
-    return descend(legs[0][0].problem.initial, range(len(plan)), update_at, **dialect)
+    return descend(segments[0][0].problem.initial, range(len(plan)), update_at, **dialect)
 
 
-def frozen_layers(scenario: Scenario, dialect: Mapping[str, Any]) -> set[str]:
+def frozen_layers(scenario: Scenario, dialect: Dialect) -> set[str]:
     """The batch norm layers that run on their moving statistics."""
     layers = {layer.name for layer in scenario.problem.layers if isinstance(layer, BatchNorm)}
     untrained = layers - {name.split("/")[0] for name in scenario.trained}
     return untrained if scenario.frozen_statistics or dialect["frozen_batch_norm"] == "freezes_statistics" else set()
 
 
-def update_from(scenario: Scenario, gradients: Mapping[str, Any], rate: float, dialect: Mapping[str, Any]) -> Update:
+def update_from(scenario: Scenario, gradients: Mapping[str, np.ndarray], lr: float, dialect: Dialect) -> Update:
     return Update(
-        _transformed(scenario, gradients, dialect["clip_epsilon"]),
+        _transformed(scenario, gradients, cast(float, dialect["clip_epsilon"])),
         scenario.optimizer,
-        rate,
+        lr,
         factors=scenario.group_rates,
         decays={name: scenario.weight_decay for name in scenario.trained if name not in scenario.no_decay},
         floors=dict.fromkeys(scenario.non_negative, 0.0),
     )
 
 
-def _resumed(asked: Scenario, saved: Scenario, restored_settings: str) -> Scenario:
-    """What a leg runs with, once the checkpoint of the leg before has been loaded."""
+def _resumed(asked: Scenario, saved: Scenario, restored_settings: DialectValue) -> Scenario:
+    """What a segment runs with, once the checkpoint of the segment before has been loaded."""
     if restored_settings == "all":
         return asked.but(optimizer=saved.optimizer, schedule=saved.schedule)
     if restored_settings == "constant_rate" and asked.schedule is None and saved.schedule is None:
@@ -196,7 +200,7 @@ def _resumed(asked: Scenario, saved: Scenario, restored_settings: str) -> Scenar
     return asked
 
 
-def _transformed(scenario: Scenario, all_gradients: Mapping[str, Any], epsilon: float) -> Arrays:
+def _transformed(scenario: Scenario, all_gradients: Mapping[str, np.ndarray], epsilon: float) -> Arrays:
     def clipped(gradients: Arrays, limit: float) -> Arrays:
         norm = np.sqrt(sum(np.sum(gradient**2) for gradient in gradients.values())) + epsilon
         return {name: gradient * limit / max(norm, limit) for name, gradient in gradients.items()}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from typing import Any, Mapping
+from typing import Mapping
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
-from trainspec.spec.events import Ended
+from trainspec.spec.events import Ended, Event
 from trainspec.spec.recorder import Recorder
 from trainspec.spec.scenario import CPU, GPU, Scenario
 from trainspec_fixtures.problems import Arrays, BatchNorm, Dense, Embedding
@@ -18,9 +19,14 @@ IGNORED = -100
 
 
 class Rows(torch.utils.data.Dataset):
-    """`problem.table` or `problem.held_out`, as a dict for each row. In place of a "mask", labels are -100.
+    """A `Dataset` of `problem.table` or `problem.held_out`, with a dict for each example.
 
-    With `augment`, each row that is read also gets "noise" from PyTorch's global generator, as from a transform.
+    In place of a "mask", labels are -100. With `augment`, each example that is read also gets "noise" from PyTorch's
+    global generator, as from a transform.
+
+    >>> from trainspec_fixtures import tables
+    >>> sorted(Rows(tables.tokens().table)[0])
+    ['inputs', 'labels', 'row']
     """
 
     def __init__(self, table: Arrays, augment: bool = False) -> None:
@@ -33,17 +39,27 @@ class Rows(torch.utils.data.Dataset):
         return len(self._columns["row"])
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        row = {key: column[index] for key, column in self._columns.items()}
+        example = {key: column[index] for key, column in self._columns.items()}
         if self._augment:
-            row["noise"] = torch.rand(())
-        return row
+            example["noise"] = torch.rand(())
+        return example
 
 
 class Model(nn.Module):
-    """Call it on a batch of `Rows` for the mean loss, with any penalty. It is on the scenario's device.
+    """A scenario's model, on the scenario's device. It records what is done to it.
+
+    Call it on a batch of `Rows` for the mean loss, with any regularization loss.
 
     Attributes:
         recorder: Gets a `Batch` at each call, and a `Step` at each update of an optimizer that the model `watches`.
+
+    >>> from torch.utils.data import DataLoader
+    >>> from trainspec_fixtures import tables
+    >>> scenario = Scenario(tables.mlp())
+    >>> model = Model(scenario)
+    >>> loss = model(next(iter(DataLoader(Rows(scenario.problem.table), batch_size=4))))
+    >>> model.recorder.events[-1].rows
+    [0, 1, 2, 3]
     """
 
     def __init__(self, scenario: Scenario) -> None:
@@ -67,7 +83,7 @@ class Model(nn.Module):
         initial = self.scenario.problem.initial
         for layer in self.scenario.problem.declared:
             # A module of its own for each use of a name, so that tying is a matter of shared parameters.
-            key = layer.name + "_again" * (layer.name in self.layers)
+            key = f"{layer.name}_again" if layer.name in self.layers else layer.name
             if isinstance(layer, Dense):
                 self.layers[key] = nn.Linear(*initial[f"{layer.name}/kernel"].shape)
                 parts = {"kernel": "weight", "bias": "bias"}
@@ -102,22 +118,24 @@ class Model(nn.Module):
     def watches(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """Record a `Step` whenever the optimizer steps. `optimizer_for` sees to this."""
 
-        def record(*_: Any) -> None:
+        def record(*_: object) -> None:
             device = GPU if all(parameter.is_cuda for parameter in self.parameters()) else CPU
             self.recorder.step(self._loss, self.variables(), device)
 
         optimizer.register_step_post_hook(record)
         return optimizer
 
-    def ended(self, **reports: Any) -> list[Any]:
+    def ended(
+        self, best: Arrays | None = None, averages: Arrays | None = None, best_files: Mapping[str, bytes] | None = None
+    ) -> list[Event]:
         """Record that a fit has `Ended`, with any `best` and `averages` from `variables`, and return all the events."""
-        self.recorder.add(Ended(self.variables(), **reports))
+        self.recorder.add(Ended(self.variables(), best, averages, best_files))
         return self.recorder.events
 
     def forward(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
         weights, noise = next(self.parameters()), batch.get("noise")
         batch = {k: v.to(weights) if v.is_floating_point() else v.to(weights.device) for k, v in batch.items()}
-        self._kept = None
+        self._kept: np.ndarray | None = None
         # Loss scaling is set up for float16, whose own rounding would hide whether the scale cancels.
         with torch.autocast(weights.device.type, enabled=False) if self.scenario.loss_scale else nullcontext():
             loss = self._rival_loss(batch) if self.scenario.rivals else self._supervised_loss(batch)
@@ -136,7 +154,8 @@ class Model(nn.Module):
         for layer, module in zip(self.scenario.problem.layers, modules):
             if layer.name.startswith(prefix):
                 x = torch.tanh(module(x)) if isinstance(layer, Dense) and layer.tanh else module(x)
-                self._kept = (x != 0).cpu().numpy() if isinstance(module, nn.Dropout) else self._kept
+                if isinstance(module, nn.Dropout):
+                    self._kept = (x != 0).cpu().numpy()
         return x
 
     def _supervised_loss(self, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
@@ -146,8 +165,8 @@ class Model(nn.Module):
         else:
             loss = functional.cross_entropy(logits.flatten(end_dim=-2), labels.flatten().long(), ignore_index=IGNORED)
         kernels = [tensor for name, tensor in self.tensors().items() if name.endswith("/kernel")]
-        penalty = self.scenario.weight_penalty
-        return loss + penalty * sum(kernel.square().sum() for kernel in kernels) if penalty else loss
+        strength = self.scenario.weight_penalty
+        return loss + strength * sum(kernel.square().sum() for kernel in kernels) if strength else loss
 
     @property
     def role(self) -> str:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable
+from typing import Callable
 
-from torch import optim
+from torch import Tensor, optim
 from torch.optim import lr_scheduler
 
 from trainspec.pytorch.model import Model
@@ -15,7 +15,6 @@ from trainspec.spec.outcomes import Unsupported
 from trainspec.spec.scenario import Scenario, Schedule
 from trainspec.spec.settings import Curve
 
-# What the model, `optimizer_for` and `scheduler_for` bring to any loop that steps the scheduler after each update.
 FEATURES = frozenset(
     """
     batch_norm dropout embedding tied train_only weight_penalty float64 bfloat16
@@ -52,23 +51,32 @@ _OPTIMIZERS: dict[str, tuple[type[optim.Optimizer], dict[str, object]]] = {
 
 
 def class_and_arguments(scenario: Scenario) -> tuple[type[optim.Optimizer], dict[str, object]]:
-    """Of the scenario's optimizer. A setting that has PyTorch's default value is left out."""
+    """Those of the scenario's optimizer. A setting that has PyTorch's default value is left out."""
     settings = scenario.optimizer
     check_name("optimizer", settings.name, _OPTIMIZERS)
     kind, fixed = _OPTIMIZERS[settings.name]
     keywords = {"rate": "lr", "epsilon": "eps", "initial_accumulator": "initial_accumulator_value"}
     keywords["rho"] = "alpha" if settings.name == "rmsprop" else "rho"
     arguments = {**fixed, **optimizer_arguments(scenario, PYTORCH, **keywords)}
-    if [arguments.pop(name) for name in ("beta1", "beta2") if name in arguments]:
+    if "beta1" in arguments or "beta2" in arguments:
+        arguments = {name: value for name, value in arguments.items() if name not in ("beta1", "beta2")}
         arguments["betas"] = settings.beta1, settings.beta2
     return kind, arguments
 
 
-def optimizer_for(model: Model, role: str = "", **options: Any) -> optim.Optimizer:
-    """One that the model watches. In a GAN, `role` is "critic" or "generator". `options` are such as fused=True."""
+def optimizer_for(model: Model, role: str = "", **options: object) -> optim.Optimizer:
+    """Build the scenario's optimizer for a `Model`. Each of its updates is recorded as a `Step`.
+
+    In a GAN, `role` is "critic" or "generator". `options` go to the optimizer's class.
+
+    >>> from trainspec_fixtures import tables
+    >>> model = Model(Scenario(tables.mlp(), Optimizer("adamw", rate=1e-3)))
+    >>> type(optimizer_for(model, foreach=True)).__name__
+    'AdamW'
+    """
     scenario = model.scenario
     kind, arguments = class_and_arguments(scenario)
-    groups: dict[tuple[float, float], list[Any]] = {}
+    groups: dict[tuple[float, float], list[Tensor]] = {}
     for name, tensor in model.tensors().items():
         if name in scenario.problem.trainable and name.startswith(role):
             decay = 0.0 if name in scenario.no_decay else scenario.weight_decay
@@ -76,14 +84,22 @@ def optimizer_for(model: Model, role: str = "", **options: Any) -> optim.Optimiz
     # A group names only what it changes, and inherits the rest.
     shared = {"lr": scenario.optimizer.rate, "weight_decay": scenario.weight_decay}
     listed = [
-        {"params": tensors, **unless_default({"lr": rate, "weight_decay": decay}, **shared)}
-        for (rate, decay), tensors in groups.items()
+        {"params": tensors, **unless_default({"lr": lr, "weight_decay": decay}, **shared)}
+        for (lr, decay), tensors in groups.items()
     ]
     return model.watches(kind(listed, **arguments, **options))
 
 
-def scheduler_for(scenario: Scenario, optimizer: optim.Optimizer) -> Any:
-    """Step it after each update, or each epoch if that is the curve's unit. A plateau's takes each score instead."""
+def scheduler_for(scenario: Scenario, optimizer: optim.Optimizer) -> lr_scheduler.LRScheduler:
+    """Build the scenario's learning rate scheduler, or a constant one if it has no schedule.
+
+    Step it after each update, or each epoch if that is the curve's unit. A plateau's takes each metric instead.
+
+    >>> from trainspec_fixtures import tables
+    >>> scenario = Scenario(tables.mlp(), curve=Curve("cosine"))
+    >>> type(scheduler_for(scenario, optimizer_for(Model(scenario)))).__name__
+    'CosineAnnealingLR'
+    """
     curve = scenario.curve
     if scenario.schedule:
         return _decay(scenario.schedule, optimizer)
@@ -91,7 +107,7 @@ def scheduler_for(scenario: Scenario, optimizer: optim.Optimizer) -> Any:
         return lr_scheduler.LambdaLR(optimizer, lambda step: 1)
     if curve.kind == "plateau":
         mode = scenario.validation.mode if scenario.validation else "min"
-        # Its patience is the number of bad scores that it lets pass.
+        # Its patience is the number of bad metrics that it lets pass.
         return lr_scheduler.ReduceLROnPlateau(optimizer, mode, curve.factor, curve.patience - 1, threshold=0)
     if not curve.warmup:
         return _curve(curve, optimizer)
@@ -100,11 +116,11 @@ def scheduler_for(scenario: Scenario, optimizer: optim.Optimizer) -> Any:
     return lr_scheduler.SequentialLR(optimizer, [rising, _curve(curve, optimizer)], [curve.warmup])
 
 
-def _curve(curve: Curve, optimizer: optim.Optimizer) -> Any:
+def _curve(curve: Curve, optimizer: optim.Optimizer) -> lr_scheduler.LRScheduler:
     least = unless_default({"eta_min": curve.end * optimizer.defaults["lr"]}, eta_min=0)
     if curve.kind == "polynomial" and curve.end:
         raise Unsupported("polynomial decay to another end than 0")
-    makers: dict[str, Callable[[], Any]] = {
+    makers: dict[str, Callable[[], lr_scheduler.LRScheduler]] = {
         "constant": lambda: lr_scheduler.ConstantLR(optimizer, 1.0),
         "linear": lambda: lr_scheduler.LinearLR(optimizer, 1.0, curve.end, curve.length),
         "polynomial": lambda: lr_scheduler.PolynomialLR(optimizer, curve.length, curve.power),
@@ -118,7 +134,7 @@ def _curve(curve: Curve, optimizer: optim.Optimizer) -> Any:
     return makers[curve.kind]()
 
 
-def _decay(schedule: Schedule, optimizer: optim.Optimizer) -> Any:
+def _decay(schedule: Schedule, optimizer: optim.Optimizer) -> lr_scheduler.LRScheduler:
     check_name("schedule", schedule.kind, ["inverse_time_decay", "natural_exp_decay", "exponential_decay"])
     period, decay = schedule.decay_steps, schedule.decay_rate
     if schedule.kind == "inverse_time_decay":  # PyTorch has no scheduler of this shape.

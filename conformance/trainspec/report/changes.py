@@ -33,8 +33,8 @@ def changes(old: Results, new: Results) -> list[Change]:
         if now is None:
             if was is None or (key not in after and key[0] in may_differ):
                 continue
-            stand_in = after.get(key) or after.get((key[0], ""))
-            why = stand_in.message if stand_in and not stand_in.is_checked else "the new run does not have it"
+            result = after.get(key) or after.get((key[0], ""))
+            why = result.message if result and not result.is_checked else "the new run does not have it"
             found.append(Change(UNCHECKED, case_name(*key), why))
         elif now == PASSED and was != PASSED:
             found.append(Change(NEWLY_CHECKED if was is None else MENDED, case_name(*key), ""))

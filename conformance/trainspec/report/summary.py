@@ -25,7 +25,9 @@ def versions_of(run: Results) -> list[str]:
 
 def summary_row(run: Results) -> list[str]:
     counts = [run.counts_text(level) or "none" for level in LEVELS]
-    verdict = ("PASS" if run.ok else "FAIL") + " (quick)" * run.quick
+    verdict = "PASS" if run.ok else "FAIL"
+    if run.quick:
+        verdict += " (quick)"
     return [run.target, ", ".join(versions_of(run)), run.device, verdict, *counts, run.coverage]
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Mapping, NamedTuple, Optional, Sequence
+from typing import TYPE_CHECKING, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
 
 from trainspec.spec.events import Step
 from trainspec.spec.tolerances import ONE_STEP, Tolerance
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 LOSS = "loss"
 # By variable, or None for the loss: a number for each step.
@@ -33,13 +36,20 @@ class Divergence(NamedTuple):
 
 
 class TraceMismatch(AssertionError):
+    """A run's steps differ from the oracle's, or from another run's.
+
+    Attributes:
+        divergence: The `step`, `variable` and `entry` of the first difference, with that entry's values at each step.
+        cause: A sentence on the mistake that explains it, or "".
+    """
+
     def __init__(self, divergence: Divergence, note: str = "", cause: str = "") -> None:
         difference = f"{divergence} {note}".strip()
         super().__init__(f"{difference}\n{cause}" if cause else difference)
         self.divergence, self.cause = divergence, cause
 
 
-def worst_entry(expected: Any, actual: Any, tolerance: Tolerance) -> tuple[int, ...] | None:
+def worst_entry(expected: ArrayLike, actual: ArrayLike, tolerance: Tolerance) -> tuple[int, ...] | None:
     """The index of the entry furthest out of tolerance, or None if all agree. NaN agrees with NaN alone."""
     expected, actual = np.asarray(expected, np.float64), np.asarray(actual, np.float64)
     if (expected == actual).all():
@@ -118,10 +128,11 @@ def assert_same_trace(expected: Sequence[Step], actual: Sequence[Step], toleranc
         raise TraceMismatch(divergence)
 
 
-def assert_close(actual: Any, expected: Any, what: str = "the value", tolerance: Tolerance = ONE_STEP) -> None:
+def assert_close(actual: object, expected: object, what: str = "the value", tolerance: Tolerance = ONE_STEP) -> None:
     """Compare arrays, or dicts of them by name."""
     __tracebackhide__ = True
     if isinstance(expected, dict):
+        assert isinstance(actual, Mapping), f"{what}: expected {sorted(expected)}, got {actual}."
         assert set(actual) == set(expected), f"{what}: expected {sorted(expected)}, got {sorted(actual)}."
         for name in expected:
             assert_close(actual[name], expected[name], f"{what}, {name}", tolerance)

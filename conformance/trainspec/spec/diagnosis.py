@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import itertools
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from trainspec.spec.comparison import Divergence
-from trainspec.spec.events import EpochEnded, Step, Validated
+from trainspec.spec.events import EpochEnded, Event, Step, Validated
 from trainspec.spec.traces import Trace
 
 # Begins the sentence that names the mistake behind a failure.
@@ -19,7 +19,7 @@ OR_ELSE = ", or else "
 
 
 def kind_of_update(
-    found: Divergence, expected: Sequence[Step], actual: Sequence[Step], initial: Mapping[str, Any]
+    found: Divergence, expected: Sequence[Step], actual: Sequence[Step], initial: Mapping[str, np.ndarray]
 ) -> str:
     """A sentence on how the first wrong update differs from the right one, or ""."""
     at = next((at for at, step in enumerate(expected) if step.number == found.step), len(actual))
@@ -41,7 +41,7 @@ def kind_of_update(
     return f"The update is {ratio:#.3g} times the expected." if is_scaled else ""
 
 
-def place_of(trace: Trace, is_it: Any) -> str:
+def place_of(trace: Trace, is_it: Callable[[Event], bool]) -> str:
     """A sentence on what came just before the first event for which `is_it` holds, or ""."""
     at = next((at for at, event in enumerate(trace.events) if is_it(event)), 0)
     since = max((index for index, event in enumerate(trace.events[:at]) if isinstance(event, Step)), default=-1)
@@ -55,12 +55,12 @@ def place_of(trace: Trace, is_it: Any) -> str:
     return f"This is the first step after {' and '.join(after)}." if after else ""
 
 
-def miscounted(rows: Iterable[int], wanted: Iterable[int], done: str = "trained") -> str:
-    """As in "rows 8-11 were trained twice", or "" if each wanted row came once."""
-    counts = collections.Counter(rows)
+def miscounted(examples: Iterable[int], wanted: Iterable[int], done: str = "trained") -> str:
+    """As in "examples 8-11 were trained twice", or "" if each wanted example came once."""
+    counts = collections.Counter(examples)
     by_count = collections.defaultdict(list)
-    for row in sorted(set(wanted)):
-        by_count[counts[row]].append(row)
+    for example in sorted(set(wanted)):
+        by_count[counts[example]].append(example)
     words = {0: f"never {done}", 2: f"{done} twice"}
     return " and ".join(
         f"{spans(some)} {'were' if len(some) > 1 else 'was'} {words.get(count, f'{done} {count} times')}"
@@ -69,7 +69,7 @@ def miscounted(rows: Iterable[int], wanted: Iterable[int], done: str = "trained"
     )
 
 
-def spans(rows: Sequence[int]) -> str:
-    runs = ([row for _, row in run] for _, run in itertools.groupby(enumerate(rows), lambda pair: pair[1] - pair[0]))
+def spans(examples: Sequence[int]) -> str:
+    runs = ([id for _, id in run] for _, run in itertools.groupby(enumerate(examples), lambda pair: pair[1] - pair[0]))
     listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"row{'' if len(rows) == 1 else 's'} {listed}"
+    return f"example{'' if len(examples) == 1 else 's'} {listed}"

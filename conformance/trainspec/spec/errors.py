@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import importlib
-from typing import Any, Collection, Iterable
+from types import ModuleType
+from typing import Collection, Iterable
 
 BAD_INPUT = 2
 # pytest's status for an internal error too.
@@ -12,7 +13,7 @@ CRASH = 3
 
 
 class UsageError(Exception):
-    """Bad input. The command prints the message, and exits with status 2."""
+    """The input is bad, such as a target that will not load. A command prints the message, and exits with status 2."""
 
 
 class OutputError(UsageError, OSError):
@@ -36,7 +37,7 @@ def check_name(what: str, name: str, known: Collection[str]) -> None:
         raise ValueError(f"The {what} {name!r} is unknown. {suggestion(str(name), known)}")
 
 
-def needed(module: str) -> Any:
+def needed(module: str) -> ModuleType:
     """Import what only some commands need, and an install may lack."""
     try:
         return importlib.import_module(module)

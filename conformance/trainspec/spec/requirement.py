@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 from pathlib import Path
-from typing import Any, Callable, Iterator, NamedTuple, TypeVar
+from typing import Callable, Iterator, NamedTuple, TypeVar
 
 from trainspec.spec import sources
 
@@ -14,7 +14,7 @@ CORE = "core"
 SAFETY = "safety"
 LEVELS = (CORE, SAFETY)
 
-Test = TypeVar("Test", bound=Callable[..., Any])
+Test = TypeVar("Test", bound=Callable[..., object])
 
 
 def requirement(

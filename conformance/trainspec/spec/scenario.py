@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Iterable, Mapping, NamedTuple
 
 from trainspec.spec.errors import check_name
+from trainspec.spec.events import Event
 from trainspec.spec.features import MORE_OPTIMIZERS, OPTIMIZERS, SCENARIO_FIELDS
 from trainspec.spec.settings import CURVES, EPOCH, UNITS, UPDATE, Curve, Data, Every, Rivals, Stopping, Validation
 from trainspec_fixtures.problems import BatchNorm, Dropout, Embedding, Problem
@@ -23,9 +24,10 @@ DTYPES = ("float32", "float64", "bfloat16", "mixed_bfloat16")
 
 
 class Optimizer(NamedTuple):
-    """An optimizer by name, with its settings. The defaults are exact in float32.
+    """A scenario's optimizer, by name, with its settings. `rate` is the learning rate.
 
-    For a gradient g at update t, in the default dialect, where state starts at 0 unless said otherwise:
+    The defaults are exact in float32. These are the formulas for a gradient g at update t, in the default dialect.
+    Optimizer state starts at 0 unless said otherwise.
 
         sgd        w -= rate * g
         momentum   v = momentum * v + g;  w -= rate * v
@@ -51,6 +53,8 @@ class Optimizer(NamedTuple):
     Attributes:
         epsilon: It is large, so that where it goes matters. "adagrad" has none.
         initial_accumulator: For "adagrad" and "ftrl".
+
+    >>> optimizer = Optimizer("adam", rate=1e-3, beta2=0.999)
     """
 
     name: str = "sgd"
@@ -64,11 +68,13 @@ class Optimizer(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The arguments of `create_learning_rate_decay_fn`. Step n's rate is that at n - 1 finished steps.
+    """A learning rate decay, with the arguments of `create_learning_rate_decay_fn`.
 
-    With p = (clamp(finished steps, start, stop) - start) / decay_steps, rounded down for a staircase, the rate is
-    multiplied by decay_rate^p, by exp(-decay_rate * p) ("natural_exp_decay") or by 1 / (1 + decay_rate * p)
-    ("inverse_time_decay"), and then raised to `floor`.
+    Step n uses the learning rate at n - 1 finished steps. Let p = (clamp(finished steps, start, stop) - start) /
+    decay_steps, rounded down for a staircase. The learning rate is multiplied by decay_rate^p, by exp(-decay_rate * p)
+    ("natural_exp_decay") or by 1 / (1 + decay_rate * p) ("inverse_time_decay"), and then raised to `floor`.
+
+    >>> halved_every_100_steps = Schedule(decay_steps=100, decay_rate=0.5, staircase=True)
     """
 
     kind: str = "exponential_decay"
@@ -82,7 +88,9 @@ class Schedule(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scenario:
-    """One training run. Gradients are multiplied first, then clipped, then applied. An unknown name is a `ValueError`.
+    """One training run, described without any framework: its model, data, optimizer and loop.
+
+    Gradients are multiplied first, then clipped, then applied. An unknown name is a `ValueError`.
 
     Attributes:
         multipliers: Factors on gradients, by variable name.
@@ -93,25 +101,30 @@ class Scenario:
         dtype: Of the weights and the arithmetic. "mixed_bfloat16" has float32 weights.
         clip_value: The limit on each entry of a gradient.
         weight_decay: That of "adamw". `no_decay` names the variables that are spared it: biases and gains.
-        group_rates: Factors on the rate, by variable name.
+        group_rates: Factors on the learning rate, by variable name.
         curve: A schedule, in place of `schedule`.
         data: With this, the framework's loader goes through `problem.table`. All that follows needs it.
         replicas: How many share out each batch.
         saving: When the framework writes a checkpoint. It resumes from the newest in the workdir.
-        cut_after: The micro-batches after which this leg dies without warning. `Recorder` sees to that.
-        keep_best: Keep the checkpoint with the best score, and report it in `Ended`.
-        restore_best: End with the weights that had the best score.
+        cut_after: The micro-batches after which this segment of the run has a simulated crash. `Recorder` sees to that.
+        keep_best: Keep the checkpoint with the best metric, and report it in `Ended`.
+        restore_best: End with the weights that had the best metric.
         request_stop: The update after which a callback asks the framework to stop.
         second_fit: When training has ended, call it again with the very same objects.
         log_every: The updates between `Logged` events.
         loss_scale: What the loss is multiplied by at first, under dynamic loss scaling.
         skip_overflows: Skip an update whose gradient is not finite. A `loss_scale` does that too.
         weight_penalty: Adds this times the sum of squares of each Dense kernel to the loss.
-        activity_penalty: Adds this times the sum of squares of the first layer's output, for each row on average.
+        activity_penalty: Adds this times the sum of squares of the first layer's output, for each example on average.
         non_negative: The variables whose negative entries are set to 0 after each update.
         average: The decay of a moving average of the trained variables, which `Ended` reports.
         frozen_statistics: The user has put the BatchNorm layers in inference mode, and they are not trained.
         rivals: Train `problem` as a GAN.
+
+    >>> from trainspec_fixtures import tables
+    >>> scenario = Scenario(tables.mlp(), Optimizer("adam"), data=Data(accumulate=2))
+    >>> sorted(scenario.but(clip_global_norm=1.0).features)
+    ['accumulate', 'clip_global_norm', 'data']
     """
 
     problem: Problem
@@ -171,15 +184,17 @@ class Scenario:
         if self.weight_decay and self.optimizer.name != "adamw":
             raise ValueError(f"weight_decay needs the optimizer adamw, not {self.optimizer.name}.")
         names = [field.name for field in dataclasses.fields(self)]
-        for name in names[names.index("replicas") :] if self.data is None else ():
-            if getattr(self, name) != getattr(Scenario, name):
+        for name in names[names.index("replicas") :]:
+            if self.data is None and getattr(self, name) != getattr(Scenario, name):
                 raise ValueError(f"A scenario with `{name}` needs `data` too.")
 
     def but(self, **changes: Any) -> Scenario:
+        """A copy with these fields changed."""
         return dataclasses.replace(self, **changes)
 
     @property
     def trained(self) -> list[str]:
+        """The names of the variables to train."""
         return self.problem.trainable if self.train_only is None else list(self.train_only)
 
     def in_epochs(self, until_step: int | None) -> Scenario:
@@ -190,13 +205,13 @@ class Scenario:
 
     @property
     def epoch_length(self) -> int:
-        """In micro-batches."""
+        """The number of micro-batches in an epoch."""
         data = self.data or Data()
         full, rest = divmod(len(self.problem.table["row"]), data.batch_size)
         return min(full + bool(rest and not data.drop_last), data.batches_per_epoch or sys.maxsize)
 
     def score_after(self, updates: int) -> float:
-        """The scripted score of a validation that follows so many updates."""
+        """The scripted metric of a validation that follows so many updates."""
         scores = self.validation.scores if self.validation else ()
         return scores[min(max(updates, 1), len(scores)) - 1] if scores else 0.0
 
@@ -206,7 +221,7 @@ class Scenario:
         schedule, curve, data = self.schedule, self.curve, self.data or Data()
         validation = self.validation or Validation()
         kinds, names = set(map(type, self.problem.layers)), [layer.name for layer in self.problem.layers]
-        needs: dict[Any, Any] = {
+        needs: dict[object, object] = {
             **{name: getattr(self, name) for name in SCENARIO_FIELDS},
             "batch_norm": BatchNorm in kinds,
             "masked_batch_norm": "norm_mask" in self.problem.batch(1),
@@ -239,10 +254,37 @@ def loading(scenario: Scenario, **changes: Any) -> Scenario:
     return scenario.but(data=(scenario.data or Data())._replace(**changes))
 
 
-class Adapter(Protocol):
-    """A trainer, as the behaviour tier sees it. It may also have `features`, a `dialect`, `variants` and `packages`."""
+def restarted(scenario: Scenario) -> Scenario:
+    """The scenario of a resumed run: it has other initial values, which the trainer must ignore."""
+    return scenario.but(problem=scenario.problem.with_other_start())
 
-    def run(self, scenario: Scenario, until_step: Any, workdir: Path) -> Iterable[Any]:
+
+class Adapter(Protocol):
+    """What the suite needs of a trainer: one method, which trains a `Scenario` and reports what happened.
+
+    An adapter may also have `features`, a `dialect`, `variants` and `packages`. It need not inherit from this class.
+
+    >>> import itertools
+    >>> from torch.utils.data import DataLoader
+    >>> from trainspec import pytorch
+    >>> class MyTrainer:
+    ...     dialect = pytorch.DIALECT
+    ...     def run(self, scenario, until_step, workdir):
+    ...         model = pytorch.Model(scenario)
+    ...         optimizer = pytorch.optimizer_for(model)
+    ...         data = scenario.in_epochs(until_step).data
+    ...         loader = DataLoader(pytorch.Rows(scenario.problem.table), data.batch_size)
+    ...         for batch in itertools.islice(itertools.cycle(loader), until_step):
+    ...             optimizer.zero_grad()
+    ...             model(batch).backward()
+    ...             optimizer.step()
+    ...         return model.ended()
+    >>> from trainspec.checker import Checker
+    >>> from trainspec_fixtures import problems
+    >>> steps = Checker(MyTrainer).follows_oracle((Scenario(problems.mlp()), 7))
+    """
+
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> Iterable[Event]:
         """Resume from `workdir` if it holds a run, train to `until_step`, save there, and give the events.
 
         In a scenario with `data`, `until_step` is None if the epochs are the limit, and `saving` says when to save.

@@ -9,7 +9,7 @@ from typing import Any, Callable, Mapping
 MODULES = ("features", "eval", "losses", "losses.wargs", "slim.learning", "slim.evaluation")
 
 
-def signature_of(function: Callable[..., Any]) -> dict[str, Any]:
+def signature_of(function: Callable[..., object]) -> dict[str, Any]:
     """None and 0 are left out of the defaults: both stand for "choose one", in the originals or in their ports."""
     parameters = inspect.signature(function).parameters.values()
     plain = (each for each in parameters if isinstance(each.default, (bool, int, float, str, tuple)))

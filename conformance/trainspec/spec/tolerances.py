@@ -18,8 +18,8 @@ class Tolerance(NamedTuple):
 TOLERANCES = {
     # Rounding of 6e-8 an operation builds up: 300-step losses differ by up to 2e-4 between TensorFlow versions.
     "float32": Tolerance(relative=5e-4, absolute=1e-6),
-    # The arithmetic agrees to 1e-15, but frameworks hold rates and Adam's powers in float32 even for float64
-    # models, which puts an error of some 1e-7 on each update.
+    # The arithmetic agrees to 1e-15, but frameworks hold learning rates and Adam's powers in float32 even for
+    # float64 models, which puts an error of some 1e-7 on each update.
     "float64": Tolerance(relative=2e-6, absolute=1e-9),
     # For one step. bfloat16 keeps 8 bits, so a rounding is up to 2^-8, and a weight is rounded with its gradient's
     # forward and backward passes behind it: some four in all.
@@ -27,7 +27,7 @@ TOLERANCES = {
     "mixed_bfloat16": Tolerance(relative=2.0**-6, absolute=0.0),
 }
 EXACT = Tolerance(0.0, 0.0)
-# One value from a few float32 operations, such as a decayed rate or a single update.
+# One value from a few float32 operations, such as a decayed learning rate or a single update.
 ONE_STEP = Tolerance(relative=1e-5, absolute=1e-12)
 # What one step adds to a variable, in any float type. Adam's 1 - 0.999^t alone is off by up to 6e-5 in float32.
 UPDATE = Tolerance(relative=TOLERANCES["float32"].relative, absolute=0.0)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence, TypeVar
+from typing import Sequence, TypeVar
 
-from trainspec.spec.events import Batch, Ended, EpochEnded, Step
+from trainspec.spec.events import Batch, Ended, EpochEnded, Event, Step
 from trainspec.spec.scenario import Scenario
 from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Every
 
-Event = TypeVar("Event")
+Kind = TypeVar("Kind")
 
 
 class Trace:
@@ -16,18 +16,18 @@ class Trace:
 
     Attributes:
         replicas: The traces of all the run's replicas, this one among them.
-        resumes: The index in `events` at which each resumed leg begins.
+        resumes: The index in `events` at which each resumed segment begins.
     """
 
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
-        self.events: list[Any] = []
+        self.events: list[Event] = []
         self.resumes: list[int] = []
         self.replicas = [self]
-        self._training_rows = len(scenario.problem.table["row"])
+        self._training_examples = len(scenario.problem.table["row"])
 
-    def go_on(self, events: Sequence[Any]) -> None:
-        """Add a leg. What an earlier one did after its last checkpoint is lost, as it was to the framework."""
+    def add_segment(self, events: Sequence[Event]) -> None:
+        """Add a segment. What an earlier one did after its last checkpoint is lost, as it was to the framework."""
         if self.events:
             self.events = self.events[: self._end_of_last_save(self.scenario.saving)]
             self.resumes.append(len(self.events))
@@ -37,8 +37,9 @@ class Trace:
         if saving is None:
             return len(self.events)
         due = self.ends_of(saving.unit)[saving.n - 1 :: saving.n]
-        later = (at for at in self.ends_of(BATCH) if at > due[-1]) if due else iter([0])
-        return next(later, len(self.events))
+        if not due:
+            return 0
+        return next((at for at in self.ends_of(BATCH) if at > due[-1]), len(self.events))
 
     def ends_of(self, unit: str) -> list[int]:
         """The index of the event that ends each epoch, update or micro-batch. An epoch without a batch is none."""
@@ -52,10 +53,10 @@ class Trace:
                 found[EPOCH].append(at)
         return found[unit]
 
-    def trains(self, event: Any) -> bool:
-        return isinstance(event, Batch) and min(event.rows, default=0) < self._training_rows
+    def trains(self, event: Event) -> bool:
+        return isinstance(event, Batch) and min(event.rows, default=0) < self._training_examples
 
-    def of(self, kind: type[Event]) -> list[Event]:
+    def of(self, kind: type[Kind]) -> list[Kind]:
         return [event for event in self.events if isinstance(event, kind)]
 
     def counts_at(self, kind: type, unit: str) -> list[int]:
@@ -69,19 +70,20 @@ class Trace:
 
     @property
     def batches(self) -> list[Batch]:
-        """Those of training."""
-        return list(filter(self.trains, self.events))
+        """The micro-batches of training."""
+        return list(filter(self.trains, self.of(Batch)))
 
     @property
     def epochs(self) -> list[list[Batch]]:
         """The batches of each. The last may not have ended."""
         ends = self.ends_of(EPOCH)
         spans = (self.events[start:end] for start, end in zip([0, *ends], [*ends, len(self.events)]))
-        return list(filter(None, (list(filter(self.trains, span)) for span in spans)))
+        epochs = ([each for each in span if isinstance(each, Batch) and self.trains(each)] for span in spans)
+        return [batches for batches in epochs if batches]
 
     @property
     def orders(self) -> list[list[int]]:
-        """The rows of each epoch, as they came."""
+        """The example ids of each epoch, as they came."""
         return [[row for batch in epoch for row in batch.rows] for epoch in self.epochs]
 
     @property

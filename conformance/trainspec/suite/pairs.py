@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from typing import Any, FrozenSet, Iterable, Mapping, Sequence
+from typing import Any, Callable, FrozenSet, Iterable, Mapping, Sequence, TypeVar
 
 import pytest
 
+Value = TypeVar("Value")
 
-def all_pairs(*axes: Sequence[Any], beside: Iterable[tuple[Any, ...]] = ()) -> list[tuple[Any, ...]]:
+
+def all_pairs(*axes: Sequence[Value], beside: Iterable[tuple[Value, ...]] = ()) -> list[tuple[Value, ...]]:
     """Rows of the product, chosen greedily and in a fixed order until every pair is in them or `beside`."""
     rows = {row: set(itertools.combinations(enumerate(row), 2)) for row in itertools.product(*axes)}
     missing = set().union(*rows.values()).difference(*(rows[row] for row in beside if row in rows))
@@ -23,7 +25,7 @@ def all_pairs(*axes: Sequence[Any], beside: Iterable[tuple[Any, ...]] = ()) -> l
 class Given(FrozenSet[str]):
     """The options that a case gives. The others keep their defaults."""
 
-    def pick(self, function: Any, **values: Any) -> dict[str, Any]:
+    def pick(self, function: Callable[..., object], **values: Any) -> dict[str, Any]:
         """The keywords for this case, without those that an older `function` lacks."""
         parameters = inspect.signature(function).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -68,7 +70,7 @@ def in_pairs(
     apart: Mapping[str, str] = {},
     each_with_one_of: str = "",
     also: Sequence[str] = (),
-) -> Any:
+) -> pytest.MarkDecorator:
     """Runs a test for each of `covering_rows`, as `given`. A case's name has a 1 for each option that it gives.
 
     `each_with_one_of` leaves out the rows that give none of those options, for when another requirement has them.

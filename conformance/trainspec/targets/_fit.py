@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainspec.harness import strategies
+from trainspec.spec.events import Event
 from trainspec.spec.features import FEATURES
 from trainspec.spec.scenario import Scenario
 from trainspec.targets._common import KERAS_DIALECT
@@ -17,7 +18,7 @@ class Fit:
     dialect = {**KERAS_DIALECT, "rival_mode": "training"}
     has_logdir, keras_clips, traces_loss = True, False, False
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         from trainspec.targets._keras import trainlib_fit
 
         logdir = workdir if self.has_logdir else None

@@ -12,7 +12,7 @@ from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import GradientAccumulationPlugin, ProjectConfiguration, set_seed
 from torch.utils.data import DataLoader
 
-from trainspec import Data, EpochEnded, Scenario, Unsupported, Validated, pytorch
+from trainspec import Data, EpochEnded, Event, Scenario, Unsupported, Validated, pytorch
 from trainspec.spec.defaults import PYTORCH, with_default_optimizer
 from trainspec.targets import _pytorch
 from trainspec.targets._common import contained
@@ -57,8 +57,8 @@ class Loop:
     }
     dialect = _pytorch.DIALECT
     one_process_per_replica = True
-    accumulation: dict[str, Any] = {}
-    loading: dict[str, Any] = {}
+    accumulation: dict[str, bool] = {}
+    loading: dict[str, bool] = {}
     seeding: dict[str, bool] = {}
 
     # Where `save_state` and `load_state` go. With None, Accelerate numbers the checkpoints and finds the newest.
@@ -79,16 +79,16 @@ class Loop:
             options["project_config"] = ProjectConfiguration(str(workdir), automatic_checkpoint_naming=True)
         return Accelerator(**options)
 
-    def loader(self, rows: pytorch.Rows, batch_size: int, shuffle: bool, drop_last: bool = False) -> DataLoader:
+    def loader(self, dataset: pytorch.Rows, batch_size: int, shuffle: bool, drop_last: bool = False) -> DataLoader:
         # Accelerate sees to a shuffle's generator. Any other loader would take its seed from dropout's.
         generator = None if shuffle else torch.Generator()
-        return DataLoader(rows, batch_size, shuffle, drop_last=drop_last, generator=generator)
+        return DataLoader(dataset, batch_size, shuffle, drop_last=drop_last, generator=generator)
 
     @contained()
     @own_state()
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         scenario = scenario.in_epochs(until_step)
-        data: Any = scenario.data
+        data = scenario.data or Data()
         shares = 1 if self.loading.get("split_batches") else scenario.replicas
         if shares > 1 and scenario.curve:
             raise Unsupported("schedule that counts updates: it steps one once for each process")
@@ -97,8 +97,8 @@ class Loop:
         model = pytorch.Model(scenario)
         optimizer = pytorch.optimizer_for(model)
         scheduler = pytorch.scheduler_for(scenario, optimizer)
-        rows = pytorch.Rows(scenario.problem.table, data.augment)
-        loader = self.loader(rows, data.batch_size // shares, data.shuffle, data.drop_last)
+        dataset = pytorch.Rows(scenario.problem.table, data.augment)
+        loader = self.loader(dataset, data.batch_size // shares, data.shuffle, data.drop_last)
         trained, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
         progress = _Progress(model)
         accelerator.register_for_checkpointing(progress)
@@ -115,8 +115,12 @@ class Loop:
                 accelerator.save_state(folder)
 
         while progress.epoch != data.epochs:
-            rest = accelerator.skip_first_batches(loader, progress.batches) if progress.batches else loader
-            for batch in rest if progress.batches < len(loader) else ():
+            rest = loader
+            if progress.batches >= len(loader):
+                rest = []
+            elif progress.batches:
+                rest = accelerator.skip_first_batches(loader, progress.batches)
+            for batch in rest:
                 if model.recorder.finished == until_step:
                     return model.ended()
                 with accelerator.accumulate(trained):
@@ -135,7 +139,7 @@ class Loop:
             model.recorder.add(EpochEnded())
             progress.epoch, progress.batches = progress.epoch + 1, 0
             if rest is not loader:
-                loader.set_epoch(progress.epoch)  # It counts its own epochs, and a copy of it ran this one.
+                loader.set_epoch(progress.epoch)  # It counts its own epochs, and has not run this one.
             validation = scenario.validation
             if validation and progress.epoch % validation.every.n == 0:
                 held_out = pytorch.Rows(scenario.problem.held_out)
@@ -189,10 +193,10 @@ class Defaults(Loop):
     folder = "state"
     requirements = ["DATA-00[168]", "DATA-015", "RESUME-00[678]", "RESUME-012", "VALID-00[12]", "REPLICA-00[279]"]
 
-    def loader(self, rows: pytorch.Rows, batch_size: int, shuffle: bool, drop_last: bool = False) -> DataLoader:
-        return DataLoader(rows, batch_size, shuffle, drop_last=drop_last)
+    def loader(self, dataset: pytorch.Rows, batch_size: int, shuffle: bool, drop_last: bool = False) -> DataLoader:
+        return DataLoader(dataset, batch_size, shuffle, drop_last=drop_last)
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         return super().run(with_default_optimizer(scenario, PYTORCH), until_step, workdir)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 if int(keras.__version__.partition(".")[0]) < 3:
     raise ImportError(f"this target needs Keras 3, not {keras.__version__}")
 
-from trainspec import Ended, EpochEnded, OnReplica, Recorder, Scenario, Unsupported
+from trainspec import Data, Ended, EpochEnded, Event, OnReplica, Recorder, Rivals, Scenario, Unsupported
 from trainspec.spec.defaults import unless_default
 from trainspec.targets._common import KERAS_DIALECT
 from trainspec.targets._keras.callbacks import BEST, Reporter, callbacks_for
@@ -27,6 +27,7 @@ from trainspec.targets._keras.model import (
     values_of,
 )
 from trainspec.targets._keras.optimizers import optimizer_for
+from trainspec_fixtures.problems import Arrays
 
 needs = "Keras 3.12 or later, and the backend that KERAS_BACKEND names"
 packages = ["keras"]
@@ -41,6 +42,10 @@ _DEFAULTS = {"batch_size": 32, "epochs": 1, "shuffle": True, "steps_per_epoch": 
 def _compiling() -> dict[str, object]:
     """Where TensorFlow sees a GPU, Keras would choose XLA, from which the model cannot report its batches."""
     return {"jit_compile": False} if BACKEND == "tensorflow" and tf.config.list_physical_devices("GPU") else {}
+
+
+def _as_keywords(table: Arrays) -> dict[str, object]:
+    return dict(zip(("x", "y", "sample_weight"), columns_of(table)))
 
 
 class Fit:
@@ -71,7 +76,7 @@ class Fit:
     steps_per_execution = 1
     swaps_averages = False
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         if (scenario.log_every or 1) > 1:
             raise Unsupported("interval for its logs")
         keras.utils.set_random_seed(scenario.data.seed if scenario.data else 0)
@@ -89,20 +94,19 @@ class Fit:
                 return _train_on_given_batches(scenario, model, until_step or 0, workdir)
             return self._fit(scenario, model, workdir)
 
-    def optimizer(self, scenario: Scenario, model: Network) -> Any:
+    def optimizer(self, scenario: Scenario, model: Network) -> keras.Optimizer | str:
         optimizer = optimizer_for(scenario, model.named())
         return keras.optimizers.LossScaleOptimizer(optimizer, scenario.loss_scale) if scenario.loss_scale else optimizer
 
-    def loading(self, scenario: Scenario) -> dict[str, Any]:
-        data: Any = scenario.data
-        given = dict(zip(("x", "y", "sample_weight"), columns_of(scenario.problem.table)))
-        return {**given, "batch_size": data.batch_size, "shuffle": data.shuffle}
+    def loading(self, scenario: Scenario) -> dict[str, object]:
+        data = scenario.data or Data()
+        return {**_as_keywords(scenario.problem.table), "batch_size": data.batch_size, "shuffle": data.shuffle}
 
-    def _fit(self, scenario: Scenario, model: Network, workdir: Path) -> list[Any]:
-        data: Any = scenario.data
+    def _fit(self, scenario: Scenario, model: Network, workdir: Path) -> list[Event]:
+        data = scenario.data or Data()
         reporter = Reporter(scenario, sees_each_batch=self.steps_per_execution == 1)
         model.listener = reporter.listen
-        options = {"epochs": data.epochs, "steps_per_epoch": data.batches_per_epoch, "verbose": 0}
+        options: dict[str, object] = {"epochs": data.epochs, "steps_per_epoch": data.batches_per_epoch, "verbose": 0}
         callbacks = callbacks_for(scenario, workdir, self.swaps_averages)
         options.update(self.loading(scenario), callbacks=[reporter, *callbacks])
         if scenario.validation:
@@ -110,7 +114,7 @@ class Fit:
             if scenario.validation.batch_size != options.get("batch_size"):
                 options.update(validation_batch_size=scenario.validation.batch_size)
             options.update(validation_freq=scenario.validation.every.n)
-        for _ in range(1 + scenario.second_fit):
+        for _ in range(2 if scenario.second_fit else 1):
             model.fit(**unless_default(options, **_DEFAULTS))
             # A fit ends by putting the averages into the model.
             ended = Ended(values_of(model.named()), averages=values_of(model.named()) if scenario.average else None)
@@ -121,7 +125,7 @@ class Fit:
         return reporter.recorder.events
 
 
-def _train_on_given_batches(scenario: Scenario, model: Network, until_step: int, workdir: Path) -> list[Any]:
+def _train_on_given_batches(scenario: Scenario, model: Network, until_step: int, workdir: Path) -> list[Event]:
     """`fit` has no limit in steps, so one epoch holds the batches that are left."""
     saved, note = workdir / "model.keras", workdir / "settings.txt"
     settings = repr({**vars(scenario), "problem": scenario.problem.declared})
@@ -136,24 +140,24 @@ def _train_on_given_batches(scenario: Scenario, model: Network, until_step: int,
     reporter = Reporter(scenario)
     if batches:
         table = {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
-        given = dict(zip(("x", "y", "sample_weight"), columns_of(table)))
-        model.fit(**given, batch_size=len(batches[0]["inputs"]), shuffle=False, callbacks=[reporter], verbose=0)
+        size = len(batches[0]["inputs"])
+        model.fit(**_as_keywords(table), batch_size=size, shuffle=False, callbacks=[reporter], verbose=0)
         model.save(saved)
         note.write_text(settings)
     return reporter.recorder.events
 
 
-def _train_rivals(scenario: Scenario) -> list[Any]:
+def _train_rivals(scenario: Scenario) -> list[Event]:
     """By `trainable` and `train_on_batch`, which work on every backend."""
-    data: Any = scenario.data
-    rivals: Any = scenario.rivals
+    data = scenario.data or Data()
+    rivals = scenario.rivals or Rivals()
     generator, critic = Network(scenario, "generator"), Network(scenario, "critic")
     stacked = keras.Sequential([keras.Input(scenario.problem.table["inputs"].shape[1:]), generator, critic])
     for model in (critic, stacked):
         model.compile(optimizer_for(scenario, {}), loss_for(scenario), **_compiling())
-    recorder, weights, rows = Recorder(scenario), {**generator.named(), **critic.named()}, scenario.problem.table["row"]
-    for _ in range(data.epochs):
-        for batch in map(scenario.problem.rows, np.split(rows, range(data.batch_size, len(rows), data.batch_size))):
+    recorder, weights, ids = Recorder(scenario), {**generator.named(), **critic.named()}, scenario.problem.table["row"]
+    for _ in range(data.epochs or 0):
+        for batch in map(scenario.problem.rows, np.split(ids, range(data.batch_size, len(ids), data.batch_size))):
             recorder.batch(batch["row"])
             ones = np.ones((len(batch["row"]), 1), np.float32)
             critic.trainable = rivals.role_after(recorder.finished) == "critic"
@@ -170,14 +174,14 @@ def _train_rivals(scenario: Scenario) -> list[Any]:
 class StaticScale(Fit):
     requirements = ["PRECISION-00[134]"]
 
-    def optimizer(self, scenario: Scenario, model: Network) -> Any:
+    def optimizer(self, scenario: Scenario, model: Network) -> keras.Optimizer | str:
         return optimizer_for(scenario, model.named(), loss_scale_factor=scenario.loss_scale)
 
 
 class BothScales(StaticScale):
     requirements = ["PRECISION-001"]
 
-    def optimizer(self, scenario: Scenario, model: Network) -> Any:
+    def optimizer(self, scenario: Scenario, model: Network) -> keras.Optimizer | str:
         inner = super().optimizer(scenario, model)
         return keras.optimizers.LossScaleOptimizer(inner) if scenario.loss_scale else inner
 
@@ -193,12 +197,12 @@ class FromDataset(Fit):
     features = Fit.features | {"drop_last", "augment"}
     requirements = ["DATA-00[14568]", "DATA-01[16]"] if BACKEND == "tensorflow" else []
 
-    def loading(self, scenario: Scenario) -> dict[str, Any]:
-        data: Any = scenario.data
-        rows = tf.data.Dataset.from_tensor_slices(columns_of(scenario.problem.table))
-        rows = augmented(rows) if data.augment else rows
-        rows = rows.shuffle(len(rows)) if data.shuffle else rows
-        return {"x": rows.batch(data.batch_size, data.drop_last), "shuffle": False}
+    def loading(self, scenario: Scenario) -> dict[str, object]:
+        data = scenario.data or Data()
+        dataset = tf.data.Dataset.from_tensor_slices(columns_of(scenario.problem.table))
+        dataset = augmented(dataset) if data.augment else dataset
+        dataset = dataset.shuffle(len(dataset)) if data.shuffle else dataset
+        return {"x": dataset.batch(data.batch_size, data.drop_last), "shuffle": False}
 
 
 class SwapsAverages(Fit):

@@ -7,12 +7,12 @@ import importlib.util
 import math
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Dict, Union
 
 import torch
 from torch.utils.data import DataLoader
 
-from trainspec import Data, EpochEnded, Logged, Saved, Scenario, Unsupported, Validated, Validation, pytorch
+from trainspec import Data, EpochEnded, Event, Logged, Saved, Scenario, Unsupported, Validated, Validation, pytorch
 from trainspec.spec.defaults import PYTORCH, unless_default, with_default_optimizer
 from trainspec.targets import _pytorch
 from trainspec.targets._common import contained, miscount
@@ -21,6 +21,7 @@ needs = "lightning or pytorch-lightning 2.5.1 or later, with PyTorch 2.4 or late
 packages = ["lightning", "pytorch_lightning", "torch"]
 
 pl: Any = importlib.import_module("lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning")
+_Batch = Dict[str, torch.Tensor]
 
 
 class Automatic(pl.LightningModule):
@@ -30,12 +31,12 @@ class Automatic(pl.LightningModule):
         self.recorder, self._stop_after = self.model.recorder, scenario.request_stop
         self._metric = (scenario.validation or Validation()).metric
 
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> object:
         optimizer, scenario = pytorch.optimizer_for(self.model), self.scenario
         curve = scenario.curve
         if not (curve or scenario.schedule or scenario.log_every):
             return optimizer
-        config: dict[str, object] = {"name": "rate"}
+        config: dict[str, object] = {"name": "learning_rate"}
         if curve and curve.kind == "plateau":
             config["monitor"] = self._metric
         elif not curve or curve.unit == "update":
@@ -47,12 +48,12 @@ class Automatic(pl.LightningModule):
         config["scheduler"] = pytorch.scheduler_for(scenario, optimizer)
         return {"optimizer": optimizer, "lr_scheduler": config}
 
-    def training_step(self, batch: Any, batch_idx: int) -> Any:
+    def training_step(self, batch: _Batch, batch_idx: int) -> torch.Tensor:
         loss = self.model(batch)
         self.log("loss", loss)
         return loss
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
+    def validation_step(self, batch: _Batch, batch_idx: int) -> None:
         self.log("held_out", self.model(batch), sync_dist=True)
 
     def on_validation_epoch_end(self) -> None:
@@ -65,7 +66,7 @@ class Automatic(pl.LightningModule):
     def on_train_start(self) -> None:
         self.recorder.finished = self.global_step
 
-    def on_train_batch_end(self, *_: Any) -> None:
+    def on_train_batch_end(self, *_: object) -> None:
         if self.global_step == self._stop_after:
             self.trainer.should_stop, self._stop_after = True, None
 
@@ -74,12 +75,12 @@ class Automatic(pl.LightningModule):
 
 
 class WithoutIndex(Automatic):
-    def training_step(self, batch: Any) -> Any:  # type: ignore[override]
+    def training_step(self, batch: _Batch) -> torch.Tensor:  # type: ignore[override]
         return super().training_step(batch, 0)
 
 
 class Skipping(Automatic):
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
+    def on_train_batch_start(self, batch: _Batch, batch_idx: int) -> int | None:
         return -1 if self.scenario.data and batch_idx == self.scenario.data.batches_per_epoch else None
 
 
@@ -88,7 +89,7 @@ class Manual(Automatic):
         super().__init__(scenario)
         self.automatic_optimization = False
 
-    def training_step(self, batch: Any, batch_idx: int) -> None:
+    def training_step(self, batch: _Batch, batch_idx: int) -> None:
         optimizer = self.optimizers()
         optimizer.zero_grad()
         self.manual_backward(super().training_step(batch, batch_idx))
@@ -99,10 +100,10 @@ class Manual(Automatic):
 
 
 class Adversarial(Manual):
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> object:
         return [pytorch.optimizer_for(self.model, role) for role in ("critic", "generator")]
 
-    def training_step(self, batch: Any, batch_idx: int) -> None:
+    def training_step(self, batch: _Batch, batch_idx: int) -> None:
         optimizer = self.optimizers()[self.model.role == "generator"]
         self.toggle_optimizer(optimizer)
         self.manual_backward(self.model(batch))
@@ -116,16 +117,17 @@ class _Log(pl.loggers.Logger):
 
     def __init__(self, module: Automatic) -> None:
         super().__init__()
-        self._recorder, self._rate = module.recorder, None
+        self._recorder = module.recorder
+        self._learning_rate: float | None = None
 
-    def log_hyperparams(self, *_: Any, **__: Any) -> None:
+    def log_hyperparams(self, *_: object, **__: object) -> None:
         """There are none."""
 
     @pl.utilities.rank_zero_only
-    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
-        self._rate = metrics.get("rate", self._rate)
+    def log_metrics(self, metrics: dict[str, float], step: int) -> None:
+        self._learning_rate = metrics.get("learning_rate", self._learning_rate)
         if "loss" in metrics:  # Its steps count from 0.
-            self._recorder.add(Logged(step + 1, metrics["loss"], self._rate))
+            self._recorder.add(Logged(step + 1, metrics["loss"], self._learning_rate))
 
 
 class _Files(pl.plugins.TorchCheckpointIO):
@@ -133,18 +135,18 @@ class _Files(pl.plugins.TorchCheckpointIO):
         super().__init__()
         self._recorder = module.recorder
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def save_checkpoint(self, *args: object, **kwargs: object) -> None:
         super().save_checkpoint(*args, **kwargs)
         self._recorder.add(Saved())
 
 
-def _clipping(scenario: Scenario) -> dict[str, Any]:
+def _clipping(scenario: Scenario) -> dict[str, object]:
     if scenario.clip_value:
         return {"gradient_clip_val": scenario.clip_value, "gradient_clip_algorithm": "value"}
     return {"gradient_clip_val": scenario.clip_global_norm} if scenario.clip_global_norm else {}
 
 
-def _callbacks(scenario: Scenario, workdir: Path) -> dict[str, Any]:
+def _callbacks(scenario: Scenario, workdir: Path) -> dict[str, pl.Callback]:
     found, own = {}, pl.callbacks
     validation = scenario.validation or Validation()
     metric, mode = validation.metric, {"mode": validation.mode} if validation.mode else {}
@@ -160,7 +162,7 @@ def _callbacks(scenario: Scenario, workdir: Path) -> dict[str, Any]:
         every = unless_default({interval: scenario.saving.n}, every_n_epochs=1)
         found["saving"] = own.ModelCheckpoint(workdir, save_last=True, **every)
     if scenario.log_every:
-        found["rate"] = own.LearningRateMonitor("step")
+        found["learning_rate"] = own.LearningRateMonitor("step")
     if scenario.average:
         if not hasattr(own, "WeightAveraging"):
             raise Unsupported("WeightAveraging before Lightning 2.6")
@@ -177,7 +179,7 @@ def _precision(scenario: Scenario) -> dict[str, Any]:
     return {"plugins": [], "precision": names[scenario.dtype]}
 
 
-def _validation(scenario: Scenario, accumulate: int) -> dict[str, Any]:
+def _validation(scenario: Scenario, accumulate: int) -> dict[str, object]:
     count, unit = (scenario.validation or Validation()).every
     if unit == "epoch":
         return {"check_val_every_n_epoch": count}
@@ -202,23 +204,16 @@ class Fit:
         *("clip_value", "loss_scale", "average", "frozen_statistics", "rivals", "batches_per_epoch"),
         *("save_by_update", "save_events", "resume_scores", "curve_by_epoch", "plateau"),
         *("validate_by_epoch", "validate_by_update", "validate_by_batch", "stopping", "keep_best"),
-        *(
-            "request_stop",
-            "second_fit",
-            "log_every",
-            "logged_rate",
-            "default_mode",
-            "validate_with_average",
-            "best_files",
-        ),
+        *("request_stop", "second_fit", "log_every", "logged_rate"),
+        *("default_mode", "validate_with_average", "best_files"),
     }
     dialect = {**_pytorch.DIALECT, "schedule_counts_skips": True, "logged_loss": "last_batch", "default_mode": "min"}
     one_process_per_replica = True
-    module: Any = Automatic
-    ddp_options: dict[str, Any] = {}
+    module: type[Automatic] = Automatic
+    ddp_options: dict[str, bool] = {}
     compiles = False
 
-    def arguments(self, module: Automatic) -> dict[str, Any]:
+    def arguments(self, module: Automatic) -> dict[str, object]:
         """Those of the Trainer that watch a run, or keep it from doing what the scenario does not ask for."""
         scenario, precision = module.scenario, _precision(module.scenario)
         return {
@@ -243,8 +238,8 @@ class Fit:
         if scenario.replicas > 1 and not data.shuffle:
             # The sampler that Lightning would put in shuffles, whatever the loader did.
             order = {"sampler": torch.utils.data.DistributedSampler(table["row"], shuffle=False)}
-        rows = pytorch.Rows(table, data.augment)
-        found = [DataLoader(rows, data.batch_size // scenario.replicas, drop_last=data.drop_last, **order)]
+        dataset = pytorch.Rows(table, data.augment)
+        found = [DataLoader(dataset, data.batch_size // scenario.replicas, drop_last=data.drop_last, **order)]
         if scenario.validation:
             # With a generator of its own, or it would take its seed from training's.
             size = scenario.validation.batch_size // scenario.replicas
@@ -252,10 +247,10 @@ class Fit:
         return found
 
     @contained(pl.__name__, "lightning.fabric", "lightning_fabric")
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         warnings.filterwarnings("ignore", module=f"{pl.__name__}|lightning_")
         scenario = scenario.in_epochs(until_step)
-        data: Any = scenario.data
+        data = scenario.data or Data()
         pl.seed_everything(data.seed)
         module = (Adversarial if scenario.rivals else self.module)(scenario)
         if self.compiles:
@@ -278,20 +273,23 @@ class Fit:
             options.update(_clipping(scenario), accumulate_grad_batches=data.accumulate)
         trainer = pl.Trainer(**unless_default(options, **_DEFAULTS))
         loaders = self.loaders(scenario)
-        for checkpoint in [self.checkpoint(scenario, workdir), *[None] * scenario.second_fit]:
+        checkpoints = [self.checkpoint(scenario, workdir)]
+        if scenario.second_fit:
+            checkpoints.append(None)
+        for checkpoint in checkpoints:
             trainer.fit(module, *loaders, ckpt_path=checkpoint)
-            module.model.ended(**_reports(module, callbacks))
+            _report_the_end(module, callbacks)
         return module.recorder.events
 
 
-def _reports(module: Automatic, callbacks: dict[str, Any]) -> dict[str, Any]:
-    # The callback ends a fit by putting the averages into the model.
-    reports: dict[str, Any] = {"averages": module.model.variables()} if "average" in callbacks else {}
+def _report_the_end(module: Automatic, callbacks: dict[str, pl.Callback]) -> None:
+    best = best_files = None
     if "best" in callbacks:
         path = callbacks["best"].best_model_path
-        reports["best"] = type(module).load_from_checkpoint(path, scenario=module.scenario).model.variables()
-        reports["best_files"] = module.recorder.read_files(path)
-    return reports
+        best = type(module).load_from_checkpoint(path, scenario=module.scenario).model.variables()
+        best_files = module.recorder.read_files(path)
+    # The callback ends a fit by putting the averages into the model.
+    module.model.ended(best, module.model.variables() if "average" in callbacks else None, best_files)
 
 
 class ManualFit(Fit):
@@ -334,7 +332,7 @@ class Defaults(Fit):
     features = Fit.features - {"save_by_update", "save_events"}
     requirements = ["DATA-00[168]", "DATA-015", "RESUME-00[678]", "RESUME-037", "VALID-00[12]", "REPLICA-00[27]"]
 
-    def arguments(self, module: Automatic) -> dict[str, Any]:
+    def arguments(self, module: Automatic) -> dict[str, object]:
         return {}
 
     def callbacks(self, scenario: Scenario, workdir: Path) -> dict[str, pl.Callback]:
@@ -350,7 +348,7 @@ class Defaults(Fit):
         training = DataLoader(pytorch.Rows(problem.table), size, data.shuffle)
         return [training, DataLoader(pytorch.Rows(problem.held_out), size)] if scenario.validation else [training]
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         return super().run(with_default_optimizer(scenario, PYTORCH), until_step, workdir)
 
 

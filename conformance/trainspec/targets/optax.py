@@ -7,18 +7,19 @@ import itertools
 import math
 import pickle
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Collection, Dict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from trainspec import Dense, Ended, EpochEnded, Every, Recorder, Scenario, Unsupported
+from trainspec import Data, Dense, Ended, EpochEnded, Event, Every, Recorder, Scenario, Unsupported
 from trainspec.spec.defaults import OPTAX, optimizer_arguments, unless_default, with_default_optimizer
 
 needs = "optax 0.2.4 or later, with JAX 0.4.35 or later"
 packages = ["optax", "jax"]
+_Tree = Dict[str, jax.Array]
 
 # Those that are not Optax's function of the same name, as it comes.
 _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
@@ -29,7 +30,7 @@ _OPTIMIZERS: dict[str, Callable[..., optax.GradientTransformation]] = {
 }
 
 
-def _optimizer(scenario: Scenario, rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+def _optimizer(scenario: Scenario, lr: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     name = scenario.optimizer.name
     keywords = {"beta1": "b1", "beta2": "b2", "epsilon": "eps", "initial_accumulator": "initial_accumulator_value"}
     keywords["rho"] = "decay" if name == "rmsprop" else "rho"
@@ -37,10 +38,10 @@ def _optimizer(scenario: Scenario, rate: optax.ScalarOrSchedule) -> optax.Gradie
     del arguments["rate"]
     if scenario.no_decay and name == "adamw":
         arguments["mask"] = {each: each not in scenario.no_decay for each in scenario.problem.trainable}
-    return (_OPTIMIZERS.get(name) or getattr(optax, name))(rate, **arguments)
+    return (_OPTIMIZERS.get(name) or getattr(optax, name))(lr, **arguments)
 
 
-def _rate(scenario: Scenario, rate: float) -> Any:
+def _learning_rate(scenario: Scenario, lr: float) -> optax.ScalarOrSchedule:
     schedule, curve = scenario.schedule, scenario.curve
     if schedule:
         if schedule.kind == "inverse_time_decay" or schedule.stop:
@@ -48,47 +49,51 @@ def _rate(scenario: Scenario, rate: float) -> Any:
         decay = math.exp(-schedule.decay_rate) if schedule.kind == "natural_exp_decay" else schedule.decay_rate
         options = {"transition_begin": schedule.start, "staircase": schedule.staircase, "end_value": schedule.floor}
         options = unless_default(options, transition_begin=0, staircase=False, end_value=None)
-        return optax.exponential_decay(rate, schedule.decay_steps, decay, **options)
+        return optax.exponential_decay(lr, schedule.decay_steps, decay, **options)
     if curve is None:
-        return rate
-    end, scales = curve.end * rate, dict.fromkeys(curve.boundaries, curve.factor)
+        return lr
+    end, scales = curve.end * lr, dict.fromkeys(curve.boundaries, curve.factor)
     if curve.warmup and curve.kind == "cosine":
         least = unless_default({"end_value": end}, end_value=0)
-        return optax.warmup_cosine_decay_schedule(0.0, rate, curve.warmup, curve.warmup + curve.length, **least)
-    period = {"init_value": rate, "peak_value": rate, "warmup_steps": 0, "end_value": end}
-    makers: dict[str, Callable[[], Any]] = {
-        "constant": lambda: optax.constant_schedule(rate),
-        "linear": lambda: optax.linear_schedule(rate, end, curve.length),
-        "polynomial": lambda: optax.polynomial_schedule(rate, end, curve.power, curve.length),
+        return optax.warmup_cosine_decay_schedule(0.0, lr, curve.warmup, curve.warmup + curve.length, **least)
+    period = {"init_value": lr, "peak_value": lr, "warmup_steps": 0, "end_value": end}
+    makers: dict[str, Callable[[], optax.Schedule]] = {
+        "constant": lambda: optax.constant_schedule(lr),
+        "linear": lambda: optax.linear_schedule(lr, end, curve.length),
+        "polynomial": lambda: optax.polynomial_schedule(lr, end, curve.power, curve.length),
         "cosine": lambda: optax.cosine_decay_schedule(
-            rate, curve.length, **unless_default({"alpha": curve.end}, alpha=0)
+            lr, curve.length, **unless_default({"alpha": curve.end}, alpha=0)
         ),
         "cosine_restarts": lambda: optax.sgdr_schedule(
             [{**period, "decay_steps": curve.length * curve.growth**n} for n in range(5)]
         ),
-        "piecewise": lambda: optax.piecewise_constant_schedule(rate, scales),
-        "interpolated": lambda: optax.piecewise_interpolate_schedule("linear", rate, scales),
+        "piecewise": lambda: optax.piecewise_constant_schedule(lr, scales),
+        "interpolated": lambda: optax.piecewise_interpolate_schedule("linear", lr, scales),
     }
-    decay = makers[curve.kind]()
-    rising = curve.warmup and optax.linear_schedule(0.0, rate, curve.warmup)
-    return optax.join_schedules([rising, decay], [curve.warmup]) if rising else decay
+    if not curve.warmup:
+        return makers[curve.kind]()
+    return optax.join_schedules([optax.linear_schedule(0.0, lr, curve.warmup), makers[curve.kind]()], [curve.warmup])
 
 
-def _transformation(scenario: Scenario, count_as: Callable[[Any], Any]) -> Any:
+def _transformation(
+    scenario: Scenario, count_as: Callable[[jax.Array], jax.Array | int]
+) -> optax.GradientTransformation | optax.MultiSteps:
     settings, names = scenario.optimizer, scenario.problem.trainable
 
-    def optimizer(factor: float) -> Any:
-        given = _rate(scenario, settings.rate * factor)
+    def optimizer(factor: float) -> optax.GradientTransformation:
+        given = _learning_rate(scenario, settings.rate * factor)
         return _optimizer(scenario, (lambda count: given(count_as(count))) if callable(given) else given)
 
-    def only(chosen: Any, transformation: Any) -> Any:
+    def only(chosen: Collection[str], transformation: optax.GradientTransformation) -> optax.GradientTransformation:
         return optax.masked(transformation, {name: name in chosen for name in names})
 
     frozen = set(names) - set(scenario.trained)
     steps = [only(frozen, optax.set_to_zero())]
     steps += [only([name], optax.scale(factor)) for name, factor in scenario.multipliers.items()]
-    steps += [optax.clip(scenario.clip_value)] if scenario.clip_value else []
-    steps += [optax.clip_by_global_norm(scenario.clip_global_norm)] if scenario.clip_global_norm else []
+    if scenario.clip_value:
+        steps.append(optax.clip(scenario.clip_value))
+    if scenario.clip_global_norm:
+        steps.append(optax.clip_by_global_norm(scenario.clip_global_norm))
     groups = {name: str(scenario.group_rates.get(name, 1.0)) for name in names}
     by_group = {group: optimizer(float(group)) for group in groups.values()}
     steps += [optax.multi_transform(by_group, groups) if scenario.group_rates else optimizer(1.0)]
@@ -96,14 +101,16 @@ def _transformation(scenario: Scenario, count_as: Callable[[Any], Any]) -> Any:
     chained = optax.chain(*steps)
     if scenario.skip_overflows:
         chained = optax.apply_if_finite(chained, max_consecutive_errors=100)
-    window = scenario.data.accumulate if scenario.data else 1
+    accumulate = scenario.data.accumulate if scenario.data else 1
     skips = optax.skip_not_finite if scenario.skip_overflows else None
-    return optax.MultiSteps(chained, window, should_skip_update_fn=skips) if window > 1 else chained
+    return optax.MultiSteps(chained, accumulate, should_skip_update_fn=skips) if accumulate > 1 else chained
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 @functools.partial(jax.value_and_grad, argnums=2)
-def _loss_and_gradients(layers: Any, kind: str, weights: Any, batch: Any) -> Any:
+def _loss_and_gradients(
+    layers: tuple[tuple[str, bool, bool], ...], kind: str, weights: _Tree, batch: _Tree
+) -> jax.Array:
     x = batch["inputs"]
     for name, is_dense, tanh in layers:
         x = x @ weights[f"{name}/kernel"] + weights[f"{name}/bias"] if is_dense else weights[f"{name}/table"][x]
@@ -133,17 +140,17 @@ class Loop:
         "short_window": "carried",
         "average_start": "debiased",
     }
-    count_as: Any = staticmethod(jnp.asarray)
+    count_as: Callable[[jax.Array], jax.Array | int] = staticmethod(jnp.asarray)
     compiles = False
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         # Beside a user's own tests the GPU is not hidden, and JAX would take it.
         with jax.default_device(jax.devices(scenario.device)[0]):
             return self._train(scenario, until_step, workdir)
 
-    def _train(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def _train(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         problem, recorder, saved = scenario.problem, Recorder(scenario), workdir / "state.pickle"
-        data: Any = scenario.in_epochs(until_step).data
+        data = scenario.in_epochs(until_step).data or Data()
         layers = tuple((each.name, isinstance(each, Dense), getattr(each, "tanh", False)) for each in problem.layers)
         transformation = _transformation(scenario, self.count_as)
         update = jax.jit(transformation.update) if self.compiles else transformation.update
@@ -156,8 +163,9 @@ class Loop:
         recorder.finished = finished // data.accumulate
         ids = problem.table["row"]
         batches = np.split(ids, range(data.batch_size, len(ids), data.batch_size))
+        last = until_step or (data.epochs or 0) * len(batches)
 
-        for number in itertools.islice(itertools.count(1), finished, until_step or data.epochs * len(batches)):
+        for number in itertools.islice(itertools.count(1), finished, last):
             batch = problem.rows(batches[(number - 1) % len(batches)])
             recorder.batch(batch["row"])
             batch = {key: jnp.asarray(v, scenario.dtype) if v.dtype.kind == "f" else v for key, v in batch.items()}
@@ -177,7 +185,7 @@ class Loop:
 
 
 class CountOnTheHost(Loop):
-    """A schedule is also called with a Python number, to log its rate or to inject it."""
+    """A schedule is also called with a Python number, to log its learning rate or to inject it."""
 
     count_as = int
     # Not with accumulation, under which the count is traced.
@@ -190,7 +198,7 @@ class Defaults(Loop):
     own_model = compiles = True
     requirements = ["RESUME-00[468]", "RESUME-018", "ACCUM-00[129]"]
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         return super().run(with_default_optimizer(scenario, OPTAX), until_step, workdir)
 
 

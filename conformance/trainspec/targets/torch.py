@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.utils.data import DataLoader, DistributedSampler
 
-from trainspec import Data, EpochEnded, Every, Scenario, Unsupported, pytorch
+from trainspec import Data, EpochEnded, Event, Every, Scenario, Unsupported, pytorch
 from trainspec.spec.defaults import PYTORCH, unless_default, with_default_optimizer
 from trainspec.targets import _pytorch
 
@@ -30,15 +30,15 @@ class Loop:
     }
     dialect = {**_pytorch.DIALECT, "schedule_counts_skips": True}
     one_process_per_replica = True
-    options: dict[str, Any] = {}
+    options: dict[str, bool] = {}
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         is_given_batches, scenario = scenario.data is None, scenario.in_epochs(until_step)
-        data: Any = scenario.data
+        data = scenario.data or Data()
         torch.manual_seed(data.seed)
         model = pytorch.Model(scenario)
         device = next(model.parameters()).device.type
-        optimizer = pytorch.optimizer_for(model, **self.options)
+        optimizer = pytorch.optimizer_for(model, "", **self.options)
         scheduler = pytorch.scheduler_for(scenario, optimizer)
         by_epoch = scenario.curve and scenario.curve.unit == "epoch"
         scaler = torch.amp.GradScaler(device, scenario.loss_scale or 1.0, enabled=bool(scenario.loss_scale))
@@ -80,24 +80,25 @@ class Loop:
 
 def _loader(scenario: Scenario) -> DataLoader:
     data = scenario.data or Data()
-    rows = pytorch.Rows(scenario.problem.table, data.augment)
+    dataset = pytorch.Rows(scenario.problem.table, data.augment)
     options = unless_default({"drop_last": data.drop_last}, drop_last=False)
     if scenario.replicas > 1:
         order = unless_default({"shuffle": data.shuffle, "seed": data.seed}, shuffle=True, seed=0)
-        options["sampler"] = DistributedSampler(rows, **order)
+        options["sampler"] = DistributedSampler(dataset, **order)
     elif data.shuffle:
         options["shuffle"] = True
-    return DataLoader(rows, data.batch_size // scenario.replicas, **options)
+    return DataLoader(dataset, data.batch_size // scenario.replicas, **options)
 
 
-def _update(model: pytorch.Model, optimizer: Any, scaler: Any) -> None:
+def _update(model: pytorch.Model, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler) -> None:
     scenario = model.scenario
     if scenario.clip_value or scenario.clip_norm or scenario.clip_global_norm:
         scaler.unscale_(optimizer)  # Otherwise `step` sees to it.
     if scenario.clip_value:
         nn.utils.clip_grad_value_(model.parameters(), scenario.clip_value)
-    for parameter in model.parameters() if scenario.clip_norm else ():
-        nn.utils.clip_grad_norm_(parameter, scenario.clip_norm)
+    if scenario.clip_norm:
+        for parameter in model.parameters():
+            nn.utils.clip_grad_norm_(parameter, scenario.clip_norm)
     if scenario.clip_global_norm:
         nn.utils.clip_grad_norm_(model.parameters(), scenario.clip_global_norm)
     scaler.step(optimizer)
@@ -106,24 +107,26 @@ def _update(model: pytorch.Model, optimizer: Any, scaler: Any) -> None:
 
 
 def _generators(scenario: Scenario) -> list[ModuleType]:
-    """The loader draws on the CPU, wherever the model is."""
+    """The loader samples on the CPU, wherever the model is."""
     return [torch, torch.cuda] if scenario.device == "gpu" else [torch]
 
 
 def _save(parts: dict[str, Any], epoch: int, path: Path) -> None:
     model = parts["model"]
-    draws = [module.get_rng_state() for module in _generators(model.scenario)]
-    torch.save(({name: part.state_dict() for name, part in parts.items()}, epoch, model.recorder.finished, draws), path)
+    rng_states = [module.get_rng_state() for module in _generators(model.scenario)]
+    torch.save(
+        ({name: part.state_dict() for name, part in parts.items()}, epoch, model.recorder.finished, rng_states), path
+    )
 
 
 def _load(parts: dict[str, Any], workdir: Path) -> int:
     """Returns the epoch to go on with."""
     if not (workdir / "state.pt").exists():
         return 0
-    states, epoch, parts["model"].recorder.finished, draws = torch.load(workdir / "state.pt")
+    states, epoch, parts["model"].recorder.finished, rng_states = torch.load(workdir / "state.pt")
     for name, state in states.items():
         parts[name].load_state_dict(state)
-    for module, state in zip(_generators(parts["model"].scenario), draws):
+    for module, state in zip(_generators(parts["model"].scenario), rng_states):
         module.set_rng_state(state)
     return int(epoch)
 
@@ -136,7 +139,7 @@ class Foreach(Loop):
 class Fused(Foreach):
     options = {"fused": True}
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         if scenario.optimizer.name in ("rmsprop", "adamax", "nadam", "adadelta"):
             raise Unsupported(f"fused {scenario.optimizer.name}")
         return super().run(scenario, until_step, workdir)
@@ -148,7 +151,7 @@ class Defaults(Loop):
     own_model = True
     requirements = ["RESUME-00[468]", "RESUME-01[12]", "DATA-015", "REPLICA-002"]
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         return super().run(with_default_optimizer(scenario, PYTORCH), until_step, workdir)
 
 

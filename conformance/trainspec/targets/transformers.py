@@ -9,9 +9,30 @@ from unittest import mock
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from transformers import EarlyStoppingCallback, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+from torch import Tensor
+from transformers import (
+    EarlyStoppingCallback,
+    PrinterCallback,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
-from trainspec import Curve, EpochEnded, Logged, Saved, Scenario, Unsupported, Validated, Validation, pytorch
+from trainspec import (
+    Curve,
+    Data,
+    EpochEnded,
+    Event,
+    Logged,
+    Saved,
+    Scenario,
+    Unsupported,
+    Validated,
+    Validation,
+    pytorch,
+)
 from trainspec.pytorch.model import IGNORED
 from trainspec.pytorch.optimizers import class_and_arguments
 from trainspec.spec.defaults import TRANSFORMERS, optimizer_arguments, unless_default
@@ -50,7 +71,7 @@ _CURVES = {"constant": "constant_with_warmup", "cosine_restarts": "cosine_with_r
 class OwnMean(pytorch.Model):
     """A model that returns its batch's mean loss, as most do."""
 
-    def forward(self, row: Any, inputs: Any, labels: Any, noise: torch.Tensor | None = None) -> Any:  # type: ignore[override]
+    def forward(self, row: Tensor, inputs: Tensor, labels: Tensor, noise: Tensor | None = None) -> dict[str, Tensor]:  # type: ignore[override]
         batch = {"row": row, "inputs": inputs, "labels": labels}
         if noise is not None:
             batch["noise"] = noise
@@ -60,7 +81,7 @@ class OwnMean(pytorch.Model):
 class Counting(OwnMean):
     """A model that divides by the count that the Trainer gives it, as language models do."""
 
-    def forward(self, row: Any, inputs: Any, labels: Any, **loss_kwargs: Any) -> Any:  # type: ignore[override]
+    def forward(self, row: Tensor, inputs: Tensor, labels: Tensor, **loss_kwargs: Tensor | None) -> dict[str, Tensor]:  # type: ignore[override]
         outputs, count = super().forward(row, inputs, labels), loss_kwargs.get("num_items_in_batch")
         return outputs if count is None else {**outputs, "loss": outputs["loss"] * (labels != IGNORED).sum() / count}
 
@@ -79,13 +100,13 @@ class LanguageModel(pytorch.Model):
         for path, parameter in self.named_parameters():
             part = "bias" if path.endswith("bias") else "gamma" if parameter.ndim == 1 else "weights"
             self._paths[f"{path}/{part}"] = path
-            # No decay would show in a bias of 0.
-            parameter.data += 0.25 * (part == "bias")
+            if part == "bias":
+                parameter.data += 0.25  # No decay would show in a bias of 0.
 
     def _initialize(self) -> None:
         """The seed has done that."""
 
-    def forward(self, row: Any, inputs: Any, labels: Any, **loss_kwargs: Any) -> Any:  # type: ignore[override]
+    def forward(self, row: Tensor, inputs: Tensor, labels: Tensor, **loss_kwargs: Tensor | None) -> dict[str, Tensor]:  # type: ignore[override]
         self.recorder.batch(row.tolist(), self.training)
         return {"loss": self.language_model(input_ids=inputs, labels=labels, **loss_kwargs).loss}
 
@@ -96,7 +117,7 @@ class _Observer(TrainerCallback):
         self._model, self._scenario, self._recorder = model, model.scenario, model.recorder
         self._watched: torch.optim.Optimizer | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:
         optimizer = self._trainer.optimizer
         while hasattr(optimizer, "optimizer"):  # Accelerate wraps it.
             optimizer = optimizer.optimizer
@@ -105,16 +126,20 @@ class _Observer(TrainerCallback):
             self._watched = self._model.watches(optimizer)
         self._recorder.finished = self._recorder.finished or state.global_step
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:
         control.should_training_stop |= self._recorder.finished == self._scenario.request_stop
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_epoch_end(self, args: object, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._recorder.add(EpochEnded())
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
+    def on_evaluate(
+        self, args: object, state: TrainerState, control: TrainerControl, metrics: dict[str, float], **_: object
+    ) -> None:
         self._recorder.add(Validated(metrics["eval_loss"]))
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:
+    def on_log(
+        self, args: object, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: object
+    ) -> None:
         # As its own loggers do, which also run on every replica.
         if "loss" in logs and state.is_world_process_zero:
             self._recorder.add(Logged(state.global_step, float(logs["loss"]), float(logs["learning_rate"])))
@@ -123,22 +148,22 @@ class _Observer(TrainerCallback):
 class _Trainer(Trainer):
     """Overrides only what a scenario asks for and no argument can say."""
 
-    optimizer: Any
-    lr_scheduler: Any
+    optimizer: torch.optim.Optimizer
+    lr_scheduler: torch.optim.lr_scheduler.LRScheduler | None
     until_step: int | None = None
     may_thaw = False
 
-    def _get_train_sampler(self, *args: Any) -> Any:
+    def _get_train_sampler(self, *args: object) -> torch.utils.data.Sampler:
         if self.model.scenario.data.shuffle or _CAN_KEEP_ORDER:
             return super()._get_train_sampler(*args)
         return torch.utils.data.SequentialSampler(self.train_dataset)
 
-    def get_decay_parameter_names(self, model: Any) -> Any:
+    def get_decay_parameter_names(self, model: pytorch.Model) -> list[str]:
         if model.scenario.weight_decay and not model.scenario.no_decay:
             return list(dict(model.named_parameters()))
         return super().get_decay_parameter_names(model)
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+    def create_optimizer(self, *args: object, **kwargs: object) -> torch.optim.Optimizer:
         # It leaves frozen variables out, and would then refuse a checkpoint from before they were frozen.
         frozen = [each for each in self.model.parameters() if self.may_thaw and not each.requires_grad]
         for parameter in frozen:
@@ -148,7 +173,9 @@ class _Trainer(Trainer):
             parameter.requires_grad_(False)
         return optimizer
 
-    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+    def create_scheduler(
+        self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None
+    ) -> torch.optim.lr_scheduler.LRScheduler:
         scenario, curve = self.model.scenario, self.model.scenario.curve
         if self.lr_scheduler is None and (scenario.schedule or (curve and curve.kind == "piecewise")):
             self.lr_scheduler = pytorch.scheduler_for(scenario, getattr(self.optimizer, "optimizer", self.optimizer))
@@ -157,7 +184,7 @@ class _Trainer(Trainer):
             num_training_steps = length + miscount(num_training_steps, scenario, self.until_step)
         return super().create_scheduler(num_training_steps, optimizer)
 
-    def _save(self, *args: Any, **kwargs: Any) -> None:
+    def _save(self, *args: object, **kwargs: object) -> None:
         with mock.patch("safetensors.torch.save_file", wraps=save_file) as writing:
             super()._save(*args, **kwargs)
         self.model.recorder.events += [Saved()] * writing.call_count
@@ -176,18 +203,18 @@ def _optimizer(scenario: Scenario) -> dict[str, object]:
 def _has_a_name(scenario: Scenario) -> bool:
     """Whether TrainingArguments can say the optimizer and all of its settings."""
     name = scenario.optimizer.name
-    has_only_a_rate = set(class_and_arguments(scenario)[1]) <= {"lr"}
-    return name in ("adam", "adamw") or (name in ("sgd", "rmsprop") and has_only_a_rate)
+    has_only_lr = set(class_and_arguments(scenario)[1]) <= {"lr"}
+    return name in ("adam", "adamw") or (name in ("sgd", "rmsprop") and has_only_lr)
 
 
-def _schedule(scenario: Scenario) -> dict[str, Any]:
+def _schedule(scenario: Scenario) -> dict[str, object]:
     curve = scenario.curve or Curve("constant")
     kind = _CURVES.get(curve.kind, curve.kind)
-    options: dict[str, Any] = {}
+    options: dict[str, object] = {}
     if curve.growth != 1:
         raise Unsupported("restarts that grow")
     if curve.kind == "plateau":
-        # Its patience is the number of bad scores that it lets pass.
+        # Its patience is the number of bad metrics that it lets pass.
         kind, options = "reduce_lr_on_plateau", {"factor": curve.factor, "patience": curve.patience - 1, "threshold": 0}
         options["mode"] = scenario.validation and scenario.validation.mode
     elif curve.kind == "polynomial" or (curve.kind == "linear" and curve.end):
@@ -201,12 +228,12 @@ def _schedule(scenario: Scenario) -> dict[str, Any]:
     return {"lr_scheduler_type": kind, "lr_scheduler_kwargs": options, "warmup_steps": curve.warmup}
 
 
-def _intervals(scenario: Scenario) -> dict[str, Any]:
+def _intervals(scenario: Scenario) -> dict[str, object]:
     validation = scenario.validation
     ranks = bool(scenario.stopping or scenario.keep_best or scenario.restore_best)
-    # The best score is noted only when a checkpoint is written.
+    # The best metric is noted only when a checkpoint is written.
     saving = scenario.saving or (validation.every if validation and ranks else None)
-    found: dict[str, Any] = {"save_strategy": "no", "load_best_model_at_end": scenario.restore_best}
+    found: dict[str, object] = {"save_strategy": "no", "load_best_model_at_end": scenario.restore_best}
     found.update({"logging_steps": scenario.log_every} if scenario.log_every else {"logging_strategy": "no"})
     for name, every in [("save", saving), ("eval", validation and validation.every)]:
         if every and every.unit == "epoch" and every.n > 1:
@@ -237,10 +264,10 @@ class Fit:
         "second_fit": "restarts",
     }
     one_process_per_replica = True
-    model: Any = OwnMean
+    model: type[pytorch.Model] = OwnMean
 
-    def arguments(self, scenario: Scenario, until_step: int | None) -> dict[str, Any]:
-        data: Any = scenario.data
+    def arguments(self, scenario: Scenario, until_step: int | None) -> dict[str, object]:
+        data = scenario.data or Data()
         return {
             "use_cpu": scenario.device == "cpu",
             "seed": data.seed,
@@ -273,13 +300,13 @@ class Fit:
         elif not _has_a_name(model.scenario):
             options["optimizer_cls_and_kwargs"] = class_and_arguments(model.scenario)
         trainer = _Trainer(model, **options)
-        # Only there may a later leg freeze other variables.
+        # Only there may a later segment freeze other variables.
         trainer.until_step, trainer.may_thaw = until_step, on_given_batches
         return trainer
 
     @contained("transformers")
     @own_state()
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Any]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         on_given_batches, scenario = scenario.data is None, scenario.in_epochs(until_step)
         if "tied" in scenario.features and scenario.saving:
             raise Unsupported("checkpoints of tied weights, outside its own models")
@@ -303,20 +330,21 @@ class Fit:
             trainer.add_callback(EarlyStoppingCallback(**stopping))
         trainer.remove_callback(PrinterCallback)
         resumes = any(workdir.glob("checkpoint-*"))
-        for _ in range(1 + scenario.second_fit):
+        for _ in range(2 if scenario.second_fit else 1):
             trainer.train(resume_from_checkpoint=resumes)
             best = trainer.state.best_model_checkpoint if scenario.keep_best else None
-            # It has no public loader for a model that is not one of its own. `restore_best` checks its private one.
-            model.ended(
-                best=best and model.variables(load_file(Path(best, "model.safetensors"))),
-                best_files=best and model.recorder.read_files(best),
-            )
+            if best:
+                # It has no public loader for a model that is not one of its own. `restore_best` checks its private one.
+                variables = model.variables(load_file(Path(best, "model.safetensors")))
+                model.ended(best=variables, best_files=model.recorder.read_files(best))
+            else:
+                model.ended()
         return list(model.recorder.events)
 
 
 class CountedTokens(Fit):
-    model: Any = Counting
-    # A penalty would be the model's to divide, and its forward takes no noise.
+    model: type[pytorch.Model] = Counting
+    # A regularization loss would be the model's to divide, and its forward takes no noise.
     features = Fit.features - {"weight_penalty", "augment"}
     dialect = {**Fit.dialect, "window_weighting": "by_size", "replica_weighting": "by_size"}
     requirements = ["ACCUM-*", "REPLICA-00[156]", "REPLICA-016", "LOG-002", "VALID-008"]

@@ -10,13 +10,13 @@ from __future__ import annotations
 import importlib
 import pkgutil
 import sys
-from typing import Any
+from types import ModuleType
 
 
-def known() -> dict[str, Any]:
+def known() -> dict[str, ModuleType]:
     return {found.name: importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)}
 
 
-def loaded() -> list[tuple[Any, Any]]:
+def loaded() -> list[tuple[ModuleType, ModuleType]]:
     """For each framework that this process has imported, our module and its own."""
     return [(ours, sys.modules[name]) for name, ours in known().items() if sys.modules.get(name)]

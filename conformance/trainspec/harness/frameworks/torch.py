@@ -2,24 +2,25 @@ import contextlib
 import datetime
 import os
 import socket
-from typing import Any, Iterator
+from types import ModuleType
+from typing import Iterator
 
 # The first optimizer imports the second, which takes seconds.
 PRELOAD = ["torch", "torch._dynamo"]
 GPU_ENVIRONMENT = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 
 
-def sees_gpu(torch: Any) -> bool:
+def sees_gpu(torch: ModuleType) -> bool:
     return bool(torch.cuda.is_available())
 
 
-def make_exact(torch: Any) -> None:
+def make_exact(torch: ModuleType) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.use_deterministic_algorithms(True)
 
 
 @contextlib.contextmanager
-def joined(torch: Any, rank: int, count: int, folder: str) -> Iterator[None]:
+def joined(torch: ModuleType, rank: int, count: int, folder: str) -> Iterator[None]:
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     patience = datetime.timedelta(seconds=30)
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", patience, world_size=count, rank=rank)

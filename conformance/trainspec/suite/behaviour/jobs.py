@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import unittest
 from typing import Any, Callable, Sequence
 
@@ -22,8 +24,8 @@ from trainspec_fixtures import tables
 
 # For two runs whose sums are taken in another order.
 ROUNDING = TOLERANCES["float32"]
-# 24 rows are 6 batches of 4. The others end on a batch of 2, 3 or 1.
-_ROWS = {"partial": 22, "last_3": 23, "last_1": 21}
+# 24 examples are 6 batches of 4. The others end on a batch of 2, 3 or 1.
+_EXAMPLES = {"partial": 22, "last_3": 23, "last_1": 21}
 _LAYERS = ("tied", "batch_norm", "dropout")
 
 
@@ -62,25 +64,27 @@ _OPTIONS: dict[str, Callable[[Scenario], Scenario]] = {
 def job(case: str, **changes: Any) -> Scenario:
     """Two epochs of SGD on an MLP, but for the words: "adam-dropout-shuffle". Keywords set fields of either level."""
     words = case.split("-")
-    rows = next((_ROWS[word] for word in words if word in _ROWS), 24)
-    problem = tables.tokens(rows) if "tokens" in words else tables.mlp(rows, *(w for w in _LAYERS if w in words))
+    examples = next((_EXAMPLES[word] for word in words if word in _EXAMPLES), 24)
+    problem = (
+        tables.tokens(examples) if "tokens" in words else tables.mlp(examples, *(w for w in _LAYERS if w in words))
+    )
     name = next((word for word in words if word in OPTIMIZERS + MORE_OPTIMIZERS), "sgd")
     scenario = Scenario(problem, optimizer_of(name), data=Data())
     for word in words:
-        if word not in (*_ROWS, *_LAYERS, "tokens", name):
+        if word not in (*_EXAMPLES, *_LAYERS, "tokens", name):
             scenario = _OPTIONS[word](scenario)
     scenario = loading(scenario, **{key: value for key, value in changes.items() if key in Data._fields})
     return scenario.but(**{key: value for key, value in changes.items() if key not in Data._fields})
 
 
-def scored(scores: Sequence[float], mode: str = "min", case: str = "plain", **changes: Any) -> Scenario:
-    """One epoch of two updates for each score, which its validation gives."""
-    validation = Validation(scores=tuple(np.repeat(scores, 2).tolist()), mode=mode)
-    return job(case, **{"batch_size": 12, "epochs": len(scores), "validation": validation, **changes})
+def scored(metrics: Sequence[float], mode: str = "min", case: str = "plain", **changes: Any) -> Scenario:
+    """One epoch of two updates for each metric, which its validation gives."""
+    validation = Validation(scores=tuple(np.repeat(metrics, 2).tolist()), mode=mode)
+    return job(case, **{"batch_size": 12, "epochs": len(metrics), "validation": validation, **changes})
 
 
 def in_one_batch(scenario: Scenario) -> Scenario:
-    """With each window as one large batch."""
+    """With each accumulation cycle as one large batch."""
     data = scenario.data or Data()
     return loading(scenario, batch_size=data.batch_size * data.accumulate, accumulate=1)
 
@@ -99,14 +103,15 @@ def assert_same_updates(expected: Trace, actual: Trace, tolerance: Tolerance = R
 
 
 def assert_same_batches(expected: Trace, actual: Trace) -> None:
-    """The same rows in the same order, and the same dropout and augmentation."""
+    """The same examples in the same order, and the same dropout and augmentation."""
     __tracebackhide__ = True
     for number, (wanted, got) in enumerate(zip(expected.orders, actual.orders), 1):
         assert not miscounted(got, wanted), f"In epoch {number}, {miscounted(got, wanted)}."
     for number, (one, other) in enumerate(zip(expected.batches, actual.batches), 1):
-        place = place_of(actual, lambda event, other=other: event is other)
-        assert one.rows == other.rows, f"Micro-batch {number} held rows {other.rows}, not {one.rows}. {place}"
-        assert np.array_equal(one.kept, other.kept), f"Micro-batch {number} drew another dropout mask. {place}"
+        place = place_of(actual, functools.partial(operator.is_, other))
+        assert one.rows == other.rows, f"Micro-batch {number} held the examples {other.rows}, not {one.rows}. {place}"
+        has_same_mask = np.array_equal(np.asarray(one.kept), np.asarray(other.kept))
+        assert has_same_mask, f"Micro-batch {number} drew another dropout mask. {place}"
         assert one.noise == other.noise, f"Micro-batch {number} drew another augmentation. {place}"
     lengths = [list(map(len, trace.epochs)) for trace in (expected, actual)]
     assert lengths[0] == lengths[1], f"The epochs should hold {lengths[0]} micro-batches, and held {lengths[1]}."
@@ -128,16 +133,16 @@ def assert_each_row_once(orders: Sequence[Sequence[int]], scenario: Scenario) ->
         assert not fault, f"In epoch {number}, {fault}."
 
 
-def assert_resumes(checker: Checker, scenario: Scenario, *cuts: int, **how: Any) -> Trace:
-    """That a run which is cut off equals the unbroken one."""
+def assert_resumes(checker: Checker, scenario: Scenario, *cuts: int, new_process: bool = False) -> Trace:
+    """That a run which has simulated crashes equals the uninterrupted one."""
     __tracebackhide__ = True
-    resumed = checker.fit(scenario, cuts=cuts, **how)
+    resumed = checker.fit(scenario, cuts=cuts, new_process=new_process)
     assert_same_run(checker.fit(scenario), resumed)
     return resumed
 
 
 def noise_of(batches: Sequence[Batch]) -> list[float]:
-    """What the input pipeline drew for these batches' examples."""
+    """The random numbers that the input pipeline sampled for these batches' examples."""
     if any(batch.noise is None or len(batch.noise) != len(batch.rows) for batch in batches):
         raise AdapterError("With Data.augment, each Batch of training must have one number of `noise` per example.")
     return [number for batch in batches for number in batch.noise or ()]

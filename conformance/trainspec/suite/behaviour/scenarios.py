@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+from typing import Iterable, Mapping
 
 from trainspec.spec.features import MORE_OPTIMIZERS, OPTIMIZERS
 from trainspec.spec.scenario import Optimizer, Scenario, Schedule
@@ -19,7 +19,7 @@ _MODELS = {
     "sparse": problems.distinct_sequence,
     "repeated_rows": problems.sequence,
 }
-_OPTIONS: dict[str, dict[str, Any]] = {
+_OPTIONS: dict[str, Mapping[str, object]] = {
     "clip_each": {"clip_norm": CLIP},
     "clip_global": {"clip_global_norm": CLIP},
     "decay": {"schedule": Schedule()},
@@ -30,7 +30,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 
 
 def optimizer_of(name: str) -> Optimizer:
-    """At a rate that moves the weights by a few percent in a step."""
+    """At a learning rate that moves the weights by a few percent in a step."""
     plain = name in ("sgd", "momentum", "nesterov", "adagrad", "ftrl")
     return Optimizer(name, 0.125 if plain else 0.5 if name == "adadelta" else 0.03125)
 

@@ -18,18 +18,20 @@ def assert_equals_one_batch(checker, scenario):
 
 
 @requirement("ACCUM-001", CORE, sources.report("Lightning-AI/pytorch-lightning#18619"))
-@pytest.mark.parametrize("window", [2, 3])
-def test_micro_batches_equal_one_batch(checker, window):
+@pytest.mark.parametrize("steps", [2, 3])
+def test_micro_batches_equal_one_batch(checker, steps):
     """k micro-batches of one size give the update of one batch that holds them all."""
-    assert_equals_one_batch(checker, job("plain", accumulate=window))
+    assert_equals_one_batch(checker, job("plain", accumulate=steps))
 
 
 @requirement("ACCUM-002", CORE, sources.report("huggingface/accelerate#2790"))
-@pytest.mark.parametrize("window", [2, 6])
-def test_one_update_for_each_window(checker, window):
+@pytest.mark.parametrize("steps", [2, 6])
+def test_one_update_for_each_window(checker, steps):
     """The optimizer steps after every kth micro-batch, and after no other."""
-    ends = checker.fit(job("plain", accumulate=window)).counts_at(Step, BATCH)
-    assert ends == list(range(window, 13, window)), f"With windows of {window}, updates followed micro-batches {ends}."
+    ends = checker.fit(job("plain", accumulate=steps)).counts_at(Step, BATCH)
+    assert ends == list(range(steps, 13, steps)), (
+        f"With {steps} accumulation steps, updates followed micro-batches {ends}."
+    )
 
 
 @requirement("ACCUM-003", CORE, sources.ACCUMULATION)
@@ -42,38 +44,41 @@ def test_optimizer_state_advances_once(checker, optimizer):
 @requirement("ACCUM-004", SAFETY, sources.OURS)
 @pytest.mark.parametrize("case", ["tokens-partial", "partial"])
 def test_unequal_micro_batches_weigh_as_declared(checker, case):
-    """Micro-batches of unequal rows or tokens are weighted as the dialect says: by size, by rows, or all alike."""
+    """Micro-batches of unequal size are weighted as the dialect says: by tokens, by examples, or all alike."""
     checker.fits_oracle(job(f"{case}-accumulate"))
 
 
 @requirement("ACCUM-005", CORE, sources.report("huggingface/transformers#34191"))
-@pytest.mark.parametrize("window", [2, 3])
-def test_every_token_counts_alike(checker, window):
-    """Where micro-batches count by their size, a window of unequal token counts equals one batch of all its tokens."""
+@pytest.mark.parametrize("steps", [2, 3])
+def test_every_token_counts_alike(checker, steps):
+    """Where micro-batches count by size, accumulating unequal token counts equals one batch of all the tokens."""
     checker.needs(window_weighting="by_size")
-    assert_equals_one_batch(checker, job("tokens", accumulate=window, batch_size=2, epochs=1))
+    assert_equals_one_batch(checker, job("tokens", accumulate=steps, batch_size=2, epochs=1))
 
 
 @requirement("ACCUM-006", CORE, sources.report("huggingface/transformers#39659"))
-@pytest.mark.parametrize("window", [4, 5])
-def test_short_last_window(checker, window):
-    """An epoch's short last window is not lost, and has the size that the dialect says."""
-    checker.fits_oracle(job("plain", accumulate=window, epochs=1))
+@pytest.mark.parametrize("steps", [4, 5])
+def test_short_last_window(checker, steps):
+    """An epoch's short last accumulation cycle is not lost, and has the size that the dialect says."""
+    checker.fits_oracle(job("plain", accumulate=steps, epochs=1))
 
 
 @requirement("ACCUM-007", CORE, sources.ACCUMULATION)
 @pytest.mark.parametrize("case", ["plain", "tokens"])
 def test_short_window_equals_a_partial_batch(checker, case):
-    """Where a short window is a mean over what it holds, it equals the partial last batch of large batches."""
-    checker.needs(short_window="own_size", **({"window_weighting": "by_size"} if case == "tokens" else {}))
+    """Where a short accumulation cycle is a mean over what it holds, it equals one partial batch."""
+    dialect = {"short_window": "own_size"}
+    if case == "tokens":
+        dialect["window_weighting"] = "by_size"
+    checker.needs(**dialect)
     assert_equals_one_batch(checker, job(case, accumulate=4, epochs=1))
 
 
 @requirement("ACCUM-008", CORE, sources.ACCUMULATION)
-@pytest.mark.parametrize("window", [4, 8])
-def test_windows_across_epochs(checker, window):
-    """After an epoch that ends inside a window, even its first, the later windows fall where the dialect says."""
-    checker.fits_oracle(job("momentum", accumulate=window, epochs=3))
+@pytest.mark.parametrize("steps", [4, 8])
+def test_windows_across_epochs(checker, steps):
+    """After an epoch that ends inside an accumulation cycle, even its first, later ones fall as the dialect says."""
+    checker.fits_oracle(job("momentum", accumulate=steps, epochs=3))
 
 
 @requirement("ACCUM-009", CORE, sources.report("keras-team/keras#19998"))
@@ -100,7 +105,7 @@ def test_schedule_once_an_update(checker):
 @requirement("ACCUM-012", CORE, sources.ACCUMULATION)
 @pytest.mark.parametrize("clip", ["clip_global", "clip_each", "clip_value"])
 def test_clipping_once_an_update(checker, clip):
-    """It is the window's whole gradient that is clipped, not each micro-batch's."""
+    """It is the accumulation cycle's whole gradient that is clipped, not each micro-batch's."""
     assert_equals_one_batch(checker, job(f"{clip}-accumulate"))
 
 
@@ -112,13 +117,13 @@ def test_statistics_advance_with_each_micro_batch(checker):
 
 @requirement("ACCUM-014", CORE, sources.ACCUMULATION)
 def test_penalty_counts_once(checker):
-    """A penalty on the weights counts once in a window."""
+    """A regularization loss on the weights counts once in an accumulation cycle."""
     assert_equals_one_batch(checker, job("penalty-accumulate"))
 
 
 @requirement("ACCUM-015", CORE, sources.ACCUMULATION)
 def test_step_limit_counts_updates(checker):
-    """A limit in steps counts updates, so that the last window is a whole one."""
+    """A limit in steps counts updates, so that the last accumulation cycle is a whole one."""
     trace = checker.fit(job("accumulate", epochs=None), until_step=4)
     found = len(trace.steps), len(trace.batches)
     assert found == (4, 8), (
@@ -128,7 +133,7 @@ def test_step_limit_counts_updates(checker):
 
 @requirement("ACCUM-016", CORE, sources.ACCUMULATION)
 def test_sparse_gradients_accumulate(checker):
-    """An embedding row that only one micro-batch of a window looks up still gets its share of the update."""
+    """An embedding row that only one of the accumulated micro-batches looks up still gets its share of the update."""
     problem = tables.tokens()
     problem.batches[0]["mask"][:] = 1
     checker.fits_oracle(job("accumulate", problem=problem))

@@ -7,12 +7,12 @@ import pytest
 from trainspec.oracle.network import accuracy
 from trainspec.spec import sources
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.spec.scenario import Optimizer, Scenario, Schedule
+from trainspec.spec.scenario import Optimizer, Scenario, Schedule, restarted
 from trainspec_fixtures import problems
 from trainspec_fixtures.digits import load_digits
 
 PLAIN = Scenario(problems.one_unit(), Optimizer("sgd", 1.0))
-RESTARTED = PLAIN.but(problem=PLAIN.problem.with_other_start())
+RESTARTED = restarted(PLAIN)
 SLOW = PLAIN.but(optimizer=Optimizer("sgd", 0.001))
 
 CLASSIC = {
@@ -42,7 +42,7 @@ def assert_loss(step, above=-inf, below=inf):
 
 @requirement("CONVERGE-001", CORE, sources.TF_CONTRIB)
 def test_one_unit_converges(checker):
-    """300 steps on the 16×4 problem give a loss below 0.015, and weights that classify every row rightly."""
+    """300 steps on the 16×4 problem give a loss below 0.015, and weights that classify every example rightly."""
     last = checker.run(*CLASSIC["plain"])[-1]
     assert_loss(last, below=0.015)
     right = accuracy(PLAIN.problem, last.variables, PLAIN.problem.batch(1))
@@ -65,7 +65,7 @@ def test_loss_stays_low_across_restarts(checker):
 
 @requirement("CONVERGE-004", CORE, sources.TF_CONTRIB)
 def test_multiplier_makes_up_for_a_small_rate(checker):
-    """At rate 0.001, 10 steps leave the loss above 0.5 with multiplier 1, and take it below with 1000."""
+    """At learning rate 0.001, 10 steps leave the loss above 0.5 with multiplier 1, and take it below with 1000."""
     assert_loss(checker.run(*CLASSIC["slow"])[-1], above=0.5)
     assert_loss(checker.run(*CLASSIC["multiplied"])[-1], below=0.5)
 

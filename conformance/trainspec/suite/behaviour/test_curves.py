@@ -1,10 +1,10 @@
-"""The framework's own schedules. Under SGD, each update shows its rate."""
+"""The framework's own schedules. Under SGD, each update shows its learning rate."""
 
 from math import nan
 
 import pytest
 
-from trainspec.oracle.epochs import expected_windows
+from trainspec.oracle.epochs import expected_cycles
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.requirement import CORE, SAFETY, requirement
@@ -24,7 +24,7 @@ def assert_follows(checker, *kind, **settings):
 @requirement("SCHEDULE-004", CORE, sources.SCHEDULERS)
 @pytest.mark.parametrize("warmup", [1, 4])
 def test_warm_up(checker, warmup):
-    """A warm-up of n updates starts at 0, and reaches the full rate after n."""
+    """A warm-up of n updates starts at 0, and reaches the full learning rate after n."""
     assert_follows(checker, "constant", warmup=warmup)
 
 
@@ -46,26 +46,26 @@ def test_polynomial(checker, power, end):
 @requirement("SCHEDULE-007", CORE, sources.paper("Loshchilov and Hutter, arXiv:1608.03983"))
 @each_end
 def test_cosine(checker, end):
-    """Cosine decay takes half a wave from the full rate to its end value."""
+    """Cosine decay takes half a wave from the full learning rate to its end value."""
     assert_follows(checker, "cosine", length=STEPS - 1, end=end)
 
 
 @requirement("SCHEDULE-008", CORE, sources.paper("Loshchilov and Hutter, arXiv:1608.03983"))
 @pytest.mark.parametrize(("length", "growth"), [(4, 1), (3, 2)])
 def test_cosine_restarts(checker, length, growth):
-    """A cosine with restarts is back at the full rate on the very update at which each period begins."""
+    """A cosine with restarts is back at the full learning rate on the very update at which each period begins."""
     assert_follows(checker, "cosine_restarts", length=length, growth=growth)
 
 
 @requirement("SCHEDULE-009", CORE, sources.docs("PyTorch's MultiStepLR, and Optax"))
 def test_piecewise(checker):
-    """A piecewise constant rate changes once as many updates are finished as a boundary says."""
+    """A piecewise constant learning rate changes once as many updates are finished as a boundary says."""
     assert_follows(checker, "piecewise", boundaries=(3, 8))
 
 
 @requirement("SCHEDULE-010", CORE, sources.SCHEDULERS)
 def test_interpolated(checker):
-    """An interpolated rate meets its value at each boundary, and keeps the last one."""
+    """An interpolated learning rate meets its value at each boundary, and keeps the last one."""
     assert_follows(checker, "interpolated", boundaries=(3, 8))
 
 
@@ -87,7 +87,7 @@ def test_decay_takes_over_from_the_warm_up(checker, kind):
 @requirement("SCHEDULE-013", CORE, sources.LOOPS)
 @pytest.mark.parametrize("case", ["plain", "accumulate"])
 def test_schedule_by_epoch(checker, case):
-    """A schedule that counts epochs holds its rate through each, and steps once at its end."""
+    """A schedule that counts epochs holds its learning rate through each, and steps once at its end."""
     checker.optional("linear")
     checker.fits_oracle(job(f"epoch_curve-{case}", epochs=3))
 
@@ -102,19 +102,19 @@ def test_short_epochs_count(checker):
 @requirement("SCHEDULE-015", CORE, sources.docs("Keras' ReduceLROnPlateau"))
 @pytest.mark.parametrize("patience", [1, 2])
 def test_plateau(checker, patience):
-    """The rate is cut, from the next update on, when `patience` validations in a row have not beaten the best."""
+    """When `patience` validations in a row have not beaten the best, the next update has a lower learning rate."""
     checker.fits_oracle(scored([3, 2, 4, 4, 1, 2], curve=Curve("plateau", patience=patience)))
 
 
 @requirement("SCHEDULE-016", CORE, sources.SCHEDULERS)
 def test_plateau_where_higher_is_better(checker):
-    """Where a higher score is better, a plateau is one of falling or equal scores."""
+    """Where a higher metric is better, a plateau is one of falling or equal metrics."""
     checker.fits_oracle(scored([1, 2, 3, 3, 2, 4], "max", curve=Curve("plateau")))
 
 
 @requirement("SCHEDULE-017", SAFETY, sources.OURS)
 def test_plateau_waits_again_after_a_cut(checker):
-    """After a cut, a plateau waits its whole patience again, and still counts from the best score."""
+    """After a reduction, a plateau waits its whole patience again, and still counts from the best metric."""
     checker.fits_oracle(scored([1, 5, 4, 3, 2, 2, 2], curve=Curve("plateau")))
 
 
@@ -141,16 +141,16 @@ def test_small_learning_rate(checker, kind):
     elif kind == "cosine":
         scenario = job("plain", epochs=1, optimizer=Optimizer("sgd", 2.0**-20), curve=Curve("cosine"))
     else:
-        # No smaller, because PyTorch's plateau documents that it ignores a cut of less than 1e-8.
+        # No smaller, because PyTorch's plateau documents that it ignores a reduction of less than 1e-8.
         scenario = scored([1, 2, 2, 2], optimizer=Optimizer("sgd", 2.0**-20), curve=Curve("plateau"))
     # In float32, only a variable that starts at 0 shows so small an update.
     scenario.problem.initial["output/bias"][:] = 0
     trace = checker.fit(scenario)
-    windows = expected_windows(trace, checker.dialect)
-    assert len(trace.steps) == len(windows), f"There should be {len(windows)} updates, not {len(trace.steps)}."
-    for step, window in zip(trace.steps, windows):
-        what = f"after update {step.number}, at the learning rate {window.rate:.3g}, output/bias"
-        assert_close(step.variables["output/bias"], window.step.variables["output/bias"], what, UPDATE)
+    cycles = expected_cycles(trace, checker.dialect)
+    assert len(trace.steps) == len(cycles), f"There should be {len(cycles)} updates, not {len(trace.steps)}."
+    for step, cycle in zip(trace.steps, cycles):
+        what = f"after update {step.number}, at the learning rate {cycle.rate:.3g}, output/bias"
+        assert_close(step.variables["output/bias"], cycle.step.variables["output/bias"], what, UPDATE)
 
 
 @requirement("SCHEDULE-022", SAFETY, sources.OURS)

@@ -2,10 +2,11 @@
 
 import pytest
 
-from trainspec.oracle.epochs import expected_windows
+from trainspec.oracle.epochs import expected_cycles
 from trainspec.spec import defaults, sources
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.requirement import CORE, SAFETY, requirement
+from trainspec.spec.scenario import restarted
 from trainspec.suite.behaviour.jobs import ROUNDING, job
 from trainspec.suite.behaviour.scenarios import scenario_of
 
@@ -51,7 +52,7 @@ def test_optimizers_at_their_defaults(checker, case):
     # The weights move so little that a wrong setting could hide within the tolerance on their values.
     expected, actual = (
         {name: step.variables[name] - initial[name] for name in initial}
-        for step in (expected_windows(trace, checker.dialect)[-1].step, trace.steps[-1])
+        for step in (expected_cycles(trace, checker.dialect)[-1].step, trace.steps[-1])
     )
     assert_close(actual, expected, "the change of the weights over the run", ROUNDING)
 
@@ -86,4 +87,4 @@ def test_resume_takes_the_newest_checkpoint(checker, saving):
 def test_exclusions_from_decay_resume(checker):
     """Variables that are excluded from weight decay are still excluded after a resume."""
     scenario = scenario_of("adamw-mlp").but(weight_decay=2.0, no_decay=("hidden/bias", "output/bias"))
-    checker.follows_oracle((scenario, 3), (scenario.but(problem=scenario.problem.with_other_start()), 6))
+    checker.follows_oracle((scenario, 3), (restarted(scenario), 6))

@@ -6,23 +6,22 @@ import pytest
 
 from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
-from trainspec.spec.scenario import Optimizer, Scenario
+from trainspec.spec.scenario import Optimizer, Scenario, restarted
 from trainspec.suite.behaviour.jobs import may_be_a_refusal
 from trainspec_fixtures import problems
 
 
 def assert_right_or_refused(checker, saved, edited):
     checker.needs("resume", *edited.features)
-    restarted = edited.but(problem=edited.problem.with_other_start())
     try:
         # One update only: after more, an error could come from a loss that the wrong state has ruined.
-        checker.follows_oracle((saved, 3), (restarted, 4))
+        checker.follows_oracle((saved, 3), (restarted(edited), 4))
     except Exception as error:
         if not may_be_a_refusal(error):
             raise
         # It is a refusal only if each script resumes from its own checkpoint.
         checker.run((saved, 3), (saved, 4))
-        checker.run((edited, 3), (restarted, 4))
+        checker.run((edited, 3), (restarted(edited), 4))
 
 
 def assert_survives_reordering(checker, optimizer, *names):

@@ -8,7 +8,7 @@ from trainspec.spec.comparison import assert_same_trace
 from trainspec.spec.features import OPTIMIZERS
 from trainspec.spec.outcomes import Unsupported
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.spec.scenario import Optimizer
+from trainspec.spec.scenario import Optimizer, restarted
 from trainspec.spec.tolerances import TOLERANCES
 from trainspec.suite.behaviour.scenarios import STEPS, names, scenario_of
 from trainspec.suite.pairs import all_pairs
@@ -33,7 +33,7 @@ def test_multipliers_scale_their_gradients(checker, case):
 
 @requirement("MULTIPLY-002", CORE, sources.TF_CONTRIB)
 def test_multiplier_equals_rate(checker):
-    """Under SGD, multiplier m at rate r equals rate r·m, step for step."""
+    """Under SGD, multiplier m at learning rate r equals learning rate r·m, step for step."""
     plain = scenario_of("mlp").but(optimizer=Optimizer("sgd", 0.375))
     multiplied = plain.but(optimizer=Optimizer("sgd", 0.125), multipliers=dict.fromkeys(plain.trained, 3.0))
     assert_same_trace(checker.run((plain, STEPS)), checker.run((multiplied, STEPS)), TOLERANCES["float32"])
@@ -85,7 +85,7 @@ ROWS = all_pairs(*AXES)
 
 def assert_resumes_as_oracle(checker, case):
     scenario = scenario_of(case)
-    checker.follows_oracle((scenario, 3), (scenario.but(problem=scenario.problem.with_other_start()), 8))
+    checker.follows_oracle((scenario, 3), (restarted(scenario), 8))
 
 
 @requirement("COMBINE-001", CORE, sources.TF_CONTRIB)

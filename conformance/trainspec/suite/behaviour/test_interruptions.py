@@ -27,15 +27,16 @@ PLACES = {"epoch_end": ("save_by_epoch", 6), "mid_epoch": ("save_by_update", 8)}
 LOST_BY_EARLY_STOPPING = {
     (3, 5): "the checkpoint is written before early stopping has counted that epoch's validation",
     (3, 6): "early stopping's count of validations without improvement was not restored at the resume",
-    (3, 7): "early stopping's best score was not restored at the resume",
+    (3, 7): "early stopping's best metric was not restored at the resume",
 }
 each_place = pytest.mark.parametrize("place", PLACES)
 
 
 def assert_resumes_at(checker, place, case, **changes):
-    saving, cut = PLACES[place]
-    checker.needs(*["resume_position"] * (place == "mid_epoch"))
-    return assert_resumes(checker, job(f"{case}-{saving}", **{"epochs": 3, **changes}), cut)
+    saving, crash = PLACES[place]
+    if place == "mid_epoch":
+        checker.needs("resume_position")
+    return assert_resumes(checker, job(f"{case}-{saving}", **{"epochs": 3, **changes}), crash)
 
 
 def held_out_orders(trace):
@@ -52,7 +53,7 @@ def held_out_orders(trace):
 @requirement("RESUME-006", CORE, sources.CHECKPOINTS)
 @pytest.mark.parametrize("case", ["momentum", "adam-batch_norm", "adam-tokens"])
 def test_resume_at_an_epochs_end(checker, case):
-    """A run that dies after an epoch's checkpoint ends as the unbroken one: weights, slots and statistics."""
+    """A run that dies after an epoch's checkpoint ends with the uninterrupted run's weights and state."""
     assert_resumes_at(checker, "epoch_end", case)
 
 
@@ -73,25 +74,28 @@ def test_work_since_the_checkpoint_is_done_again(checker):
 @requirement("RESUME-009", CORE, sources.CHECKPOINTS)
 @pytest.mark.parametrize("case", ["momentum", "adam-batch_norm-curve"])
 def test_mid_epoch_checkpoint_holds_the_state(checker, case):
-    """A checkpoint from mid-epoch holds the weights, slots, statistics and schedule of its update."""
+    """A checkpoint from mid-epoch holds the weights, optimizer state, statistics and schedule of its update."""
     checker.optional("batch_norm", "linear", "curve")
     checker.fits_oracle(job(f"{case}-save_by_update", epochs=3), cuts=[8])
 
 
 @requirement("RESUME-010", CORE, sources.CHECKPOINTS)
-@pytest.mark.parametrize("cut", [1, 5, 8])
+@pytest.mark.parametrize("crash", [1, 5, 8])
 @pytest.mark.parametrize("case", ["plain", "shuffle"])
-def test_mid_epoch_resume_finishes_the_epoch(checker, case, cut):
-    """After a resume in mid-epoch, that epoch still trains on each row exactly once."""
-    checker.needs("resume_position", *["resume_shuffle"] * (case == "shuffle"))
+def test_mid_epoch_resume_finishes_the_epoch(checker, case, crash):
+    """After a resume in mid-epoch, that epoch still trains on each example exactly once."""
+    if case == "shuffle":
+        checker.needs("resume_position", "resume_shuffle")
+    else:
+        checker.needs("resume_position")
     scenario = job(f"{case}-save_by_update")
-    assert_each_row_once(checker.fit(scenario, cuts=[cut]).orders, scenario)
+    assert_each_row_once(checker.fit(scenario, cuts=[crash]).orders, scenario)
 
 
 @requirement("RESUME-011", SAFETY, sources.OURS)
 @each_place
 def test_shuffles_resume(checker, place):
-    """A resumed run has the unbroken run's order, in that epoch and in the later ones."""
+    """A resumed run has the uninterrupted run's order, in that epoch and in the later ones."""
     checker.needs("resume_shuffle")
     assert_resumes_at(checker, place, "shuffle")
 
@@ -99,7 +103,7 @@ def test_shuffles_resume(checker, place):
 @requirement("RESUME-012", SAFETY, sources.OURS)
 @each_place
 def test_dropout_resumes(checker, place):
-    """A resumed run draws the unbroken run's dropout masks."""
+    """A resumed run samples the uninterrupted run's dropout masks."""
     checker.needs("resume_draws")
     assert_resumes_at(checker, place, "dropout")
 
@@ -113,42 +117,46 @@ def test_schedule_resumes(checker, place):
 
 
 @requirement("RESUME-014", CORE, sources.CHECKPOINTS)
-@pytest.mark.parametrize(("saving", "cut"), [PLACES["epoch_end"], ("save_by_update", 6), PLACES["mid_epoch"]], ids=str)
-def test_schedule_by_epoch_resumes(checker, saving, cut):
+@pytest.mark.parametrize(
+    ("saving", "crash"), [PLACES["epoch_end"], ("save_by_update", 6), PLACES["mid_epoch"]], ids=str
+)
+def test_schedule_by_epoch_resumes(checker, saving, crash):
     """A schedule that counts epochs steps once for the epoch in which a run was resumed."""
     checker.optional("linear")
-    checker.fits_oracle(job(f"epoch_curve-{saving}", epochs=3), cuts=[cut])
+    checker.fits_oracle(job(f"epoch_curve-{saving}", epochs=3), cuts=[crash])
 
 
 @requirement("RESUME-015", CORE, sources.CHECKPOINTS)
 @pytest.mark.parametrize("epoch", [2, 3])
 def test_plateau_resumes(checker, epoch):
-    """A resume keeps the best score that a plateau counts from, its count, and the rate that it has cut."""
+    """A resume keeps the best metric that a plateau counts from, its count, and the reduced learning rate."""
     checker.needs("resume_scores")
     scenario = scored([1, 2, 2, 2, 2, 2], case="save_by_epoch", curve=Curve("plateau"))
     assert_resumes(checker, scenario, 2 * epoch)
 
 
 @requirement("RESUME-016", CORE, sources.CHECKPOINTS)
-@pytest.mark.parametrize("cut", [3, 8, 9])
-def test_resume_with_accumulation(checker, cut):
-    """A run that dies inside a window, or after one, goes on from its last update with whole windows."""
+@pytest.mark.parametrize("crash", [3, 8, 9])
+def test_resume_with_accumulation(checker, crash):
+    """A run that dies inside an accumulation cycle, or after one, goes on from its last update with whole cycles."""
     checker.needs("resume_position")
-    assert_resumes(checker, job("momentum-accumulate-save_by_update"), cut)
+    assert_resumes(checker, job("momentum-accumulate-save_by_update"), crash)
 
 
 @requirement("RESUME-017", CORE, sources.report("huggingface/accelerate#2765"))
-@pytest.mark.parametrize("cut", [2, 4])
-def test_place_in_the_window_resumes(checker, cut):
-    """After a checkpoint from inside a window, updates fall on the same micro-batches as in the unbroken run."""
+@pytest.mark.parametrize("crash", [2, 4])
+def test_place_in_the_window_resumes(checker, crash):
+    """After a checkpoint inside an accumulation cycle, updates follow the uninterrupted run's micro-batches."""
     checker.needs("resume_position")
-    ends = checker.fit(job("save_by_batch", accumulate=3), cuts=[cut]).counts_at(Step, BATCH)
-    assert ends == [3, 6, 9, 12], f"Resumed after micro-batch {cut}, with windows of 3, updates followed {ends}."
+    ends = checker.fit(job("save_by_batch", accumulate=3), cuts=[crash]).counts_at(Step, BATCH)
+    assert ends == [3, 6, 9, 12], (
+        f"Resumed after micro-batch {crash}, with 3 accumulation steps, updates followed {ends}."
+    )
 
 
 @requirement("RESUME-018", SAFETY, sources.OURS)
 def test_pending_gradients_resume(checker):
-    """A checkpoint from inside a window holds the gradients that have been gathered so far."""
+    """A checkpoint from inside an accumulation cycle holds the gradients that have been gathered so far."""
     checker.needs("resume_pending")
     carried = checker.dialect["short_window"] == "carried"
     assert_resumes(checker, job("save_by_epoch" if carried else "save_by_batch", accumulate=4), 6 if carried else 2)
@@ -157,7 +165,7 @@ def test_pending_gradients_resume(checker):
 @requirement("RESUME-019", CORE, sources.CHECKPOINTS)
 @pytest.mark.parametrize("epoch", [1, 3])
 def test_patience_resumes(checker, epoch):
-    """Early stopping comes at the same epoch after a resume: it keeps its best score, and how long it has waited."""
+    """Early stopping comes at the same epoch after a resume: it keeps its best metric, and how long it has waited."""
     checker.needs("resume_scores")
     scenario = scored([1, 3, 2, 2, 2, 2, 2], case="save_by_epoch", stopping=Stopping(3))
     whole, resumed = checker.fit(scenario), checker.fit(scenario, cuts=[2 * epoch])
@@ -169,7 +177,7 @@ def test_patience_resumes(checker, epoch):
 
 @requirement("RESUME-020", CORE, sources.CHECKPOINTS)
 def test_best_score_resumes(checker):
-    """A worse score after a resume does not replace the best checkpoint from before it."""
+    """A worse metric after a resume does not replace the best checkpoint from before it."""
     checker.needs("resume_scores")
     trace = checker.fit(scored([3, 1, 4, 2], case="save_by_epoch", keep_best=True), cuts=[4])
     assert_close(trace.end.best, dict(trace.steps[3].variables), "the best checkpoint, against epoch 2", EXACT)
@@ -186,7 +194,7 @@ def test_average_resumes(checker):
 @requirement("RESUME-022", CORE, sources.CHECKPOINTS)
 @pytest.mark.parametrize("saving", ["save_by_epoch", "save_by_update"])
 def test_saving_changes_nothing(checker, saving):
-    """A run that saves equals one that does not, in its order and its draws too."""
+    """A run that saves equals one that does not, in its order and its random samples too."""
     checker.optional("batch_norm", "dropout", "shuffle", "accumulate")
     case = "adam-batch_norm-dropout-shuffle-accumulate"
     assert_same_run(checker.fit(job(case)), checker.fit(job(f"{case}-{saving}")))
@@ -199,7 +207,8 @@ def test_saving_changes_nothing(checker, saving):
 def test_a_resumed_run_resumes(checker, saving, cuts):
     """A checkpoint that a resumed run wrote is as good as any, even from the epoch in which it was resumed."""
     checker.optional("linear", "curve")
-    checker.needs(*["resume_position"] * (saving == "save_by_update"))
+    if saving == "save_by_update":
+        checker.needs("resume_position")
     assert_resumes(checker, job(f"momentum-curve-{saving}", epochs=3), *cuts)
 
 
@@ -220,9 +229,11 @@ def test_cut_off_run_resumes_in_a_new_process(checker):
 @requirement("RESUME-026", CORE, sources.CHECKPOINTS)
 @each_place
 def test_resume_after_a_short_window(checker, place):
-    """Where an epoch ends on a short window, a resume still finds its epoch and its place in that."""
-    checker.needs(*["resume_position"] * (place == "mid_epoch"))
-    checker.needs(*["resume_pending"] * (checker.dialect["short_window"] == "carried"))
+    """Where an epoch ends on a short accumulation cycle, a resume still finds its epoch and its place in that."""
+    if place == "mid_epoch":
+        checker.needs("resume_position")
+    if checker.dialect["short_window"] == "carried":
+        checker.needs("resume_pending")
     assert_resumes(checker, job(PLACES[place][0], accumulate=4, epochs=3), 10 if place == "mid_epoch" else 12)
 
 
@@ -230,10 +241,10 @@ def test_resume_after_a_short_window(checker, place):
 def test_logs_resume(checker):
     """After a resume, the log goes on with the right step numbers and losses."""
     scenario = job("save_by_epoch", log_every=1)
-    unbroken, resumed = (
+    uninterrupted, resumed = (
         {entry.step: entry.loss for entry in checker.fit(scenario, cuts=cuts).of(Logged)} for cuts in ([], [6])
     )
-    assert_close(resumed, unbroken, "the logged loss of each step")
+    assert_close(resumed, uninterrupted, "the logged loss of each step")
 
 
 @requirement("RESUME-028", CORE, sources.docs("Transformers' save_steps"))
@@ -241,8 +252,10 @@ def test_logs_resume(checker):
 def test_checkpoints_come_when_due(checker, unit, due):
     """Checkpoints are written at every multiple of their interval, which counts updates and not micro-batches."""
     checker.needs("save_events")
-    window = 2 if checker.has("accumulate") else 1
-    trace = checker.fit(job("plain", batch_size=8 // window, accumulate=window, epochs=4, saving=Every(2, unit)))
+    accumulate = 2 if checker.has("accumulate") else 1
+    trace = checker.fit(
+        job("plain", batch_size=8 // accumulate, accumulate=accumulate, epochs=4, saving=Every(2, unit))
+    )
     saved = sorted(set(trace.counts_at(Saved, UPDATE)) - {0})  # One before the first update is a matter of taste.
     assert saved == due, f"Checkpoints should follow the updates {due}, and followed {saved}."
 
@@ -257,20 +270,21 @@ def test_step_limit_is_a_total(checker):
 @requirement("RESUME-034", SAFETY, sources.OURS)
 @each_place
 def test_augmentation_resumes(checker, place):
-    """A resumed run draws the uninterrupted run's augmentation, in that epoch and in the later ones."""
+    """A resumed run samples the uninterrupted run's augmentation, in that epoch and in the later ones."""
     checker.needs("resume_augment")
-    drawn = noise_of(assert_resumes_at(checker, place, "augment").batches)
-    assert len(set(drawn)) > 1, "The augmentation drew the same number for every example."
+    sampled = noise_of(assert_resumes_at(checker, place, "augment").batches)
+    assert len(set(sampled)) > 1, "The augmentation drew the same number for every example."
 
 
 @requirement("RESUME-035", SAFETY, sources.OURS)
 @each_place
 def test_validation_shuffle_resumes(checker, place):
-    """Shuffled validation keeps the uninterrupted run's orders after a resume, so a sample of it scores the same."""
-    checker.needs(*["resume_position"] * (place == "mid_epoch"))
-    saving, cut = PLACES[place]
+    """Shuffled validation keeps the uninterrupted run's orders on a resume, so a sample gives the same metric."""
+    if place == "mid_epoch":
+        checker.needs("resume_position")
+    saving, crash = PLACES[place]
     scenario = job(saving, epochs=3, validation=Validation(shuffle=True))
-    whole, resumed = checker.fit(scenario), checker.fit(scenario, cuts=[cut])
+    whole, resumed = checker.fit(scenario), checker.fit(scenario, cuts=[crash])
     assert_same_run(whole, resumed)
     wanted, found = held_out_orders(whole), held_out_orders(resumed)
     if all(order == sorted(order) for order in wanted.values()):
@@ -297,13 +311,16 @@ def test_validated_average_resumes(checker):
 @pytest.mark.parametrize("ending", ["epoch_limit", "step_limit", "early_stop"])
 def test_a_finished_run_trains_no_more(checker, ending):
     """A run that has ended makes no update when it is started again, as a job scheduler may do."""
-    checker.needs("resume_finished", *["resume_scores"] * (ending == "early_stop"))
+    if ending == "early_stop":
+        checker.needs("resume_finished", "resume_scores")
+    else:
+        checker.needs("resume_finished")
     scenario, limit = {
         "epoch_limit": (job("save_by_epoch"), None),
         "step_limit": (job("save_by_update", epochs=None), 4),
         "early_stop": (scored([1, 2, 2, 2, 2], case="save_by_epoch", stopping=Stopping(2)), None),
     }[ending]
     once = len(checker.fit(scenario, limit).steps)
-    # The first leg ends by itself, long before it would be cut off.
+    # The first segment ends by itself, long before its simulated crash.
     twice = len(checker.fit(scenario, limit, cuts=[1000]).steps)
     assert twice == once, f"The run had ended after {once} updates. Started again, it trained on to update {twice}."

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from trainspec.oracle.epochs import expected_windows
+from trainspec.oracle.epochs import expected_cycles
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.events import Logged
@@ -12,33 +12,33 @@ from trainspec.spec.settings import UPDATE
 from trainspec.suite.behaviour.jobs import ROUNDING, assert_same_run, job
 
 
-def expected_loss(windows, log_every, dialect):
+def expected_loss(cycles, log_every, dialect):
     """For a log after the last of these updates."""
     if dialect == "last_batch":
-        return windows[-1].losses[-1]
+        return cycles[-1].losses[-1]
     if dialect == "last_update":
-        return windows[-1].step.loss
+        return cycles[-1].step.loss
     if dialect == "since_last_log":
-        return np.mean([window.step.loss for window in windows[-log_every:]])
-    epoch = [window for window in windows if window.epoch == windows[-1].epoch]
-    rows = [len(shares[0].rows) for window in epoch for shares in window.parts]
-    return np.average([loss for window in epoch for loss in window.losses], weights=rows)
+        return np.mean([cycle.step.loss for cycle in cycles[-log_every:]])
+    epoch = [cycle for cycle in cycles if cycle.epoch == cycles[-1].epoch]
+    sizes = [len(shares[0].rows) for cycle in epoch for shares in cycle.parts]
+    return np.average([loss for cycle in epoch for loss in cycle.losses], weights=sizes)
 
 
-def logs_and_windows(checker, scenario):
+def logs_and_cycles(checker, scenario):
     checker.needs_the_oracle()
     trace = checker.fit(scenario)
-    windows = expected_windows(trace, checker.dialect)
-    due = range(scenario.log_every, len(windows) + 1, scenario.log_every)
-    return trace, dict(zip(trace.counts_at(Logged, UPDATE), trace.of(Logged))), windows, due
+    cycles = expected_cycles(trace, checker.dialect)
+    due = range(scenario.log_every, len(cycles) + 1, scenario.log_every)
+    return trace, dict(zip(trace.counts_at(Logged, UPDATE), trace.of(Logged))), cycles, due
 
 
 def assert_logs_the_loss(checker, case, log_every=1):
-    _, logs, windows, due = logs_and_windows(checker, job(case, log_every=log_every))
+    _, logs, cycles, due = logs_and_cycles(checker, job(case, log_every=log_every))
     logged = {step: entry.loss for step, entry in logs.items()}
 
     def check(dialect):
-        wanted = {step: expected_loss(windows[:step], log_every, dialect) for step in due}
+        wanted = {step: expected_loss(cycles[:step], log_every, dialect) for step in due}
         assert_close(logged, wanted, "the logged loss of each step", ROUNDING)
 
     checker.by_dialect("logged_loss", check)
@@ -54,26 +54,26 @@ def test_logged_loss(checker, case):
 @requirement("LOG-002", SAFETY, sources.OURS)
 @pytest.mark.parametrize("case", ["accumulate", "tokens-accumulate"])
 def test_logged_loss_with_accumulation(checker, case):
-    """With accumulation, the logged loss is neither multiplied nor divided by the size of the window."""
+    """With accumulation, the logged loss is neither multiplied nor divided by the accumulation steps."""
     assert_logs_the_loss(checker, case)
 
 
 @requirement("LOG-003", SAFETY, sources.OURS)
 @pytest.mark.parametrize("case", ["loss_scale", "penalty"])
 def test_logged_loss_is_the_objective(checker, case):
-    """The logged loss includes a penalty, and no loss scale."""
+    """The logged loss includes a regularization loss, and no loss scale."""
     assert_logs_the_loss(checker, case)
 
 
 @requirement("LOG-004", SAFETY, sources.OURS)
 @pytest.mark.parametrize("case", ["curve", "curve-accumulate"])
 def test_logged_rate(checker, case):
-    """The logged rate is the one that the update used, not the next one's."""
+    """The logged learning rate is the one that the update used, not the next one's."""
     checker.optional("linear")
     checker.needs("logged_rate")
-    _, logs, windows, due = logs_and_windows(checker, job(case, log_every=1))
-    wanted = {step: windows[step - 1].rate for step in due}
-    assert_close({step: entry.rate for step, entry in logs.items()}, wanted, "the logged rate of each step")
+    _, logs, cycles, due = logs_and_cycles(checker, job(case, log_every=1))
+    wanted = {step: cycles[step - 1].rate for step in due}
+    assert_close({step: entry.rate for step, entry in logs.items()}, wanted, "the logged learning rate of each step")
 
 
 @requirement("LOG-005", CORE, sources.LOGGING)

@@ -1,4 +1,4 @@
-"""What the model asks of its trainer: frozen parts, penalties, constraints, averages and shared weights."""
+"""What the model asks of its trainer: frozen parts, regularization, constraints, averages and shared weights."""
 
 import numpy as np
 import pytest
@@ -52,21 +52,21 @@ def test_frozen_statistics_outlast_validation(checker, way):
 @requirement("MODEL-004", CORE, sources.LAYERS)
 @pytest.mark.parametrize("case", ["sgd", "adam", "clip_global"])
 def test_weight_penalty(checker, case):
-    """A penalty on the weights is part of the loss once, so its gradient is clipped and reaches the moments."""
+    """A regularization loss on the weights counts once, and its gradient is clipped and reaches the moments."""
     checker.fits_oracle(job(f"{case}-penalty"))
 
 
 @requirement("MODEL-005", CORE, sources.report("keras-team/keras#22021"))
 @pytest.mark.parametrize("case", ["plain", "partial"])
 def test_activity_penalty(checker, case):
-    """A penalty on a layer's output is a mean over the batch's own rows, as the loss is."""
+    """A regularization loss on a layer's output is a mean over the batch's own examples, as the loss is."""
     checker.fits_oracle(job(f"{case}-activity"))
 
 
 @requirement("MODEL-006", CORE, sources.LAYERS)
 @pytest.mark.parametrize("case", ["plain", "activity", "penalty"])
 def test_repeating_the_rows_changes_nothing(checker, case):
-    """A batch that holds each row twice gives the same update, penalties included."""
+    """A batch that holds each example twice gives the same update, regularization losses included."""
     scenario = job(case, batch_size=24)
     twice = scenario.problem.copy()
     twice.batches[0].update({key: np.concatenate([column] * 2) for key, column in twice.batches[0].items()})

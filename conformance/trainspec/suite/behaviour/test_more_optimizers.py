@@ -1,4 +1,4 @@
-"""Later optimizers, weight decay, and rates for groups of variables."""
+"""Later optimizers, weight decay, and learning rates for groups of variables."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import pytest
 from trainspec.spec import sources
 from trainspec.spec.features import MORE_OPTIMIZERS
 from trainspec.spec.requirement import CORE, requirement
+from trainspec.spec.scenario import restarted
 from trainspec.spec.settings import Curve
 from trainspec.suite.behaviour.jobs import job
 from trainspec.suite.behaviour.scenarios import CLIP, STEPS, scenario_of
@@ -21,7 +22,7 @@ def assert_follows_its_formula(checker, name, model):
 @requirement("STEP-005", CORE, sources.docs("PyTorch's AdamW"))
 @pytest.mark.parametrize("decay", [0.0, 2.0])
 def test_adamw(checker, decay):
-    """AdamW decays each weight by the rate times the decay, apart from its moments. A decay of 0 is plain Adam."""
+    """AdamW decays each weight by the learning rate times the decay, apart from its moments. With 0 it is Adam."""
     checker.follows_oracle((scenario_of("adamw-mlp").but(weight_decay=decay), STEPS))
 
 
@@ -76,7 +77,7 @@ def test_nadam(checker, model):
 @requirement("STEP-012", CORE, sources.paper("Zeiler, arXiv:1212.5701"))
 @each_model
 def test_adadelta(checker, model):
-    """Adadelta scales by its past updates, as they were before the rate was applied."""
+    """Adadelta scales by its past updates, as they were before the learning rate was applied."""
     assert_follows_its_formula(checker, "adadelta", model)
 
 
@@ -104,13 +105,13 @@ def test_adabelief(checker, model):
 @requirement("STEP-016", CORE, sources.OPTIMIZERS)
 @pytest.mark.parametrize("optimizer", ["momentum", "adam"])
 def test_group_rates(checker, optimizer):
-    """Each group of variables is trained at its own rate."""
+    """Each group of variables is trained at its own learning rate."""
     checker.follows_oracle((scenario_of(f"{optimizer}-mlp").but(group_rates=GROUPS), STEPS))
 
 
 @requirement("STEP-017", CORE, sources.OPTIMIZERS)
 def test_schedule_scales_every_group(checker):
-    """A schedule scales every group's own rate, in its warm-up, after it, and across a resume."""
+    """A schedule scales every group's own learning rate, in its warm-up, after it, and across a resume."""
     checker.optional("linear", "warmup", "resume")
     scenario = scenario_of("mlp").but(group_rates=GROUPS, curve=Curve("linear", warmup=4))
     checker.follows_oracle((scenario, 5), (scenario, STEPS))
@@ -118,7 +119,7 @@ def test_schedule_scales_every_group(checker):
 
 @requirement("STEP-018", CORE, sources.OPTIMIZERS)
 def test_decay_follows_the_schedule(checker):
-    """Weight decay is scaled by the scheduled rate, not by the initial one."""
+    """Weight decay is scaled by the scheduled learning rate, not by the initial one."""
     checker.optional("linear")
     checker.follows_oracle((scenario_of("adamw-mlp").but(weight_decay=2.0, curve=Curve("linear", STEPS)), STEPS))
 
@@ -128,7 +129,7 @@ def test_decay_follows_the_schedule(checker):
 def test_later_optimizers_resume(checker, optimizer):
     """Each of the later optimizers resumes with all of its state, such as AMSGrad's maximum and Nadam's product."""
     scenario = scenario_of(f"{optimizer}-mlp")
-    checker.follows_oracle((scenario, 5), (scenario.but(problem=scenario.problem.with_other_start()), STEPS))
+    checker.follows_oracle((scenario, 5), (restarted(scenario), STEPS))
 
 
 @requirement("CLIP-004", CORE, sources.OPTIMIZERS)

@@ -15,7 +15,7 @@ PARTS = "accumulate partial shuffle curve clip_global weight_decay penalty subse
 @requirement("COMBINE-003", CORE, sources.LOOPS)
 @pytest.mark.parametrize("case", [f"{a}-{b}" for a, b in itertools.combinations([*PARTS, "validate_by_epoch"], 2)])
 def test_machinery_works_in_pairs(checker, case):
-    """Any two of accumulation, data, schedule, clipping, decay, penalty, layers, scaling and validation agree."""
+    """Any two of accumulation, data, schedule, clipping, decay, regularization, layers, scaling, validation agree."""
     checker.optional("linear", "no_decay")
     checker.fits_oracle(job(f"momentum-{case}"))
 

@@ -20,8 +20,8 @@ def assert_scale_cancels(checker, case, scale=1024.0):
     assert_same_updates(checker.fit(job(case)), scaled)
 
 
-def overflowing(case, way, row):
-    return job(case, problem=tables.overflowing(tables.mlp(), row), **WAYS[way])
+def overflowing(case, way, example):
+    return job(case, problem=tables.overflowing(tables.mlp(), example), **WAYS[way])
 
 
 def assert_recovers(trace):
@@ -50,10 +50,10 @@ def test_loss_scale_cancels_out(checker, case, scale):
 
 @requirement("PRECISION-002", CORE, sources.MIXED_PRECISION)
 @each_way
-@pytest.mark.parametrize("row", [0, 9])
-def test_overflow_skips_the_update(checker, row, way):
-    """An update whose gradient is not finite moves no weight and no slot, be it the first or a later one."""
-    checker.fits_oracle(overflowing("adam", way, row))
+@pytest.mark.parametrize("example", [0, 9])
+def test_overflow_skips_the_update(checker, example, way):
+    """An update whose gradient is not finite moves no weight and no optimizer state, be it the first or not."""
+    checker.fits_oracle(overflowing("adam", way, example))
 
 
 @requirement("PRECISION-003", CORE, sources.MIXED_PRECISION)
@@ -66,7 +66,7 @@ def test_clipping_follows_unscaling(checker, clip):
 @requirement("PRECISION-004", CORE, sources.MIXED_PRECISION)
 @pytest.mark.parametrize("case", ["accumulate", "penalty"])
 def test_all_of_the_gradient_is_unscaled_once(checker, case):
-    """Every micro-batch's gradient, and a penalty's, is scaled and unscaled exactly once."""
+    """Every micro-batch's gradient, and a regularization loss's, is scaled and unscaled exactly once."""
     assert_scale_cancels(checker, case)
 
 
@@ -94,13 +94,13 @@ def test_mixed_precision_keeps_small_updates(checker):
     slow = checker.fit(scenario.but(optimizer=Optimizer("sgd", 2.0**-10))).steps[0].variables["output/kernel"]
     fast = checker.fits_oracle(fast_sgd(scenario)).steps[0].variables["output/kernel"]
     error = np.abs((slow - start) * 2.0**10 - (fast - start)).max() / np.abs(fast - start).max()
-    assert error < 0.01, f"At a rate of 2^-10, the update is off by {error:.0%} of its largest entry."
+    assert error < 0.01, f"At a learning rate of 2^-10, the update is off by {error:.0%} of its largest entry."
 
 
 @requirement("PRECISION-008", CORE, sources.MIXED_PRECISION)
 @each_way
 def test_overflow_inside_a_window(checker, way):
-    """A micro-batch that overflows spoils neither the weights nor the windows that come after its own."""
+    """A micro-batch that overflows spoils neither the weights nor the accumulation cycles after its own."""
     assert_recovers(checker.fit(overflowing("momentum-accumulate", way, 9)))
 
 

@@ -46,7 +46,7 @@ def test_replicas_equal_one(checker, optimizer):
 
 @requirement("REPLICA-002", CORE, sources.report("Lightning-AI/pytorch-lightning#21251"))
 def test_replicas_stay_identical(checker):
-    """After every update all replicas hold the very same weights, whatever each has drawn."""
+    """After every update all replicas hold the very same weights, whatever each has sampled."""
     checker.optional("dropout", "shuffle")
     first, second = checker.fit(job("momentum-dropout-shuffle-replicas")).replicas
     assert first.steps, "There was no update."
@@ -56,7 +56,7 @@ def test_replicas_stay_identical(checker):
 @requirement("REPLICA-003", CORE, sources.DATA_PARALLEL)
 @pytest.mark.parametrize("penalty", ["penalty", "activity", "weight_decay"])
 def test_penalty_counts_once(checker, penalty):
-    """A penalty, or weight decay, counts once however many replicas there are."""
+    """A regularization loss, or weight decay, counts once however many replicas there are."""
     checker.optional("no_decay")
     assert_equals_one(checker, job(penalty))
 
@@ -84,14 +84,14 @@ def test_uneven_shards(checker, case):
 @requirement("REPLICA-007", CORE, sources.DATA_PARALLEL)
 @pytest.mark.parametrize("case", ["plain", "shuffle"])
 def test_replicas_share_out_each_epoch(checker, case):
-    """Between them, the replicas train on every row exactly once an epoch."""
+    """Between them, the replicas train on every example exactly once an epoch."""
     scenario = job(f"{case}-replicas")
     assert_each_row_once(orders_of_all(checker.fit(scenario)), scenario)
 
 
 @requirement("REPLICA-008", CORE, sources.DATA_PARALLEL)
 def test_no_row_is_lost_to_uneven_shards(checker):
-    """Rows that do not divide evenly are all trained on. A dialect may repeat some, but less than a batch."""
+    """Examples that do not divide evenly are all trained on. A dialect may repeat some, but less than a batch."""
     checker.optional("shuffle")
     orders = orders_of_all(checker.fit(job("last_3-shuffle-replicas")))
 
@@ -105,9 +105,9 @@ def test_no_row_is_lost_to_uneven_shards(checker):
 
 @requirement("REPLICA-009", CORE, sources.DATA_PARALLEL)
 def test_shards_differ_by_epoch(checker):
-    """With shuffling, a replica does not get the same rows in the same order in each epoch."""
+    """With shuffling, a replica does not get the same examples in the same order in each epoch."""
     first, second = checker.fit(job("shuffle-replicas")).orders
-    assert first != second, f"The first replica had the rows {first} in both epochs."
+    assert first != second, f"The first replica had the examples {first} in both epochs."
 
 
 @requirement("REPLICA-010", CORE, sources.report("huggingface/accelerate#3459"))
@@ -138,21 +138,22 @@ def test_only_the_chief_writes(checker):
 
 @requirement("REPLICA-013", CORE, sources.CHECKPOINTS)
 @pytest.mark.parametrize(
-    ("saving", "cut"), [("save_by_epoch", 6), ("save_by_update", 8)], ids=["epoch_end", "mid_epoch"]
+    ("saving", "crash"), [("save_by_epoch", 6), ("save_by_update", 8)], ids=["epoch_end", "mid_epoch"]
 )
-def test_every_replica_resumes(checker, saving, cut):
-    """Every replica resumes with the saved weights and slots, and with its own share of what is left."""
-    checker.needs(*["resume_position"] * (saving == "save_by_update"))
+def test_every_replica_resumes(checker, saving, crash):
+    """Every replica resumes with the saved weights and optimizer state, and with its own share of what is left."""
+    if saving == "save_by_update":
+        checker.needs("resume_position")
     scenario = job(f"adam-replicas-{saving}")
-    for resumed, unbroken in zip(checker.fit(scenario, cuts=[cut]).replicas, checker.fit(scenario).replicas):
-        assert_same_run(unbroken, resumed)
+    for resumed, uninterrupted in zip(checker.fit(scenario, cuts=[crash]).replicas, checker.fit(scenario).replicas):
+        assert_same_run(uninterrupted, resumed)
 
 
 @requirement("REPLICA-014", SAFETY, sources.OURS)
 def test_validation_covers_every_shard(checker):
-    """The held-out loss is the mean over all replicas' rows, not the first one's alone."""
+    """The held-out loss is the mean over all replicas' examples, not the first one's alone."""
     checker.needs_the_oracle()
-    # An even number of rows, so that no dialect pads them.
+    # An even number of examples, so that no dialect pads them.
     problem = tables.mlp()
     problem.held_out.update({key: column[:6] for key, column in problem.held_out.items()})
     scenario = job("replicas", problem=problem, epochs=1, validation=Validation(batch_size=6))
@@ -178,13 +179,13 @@ def test_every_token_counts_alike(checker, case):
 
 @requirement("REPLICA-017", SAFETY, sources.OURS)
 def test_plateau_reaches_every_replica(checker):
-    """A rate that is cut on a plateau is cut on every replica."""
+    """A learning rate that is reduced on a plateau is reduced on every replica."""
     assert_equals_one(checker, scored([1, 2, 2, 2], curve=Curve("plateau")))
 
 
 @requirement("REPLICA-018", SAFETY, sources.OURS)
 def test_replicas_draw_their_own_masks(checker):
-    """Each replica draws dropout masks of its own, as the examples of one large batch would."""
+    """Each replica samples dropout masks of its own, as the examples of one large batch would."""
     checker.needs("replica_draws")
     # 24 entries in each mask, so that none comes twice by chance.
     first, second = checker.fit(job("dropout-replicas", batch_size=8)).replicas

@@ -8,16 +8,15 @@ from trainspec.spec import sources
 from trainspec.spec.comparison import assert_same_trace
 from trainspec.spec.features import OPTIMIZERS
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.spec.scenario import Optimizer
+from trainspec.spec.scenario import Optimizer, restarted
 from trainspec.spec.tolerances import EXACT
 from trainspec.suite.behaviour.scenarios import STEPS, scenario_of
 from trainspec.suite.drawing import briefly
 
 
 def interrupted(scenario, *splits):
-    """The legs of a run that stops at `splits`. Each restart is built with other initial values."""
-    restarted = scenario.but(problem=scenario.problem.with_other_start())
-    return [(scenario, splits[0]), *((restarted, step) for step in [*splits[1:], STEPS])]
+    """The segments of a run that stops at `splits`. Each restart is built with other initial values."""
+    return [(scenario, splits[0]), *((restarted(scenario), step) for step in [*splits[1:], STEPS])]
 
 
 @requirement("RESUME-001", CORE, sources.TF_CONTRIB)
@@ -49,7 +48,7 @@ def test_resume_in_a_new_process(checker, case):
 @requirement("RESUME-004", CORE, sources.TF_CONTRIB)
 @pytest.mark.parametrize("case", ["adam-mlp", "adam-mlp-float64", "rmsprop-batch_norm-decay-ref"])
 def test_resume_is_exact(checker, case):
-    """A resumed run is bit-identical to the same target's unbroken run."""
+    """A resumed run is bit-identical to the same target's uninterrupted run."""
     scenario = scenario_of(case)
     assert_same_trace(checker.run((scenario, STEPS)), checker.run(*interrupted(scenario, 5)), EXACT)
 

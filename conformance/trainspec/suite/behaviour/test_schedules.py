@@ -1,4 +1,4 @@
-"""Training under a decaying rate."""
+"""Training under a decaying learning rate."""
 
 import pytest
 
@@ -19,14 +19,14 @@ WINDOWS = {
 @pytest.mark.parametrize("shape", ["smooth", "staircase"])
 @pytest.mark.parametrize("kind", SCHEDULES)
 def test_each_step_uses_its_rate(checker, kind, shape):
-    """Each step uses the schedule's rate at the number of steps finished before it."""
+    """Each step uses the schedule's learning rate at the number of steps finished before it."""
     checker.follows_oracle((scenario_of("mlp").but(schedule=Schedule(kind, staircase=shape == "staircase")), STEPS))
 
 
 @requirement("SCHEDULE-002", CORE, sources.SEQ2SEQ)
 @pytest.mark.parametrize("window", WINDOWS)
 def test_schedule_hands_over_on_time(checker, window):
-    """The rate begins to fall, stops falling and meets its floor at the right steps, across a resume too."""
+    """The learning rate begins to fall, stops falling and meets its floor on time, across a resume too."""
     checker.optional("resume")
     scenario = scenario_of("mlp").but(schedule=Schedule(**WINDOWS[window]))
     checker.follows_oracle((scenario, 4), (scenario, STEPS))

@@ -25,10 +25,10 @@ def better_by(mode, costs):
     return [cost if mode == "min" else -cost for cost in costs], mode
 
 
-def assert_stops_after(checker, epoch, scores, mode="min", **stopping):
-    epochs = len(checker.fit(scored(scores, mode, stopping=Stopping(**stopping))).epochs)
+def assert_stops_after(checker, epoch, metrics, mode="min", **stopping):
+    epochs = len(checker.fit(scored(metrics, mode, stopping=Stopping(**stopping))).epochs)
     assert epochs == epoch, (
-        f"With the scripted scores {scores} it should stop after epoch {epoch}, and did after {epochs}."
+        f"With the scripted metrics {metrics} it should stop after epoch {epoch}, and did after {epochs}."
     )
 
 
@@ -39,8 +39,8 @@ def assert_from_epoch(trace, variables, epoch, what):
     assert alike == [epoch], f"{what.capitalize()} should be from epoch {epoch}, and is from {found}."
 
 
-def assert_best_is(checker, epoch, scores, mode="min"):
-    trace = checker.fit(scored(scores, mode, keep_best=True))
+def assert_best_is(checker, epoch, metrics, mode="min"):
+    trace = checker.fit(scored(metrics, mode, keep_best=True))
     assert_from_epoch(trace, trace.end.best, epoch, "the best checkpoint")
 
 
@@ -48,9 +48,9 @@ def updates_of_each_fit(trace):
     return np.diff([0, *trace.counts_at(Ended, UPDATE)]).tolist()
 
 
-def fit_without_a_mode(checker, metric, scores, **changes):
+def fit_without_a_mode(checker, metric, values, **changes):
     """The trace, or None if the trainer refuses to guess the metric's direction."""
-    scenario = scored(scores, **changes)
+    scenario = scored(values, **changes)
     validation = scenario.validation._replace(metric=metric, mode=None)
     try:
         return checker.fit(scenario.but(validation=validation))
@@ -90,7 +90,7 @@ def test_step_limit(checker, limit):
 @requirement("STOP-003", CORE, sources.CALLBACKS)
 @pytest.mark.parametrize("patience", [1, 3])
 def test_patience(checker, patience):
-    """Training stops when `patience` validations in a row have not beaten the best score."""
+    """Training stops when `patience` validations in a row have not beaten the best metric."""
     assert_stops_after(checker, 2 + patience, [3, 2, 5, 4, 3, 6, 7], patience=patience)
 
 
@@ -102,41 +102,41 @@ def test_improvement_starts_the_wait_again(checker):
 
 @requirement("STOP-005", CORE, sources.CALLBACKS)
 def test_higher_is_better(checker):
-    """Where a higher score is better, patience runs out on falling scores and not on rising ones."""
+    """Where a higher metric is better, patience runs out on falling metrics and not on rising ones."""
     assert_stops_after(checker, 5, [1, 2, 3, 2, 1, 0, 9], "max", patience=2)
 
 
 @requirement("STOP-006", CORE, sources.CALLBACKS)
 @each_mode
 def test_a_tie_is_no_improvement(checker, mode):
-    """A score that only equals the best is no improvement."""
+    """A metric that only equals the best is no improvement."""
     assert_stops_after(checker, 4, *better_by(mode, [3, 2, 2, 2, 1, 1]), patience=2)
 
 
 @requirement("STOP-007", SAFETY, sources.OURS)
 @pytest.mark.parametrize(
-    ("scores", "epoch"), [([3, nan, 2, nan, nan, 1], 5), ([nan, 3, 2, 1, 4, 4, 0], 6)], ids=["later", "first"]
+    ("metrics", "epoch"), [([3, nan, 2, nan, nan, 1], 5), ([nan, 3, 2, 1, 4, 4, 0], 6)], ids=["later", "first"]
 )
-def test_nan_is_no_improvement(checker, scores, epoch):
-    """A score of NaN is no improvement, and does not hide the ones after it."""
-    assert_stops_after(checker, epoch, scores, patience=2)
+def test_nan_is_no_improvement(checker, metrics, epoch):
+    """A metric of NaN is no improvement, and does not hide the ones after it."""
+    assert_stops_after(checker, epoch, metrics, patience=2)
 
 
 @requirement("STOP-008", SAFETY, sources.OURS)
 @each_mode
 def test_min_delta(checker, mode):
     """A gain of less than `min_delta` is no improvement. The dialect says whether small gains add up."""
-    scores, _ = better_by(mode, [9, 8.375, 7.75, 7.625, 7.5, 0])
+    metrics, _ = better_by(mode, [9, 8.375, 7.75, 7.625, 7.5, 0])
     epochs = {"last_improvement": 5, "best_score": 3}
     checker.by_dialect(
-        "min_delta_from", lambda way: assert_stops_after(checker, epochs[way], scores, mode, patience=2, min_delta=1.0)
+        "min_delta_from", lambda way: assert_stops_after(checker, epochs[way], metrics, mode, patience=2, min_delta=1.0)
     )
 
 
 @requirement("STOP-009", CORE, sources.CALLBACKS)
 @each_mode
 def test_zero_is_a_score(checker, mode):
-    """A best score of exactly 0 counts as any other, for patience and for the best checkpoint."""
+    """A best metric of exactly 0 counts as any other, for patience and for the best checkpoint."""
     checker.optional("keep_best")
     trace = checker.fit(scored(*better_by(mode, [1, 0, 3, 2, 1, 1]), stopping=Stopping(2), keep_best=True))
     assert len(trace.epochs) == 4, f"It should stop after epoch 4, and did after {len(trace.epochs)}."
@@ -148,7 +148,7 @@ def test_zero_is_a_score(checker, mode):
 @each_mode
 @pytest.mark.parametrize("epoch", [1, 3, 4])
 def test_best_checkpoint(checker, epoch, mode):
-    """The best checkpoint holds the weights that had the best score, be they the first, the last or between."""
+    """The best checkpoint holds the weights that had the best metric, be they the first, the last or between."""
     costs = [4, 2, 5, 3]
     costs[epoch - 1] = 1
     assert_best_is(checker, epoch, *better_by(mode, costs))
@@ -156,17 +156,17 @@ def test_best_checkpoint(checker, epoch, mode):
 
 @requirement("STOP-011", SAFETY, sources.OURS)
 def test_best_of_equals(checker):
-    """Of two checkpoints with the best score, the first is kept, unless the dialect says the last."""
+    """Of two checkpoints with the best metric, the first is kept, unless the dialect says the last."""
     checker.by_dialect(
         "best_of_equals", lambda way: assert_best_is(checker, 2 if way == "first" else 4, [3, 1, 2, 1, 2])
     )
 
 
 @requirement("STOP-012", SAFETY, sources.OURS)
-@pytest.mark.parametrize(("scores", "epoch"), [([3, 2, nan, 4], 2), ([nan, 3, 2, 4], 3)], ids=["later", "first"])
-def test_nan_is_never_best(checker, scores, epoch):
-    """A score of NaN never makes the best checkpoint, and does not block later ones."""
-    assert_best_is(checker, epoch, scores)
+@pytest.mark.parametrize(("metrics", "epoch"), [([3, 2, nan, 4], 2), ([nan, 3, 2, 4], 3)], ids=["later", "first"])
+def test_nan_is_never_best(checker, metrics, epoch):
+    """A metric of NaN never makes the best checkpoint, and does not block later ones."""
+    assert_best_is(checker, epoch, metrics)
 
 
 @requirement("STOP-013", CORE, sources.CALLBACKS)
@@ -216,7 +216,7 @@ def test_request_does_not_outlive_its_fit(checker):
 
 @requirement("STOP-018", CORE, sources.report("keras-team/keras#22967"))
 def test_second_fit_has_its_own_best(checker):
-    """A second fit that is a run of its own is judged by its own scores, however good the first one's were."""
+    """A second fit that is a run of its own is judged by its own metrics, however good the first one's were."""
     checker.needs(second_fit="restarts")
     scenario = scored([4, 3, 2, 1, 9, 8, 7, 6], epochs=4, stopping=Stopping(2), second_fit=True)
     found = updates_of_each_fit(checker.fit(scenario))
@@ -238,13 +238,13 @@ def test_early_stopping_without_a_mode(checker, metric):
 
     The dialect may say that lower is always better.
     """
-    scores = [0.5, 0.625, 0.75, 0.25, 0.125, 0.375]
-    trace = fit_without_a_mode(checker, metric, scores, stopping=Stopping(2))
+    values = [0.5, 0.625, 0.75, 0.25, 0.125, 0.375]
+    trace = fit_without_a_mode(checker, metric, values, stopping=Stopping(2))
 
     def check(dialect):
         wanted = 5 if dialect == "by_name" and DIRECTIONS[metric] == "max" else 3
         found = len(trace.epochs)
-        assert found == wanted, f"With the {metric} {scores} it should stop after epoch {wanted}, not {found}."
+        assert found == wanted, f"With the {metric} {values} it should stop after epoch {wanted}, not {found}."
 
     if trace is not None:
         checker.by_dialect("default_mode", check)
@@ -270,16 +270,16 @@ def test_best_checkpoint_without_a_mode(checker, metric):
 @requirement("STOP-022", SAFETY, sources.OURS)
 @pytest.mark.parametrize("use", ["keep_best", "restore_best"])
 def test_best_weights_are_those_that_were_validated(checker, use):
-    """With a moving average, the weights that are kept or restored as the best are those that validation scored."""
+    """With a moving average, the weights that are kept or restored as the best are those that validation evaluated."""
     checker.needs("validate_with_average")
     checker.needs_the_oracle()
     scenario = scored([3, 1, 2], case="average", stopping=Stopping(5), **{use: True})
     trace = checker.fit(scenario.but(validation=scenario.validation._replace(batch_size=7)))
     best = trace.end.best if use == "keep_best" else trace.end.variables
     assert best is not None, "Ended does not report the best checkpoint."
-    scores = dict(zip(trace.counts_at(Validated, UPDATE), trace.of(Validated)))
+    validations = dict(zip(trace.counts_at(Validated, UPDATE), trace.of(Validated)))
     what = "the held-out loss of the best weights, against that of epoch 2"
-    assert_close(held_out_loss(scenario, best), scores[4].loss, what, ROUNDING)
+    assert_close(held_out_loss(scenario, best), validations[4].loss, what, ROUNDING)
 
 
 @requirement("STOP-023", SAFETY, sources.OURS)
@@ -296,5 +296,5 @@ def test_best_checkpoint_holds_no_examples(checker, way):
     if not (end.best and any(holds(content, end.best["output/bias"]) for content in files.values())):
         raise AdapterError("Ended.best_files must hold the weights of Ended.best. Decompress any file that needs it.")
     for name, content in files.items():
-        found = [row for row, inputs in enumerate(scenario.problem.table["inputs"]) if holds(content, inputs)]
+        found = [index for index, inputs in enumerate(scenario.problem.table["inputs"]) if holds(content, inputs)]
         assert not found, f"The inputs of {spans(found)} of the training data can be read from {name}."

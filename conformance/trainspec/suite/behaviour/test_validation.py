@@ -45,21 +45,21 @@ def test_weights_and_slots_stay(checker, way):
 @requirement("VALID-002", CORE, sources.BATCH_NORM)
 @each_way
 def test_statistics_stay(checker, way):
-    """Held-out rows never reach batch norm's moving statistics."""
+    """Held-out examples never reach batch norm's moving statistics."""
     assert_changes_nothing(checker, "batch_norm", way)
 
 
 @requirement("VALID-003", CORE, sources.report("Lightning-AI/pytorch-lightning#18710"))
 @pytest.mark.parametrize("way", ["validate_by_batch", "validate_by_epoch"])
 def test_pending_gradients_stay(checker, way):
-    """A validation inside a window, or at an epoch's end inside one, leaves the gathered gradients as they are."""
+    """A validation inside an accumulation cycle, even at an epoch's end, leaves the gathered gradients alone."""
     assert_changes_nothing(checker, "plain", way, accumulate=2 if way == "validate_by_batch" else 4)
 
 
 @requirement("VALID-004", SAFETY, sources.OURS)
 @each_way
 def test_draws_stay(checker, way):
-    """Validation takes no draw from training's dropout, apart from the one seed that a dialect may allow."""
+    """Validation leaves the RNG state of training's dropout alone, apart from the one seed that a dialect may allow."""
     scenario = job(f"dropout-{way}")
     in_one_batch = scenario.but(validation=scenario.validation._replace(batch_size=8))
 
@@ -99,23 +99,23 @@ def test_training_mode_comes_back(checker, way):
 @requirement("VALID-008", CORE, sources.LOOPS)
 @pytest.mark.parametrize("size", [3, 5])
 def test_partial_batch_is_weighted(checker, size):
-    """The held-out loss is the mean over all the rows, however unevenly the batches divide them."""
+    """The held-out loss is the mean over all the examples, however unevenly the batches divide them."""
     assert_losses_are_the_oracles(checker, job("plain", epochs=1, validation=Validation(batch_size=size)))
 
 
 @requirement("VALID-009", CORE, sources.LOOPS)
 @pytest.mark.parametrize("case", ["plain", "shuffle"])
 def test_each_held_out_row_once(checker, case):
-    """Each round runs every held-out row exactly once."""
+    """Each round runs every held-out example exactly once."""
     trace = checker.fit(job(f"{case}-validate_by_epoch", epochs=3))
-    rounds, rows = [], []
+    rounds, examples = [], []
     # A framework may try a batch or two before training begins.
     for event in trace.events[trace.ends_of(BATCH)[0] :]:
         if isinstance(event, Validated):
-            rounds, rows = [*rounds, rows], []
+            rounds, examples = [*rounds, examples], []
         elif isinstance(event, Batch) and not trace.trains(event):
-            rows += event.rows
-    faults = [miscounted(rows, range(24, 31), "validated") for rows in rounds]
+            examples += event.rows
+    faults = [miscounted(examples, range(24, 31), "validated") for examples in rounds]
     assert faults == [""] * 3, f"In the 3 rounds: {faults}."
 
 
@@ -145,7 +145,7 @@ def test_each_round_starts_afresh(checker, way):
 @requirement("VALID-012", SAFETY, sources.OURS)
 @each_way
 def test_the_average_is_validated(checker, way):
-    """With a moving average, validation scores the average that the run hands on, unless the dialect says otherwise."""
+    """With a moving average, validation uses the average that the run hands on, unless the dialect says otherwise."""
     checker.needs("validate_with_average")
     checker.needs_the_oracle()
     scenario = job(f"average-{way}")
@@ -173,4 +173,4 @@ def test_held_out_batches_have_their_own_size(checker):
     trace = checker.fit(job("plain", epochs=1, validation=Validation(batch_size=3)))
     # A framework may try a batch or two before training begins.
     sizes = [len(batch.rows) for batch in held_out_batches(trace)][-3:]
-    assert sizes == [3, 3, 1], f"With a validation batch size of 3, the 7 held-out rows came in batches of {sizes}."
+    assert sizes == [3, 3, 1], f"With a validation batch size of 3, the 7 held-out examples came in batches of {sizes}."

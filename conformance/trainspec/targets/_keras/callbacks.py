@@ -9,7 +9,6 @@ import keras
 import numpy as np
 
 from trainspec import Batch, EpochEnded, Logged, OnReplica, Recorder, Scenario, Step, Unsupported, Validated, Validation
-from trainspec.harness import devices
 from trainspec.spec.defaults import unless_default
 from trainspec.targets._keras.model import BACKEND, copies_of, device_of
 from trainspec.targets._keras.optimizers import curve_for
@@ -18,57 +17,53 @@ BEST = "best.keras"
 
 
 class Reporter(keras.callbacks.Callback):
-    """It must come first, since it hands the scripted score to the others."""
+    """It must come first, since it hands the scripted metric to the others."""
 
     def __init__(self, scenario: Scenario, sees_each_batch: bool = True) -> None:
         super().__init__()
         self.recorder, self._scenario = Recorder(scenario), scenario
         self._sees_each_batch, self._in_a_batch = sees_each_batch, False
-        self._window, self._batches = scenario.data.accumulate if scenario.data else 1, 0
+        self._accumulate, self._batches = scenario.data.accumulate if scenario.data else 1, 0
 
-    def listen(
-        self, training: bool, replica: Any, rows: Any, dropped: Any = None, noise: np.ndarray | None = None
-    ) -> None:
-        kept = None if dropped is None else np.asarray(dropped) != 0
-        drawn = None if noise is None else noise.tolist()
+    def listen(self, replica: int, batch: Batch) -> None:
         # Keras also runs a model on made-up data, to build it.
         if self._in_a_batch and replica:
-            self.recorder.add(OnReplica(int(replica), Batch(np.asarray(rows).tolist(), training, kept, drawn)))
+            self.recorder.add(OnReplica(replica, batch))
         elif self._in_a_batch:
-            self.recorder.batch(np.asarray(rows).tolist(), training, kept, drawn)
+            self.recorder.batch(**vars(batch))
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
         self.recorder.cut_if_due()
         self._in_a_batch = True
-        self._before = self._trained() if self._window > 1 else []
+        self._before = self._trained() if self._accumulate > 1 else []
         if self._scenario.data is None:
             self.model.reset_metrics()  # The logged loss is otherwise the mean over the epoch so far.
 
     def _trained(self) -> list[np.ndarray]:
         return [np.array(keras.ops.convert_to_numpy(weight)) for weight in self.model.trainable_weights]
 
-    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_test_batch_begin(self, batch: int, logs: object = None) -> None:
         self._in_a_batch = True
 
-    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_test_batch_end(self, batch: int, logs: object = None) -> None:
         if BACKEND == "jax":
             import jax
 
             jax.effects_barrier()
         self._in_a_batch = False
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
         # An optimizer's first variable counts micro-batches. Its `iterations` does so in some releases only.
         counter = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer).variables[0]
         if not self._batches:  # Later on, it leaves out those that overflowed.
             self._batches = int(keras.ops.convert_to_numpy(counter))
-            self.recorder.finished = self._batches // self._window
+            self.recorder.finished = self._batches // self._accumulate
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
         self.on_test_batch_end(batch)
         self._batches += 1
-        # No callback hears of an update. One is due at a window's end, and one was made if a weight has moved.
-        is_update = not self._batches % self._window or not all(map(np.array_equal, self._before, self._trained()))
+        # No callback hears of an update. One is due as an accumulation cycle ends, or was made if a weight moved.
+        is_update = not self._batches % self._accumulate or not all(map(np.array_equal, self._before, self._trained()))
         if not (self._sees_each_batch and is_update):
             return
         weights = self.model.named()  # On JAX, only asking for `model` brings them out of the compiled step.
@@ -81,7 +76,7 @@ class Reporter(keras.callbacks.Callback):
             self.recorder.add(Logged(self.recorder.finished, float(logs["loss"])))
         self.model.stop_training |= self.recorder.finished == self._scenario.request_stop
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float]) -> None:
         for index in range(self._scenario.replicas):
             self.recorder.add(OnReplica(index, EpochEnded()))
             if "val_loss" in logs:
@@ -93,21 +88,23 @@ def _monitor(scenario: Scenario) -> str:
     return f"val_{(scenario.validation or Validation()).metric}"
 
 
-def callbacks_for(scenario: Scenario, workdir: Path, swaps_averages: bool) -> list[Any]:
+def callbacks_for(scenario: Scenario, workdir: Path, swaps_averages: bool) -> list[keras.callbacks.Callback]:
     own, found, curve = keras.callbacks, [], scenario.curve
-    score = {"monitor": _monitor(scenario)}
+    monitoring = {"monitor": _monitor(scenario)}
     if scenario.validation and scenario.validation.mode:
-        score["mode"] = scenario.validation.mode
+        monitoring["mode"] = scenario.validation.mode
     if curve and curve.kind == "plateau":
-        found.append(own.ReduceLROnPlateau(factor=curve.factor, patience=curve.patience, min_delta=0, **score))
+        found.append(own.ReduceLROnPlateau(factor=curve.factor, patience=curve.patience, min_delta=0, **monitoring))
     elif curve and curve.unit == "epoch":
-        rate_at = curve_for(curve, scenario.optimizer.rate)
-        found.append(own.LearningRateScheduler(lambda epoch, rate: float(rate_at(epoch))))
+        schedule = curve_for(curve, scenario.optimizer.rate)
+        found.append(own.LearningRateScheduler(lambda epoch, _: float(schedule(epoch))))
     if scenario.keep_best:
-        found.append(own.ModelCheckpoint(str(workdir / BEST), save_best_only=True, **score))
+        found.append(own.ModelCheckpoint(str(workdir / BEST), save_best_only=True, **monitoring))
     if scenario.stopping:
         options = {**scenario.stopping._asdict(), "restore_best_weights": scenario.restore_best}
-        found.append(own.EarlyStopping(**unless_default(options, min_delta=0, restore_best_weights=False), **score))
+        found.append(
+            own.EarlyStopping(**unless_default(options, min_delta=0, restore_best_weights=False), **monitoring)
+        )
     if swaps_averages and scenario.average:
         # Before those that keep the best weights, as its documentation says.
         found.insert(0, own.SwapEMAWeights(swap_on_epoch=True))

@@ -1,16 +1,17 @@
-"""A scenario's model in Keras, which tells a recorder of each batch, from inside any backend's compiled step."""
+"""A scenario's model in Keras, which reports each batch, from inside any backend's compiled step."""
 
 from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, ContextManager, Dict, Iterator, Mapping, Optional
 
 import keras
 import numpy as np
 
-from trainspec import BatchNorm, Dense, Dropout, Scenario
+from trainspec import Batch, BatchNorm, Dense, Dropout, Scenario
 from trainspec.harness import devices
+from trainspec_fixtures.problems import Arrays, Layer
 
 BACKEND = keras.backend.backend()
 if BACKEND == "tensorflow":
@@ -18,9 +19,13 @@ if BACKEND == "tensorflow":
 
     from trainspec.harness.strategies import mirrored
 
+Weights = Dict[str, keras.Variable]
+# It gets the replica's index, and the batch that this has run.
+Listener = Callable[[int, Batch], None]
+
 
 @contextlib.contextmanager
-def placed(scenario: Scenario) -> Iterator[Any]:
+def placed(scenario: Scenario) -> Iterator[ContextManager[object]]:
     """Yields the scope to build in."""
     if scenario.replicas > 1:
         yield mirrored(scenario.replicas).scope()
@@ -31,8 +36,8 @@ def placed(scenario: Scenario) -> Iterator[Any]:
         yield contextlib.nullcontext()
 
 
-def columns_of(table: dict[str, Any]) -> tuple[Any, ...]:
-    inputs = {key: table[key] for key in ("row", "inputs", "norm_mask") if key in table}
+def columns_of(table: Arrays) -> tuple[Arrays | np.ndarray, ...]:
+    inputs: Arrays = {key: table[key] for key in ("row", "inputs", "norm_mask") if key in table}
     return (inputs, table["labels"], table["mask"]) if "mask" in table else (inputs, table["labels"])
 
 
@@ -41,7 +46,7 @@ def augmented(examples: tf.data.Dataset) -> tf.data.Dataset:
     return examples.map(lambda inputs, *rest: ({**inputs, "noise": tf.random.uniform([])}, *rest))
 
 
-def _tell(listener: Callable[..., None], *tensors: Any) -> None:
+def _call_on_the_host(listener: Callable[..., None], *tensors: keras.KerasTensor) -> None:
     if BACKEND == "tensorflow":
         replica = getattr(tf.distribute.get_replica_context(), "replica_id_in_sync_group", 0)
         tf.numpy_function(listener, [replica, *tensors], [])
@@ -54,12 +59,7 @@ def _tell(listener: Callable[..., None], *tensors: Any) -> None:
 
 
 class Network(keras.Model):
-    """Takes a dict of the table's columns, or the inputs alone.
-
-    Attributes:
-        listener: If set, it is called with `training`, the replica, the rows' ids, and by keyword dropout's output as
-            `dropped` and the input pipeline's `noise`, if there are any.
-    """
+    """Takes a dict of the table's columns, or the inputs alone. If `listener` is set, each call reports to it."""
 
     def __init__(self, scenario: Scenario, prefix: str = "") -> None:
         super().__init__(dtype=scenario.dtype)
@@ -68,7 +68,7 @@ class Network(keras.Model):
         for layer in problem.declared:
             setattr(self, f"{layer.name}_layer", made[layer.name])
         self._declared, self._applied = (tuple(each.name for each in own) for own in (problem.declared, problem.layers))
-        self.listener: Any = None
+        self.listener: Listener | None = None
         width = None
         for layer, built in zip(problem.layers, self.stack):
             shape = problem.initial.get(f"{layer.name}/kernel", problem.initial.get(f"{layer.name}/gamma", ()))
@@ -96,15 +96,17 @@ class Network(keras.Model):
         """The layers as they are applied. Keras would save a list of them by position, in place of the attributes."""
         return (getattr(self, f"{name}_layer") for name in self._applied)
 
-    def named(self) -> dict[str, Any]:
+    def named(self) -> Weights:
         """The weights, by the problem's names, in the order of their layers' declaration."""
         weights = ((name, weight) for name in self._declared for weight in getattr(self, f"{name}_layer").weights)
         named = {f"{layer}/{weight.name.replace('embeddings', 'table')}": weight for layer, weight in weights}
         return {name: weight for name, weight in named.items() if "seed_generator" not in name}
 
-    def call(self, columns: Any, training: bool = False) -> Any:
+    def call(
+        self, columns: dict[str, keras.KerasTensor] | keras.KerasTensor, training: bool = False
+    ) -> keras.KerasTensor:
         columns = columns if isinstance(columns, dict) else {"inputs": columns}
-        x, drawn = columns["inputs"], {"noise": columns["noise"]} if "noise" in columns else {}
+        x, sampled = columns["inputs"], {"noise": columns["noise"]} if "noise" in columns else {}
         for layer in self.stack:
             masks = isinstance(layer, keras.layers.BatchNormalization) and "norm_mask" in columns
             # Keras hands `training` on to the layers.
@@ -112,14 +114,18 @@ class Network(keras.Model):
             # A new tensor, or the mask would travel on to the loss.
             x = x * 1 if masks else x
             if isinstance(layer, keras.layers.Dropout):
-                drawn["dropped"] = x
-        if self.listener:
-            names = list(drawn)
+                sampled["dropped"] = x
+        listener, names = self.listener, list(sampled)
+        if listener is None:
+            return x
 
-            def listen(replica: int, rows: np.ndarray, *values: np.ndarray) -> None:
-                self.listener(training, replica, rows, **dict(zip(names, values)))
+        def listen(replica: int, ids: np.ndarray, *values: np.ndarray) -> None:
+            found = dict(zip(names, map(np.asarray, values)))
+            kept = found["dropped"] != 0 if "dropped" in found else None
+            noise = found["noise"].tolist() if "noise" in found else None
+            listener(int(replica), Batch(np.asarray(ids).tolist(), training, kept, noise))
 
-            _tell(listen, columns["row"], *drawn.values())
+        _call_on_the_host(listen, columns["row"], *sampled.values())
         return x
 
 
@@ -134,7 +140,7 @@ def loaded(scenario: Scenario, path: Path) -> Network:
     return keras.saving.load_model(path, {Network.__name__: OfTheScenario})
 
 
-def _layer(scenario: Scenario, layer: Any, is_first: bool) -> Any:
+def _layer(scenario: Scenario, layer: Layer, is_first: bool) -> keras.Layer:
     initial, common = scenario.problem.initial, {"name": layer.name, "dtype": scenario.dtype}
     if isinstance(layer, BatchNorm):
         return keras.layers.BatchNormalization(momentum=layer.decay, epsilon=layer.epsilon, **common)
@@ -154,7 +160,7 @@ def _layer(scenario: Scenario, layer: Any, is_first: bool) -> Any:
     return keras.layers.Dense(units, "tanh" if layer.tanh else None, kernel_initializer="zeros", **common)
 
 
-def loss_for(scenario: Scenario) -> Any:
+def loss_for(scenario: Scenario) -> keras.Loss:
     is_binary = scenario.problem.loss == "sigmoid"
     kind = keras.losses.BinaryCrossentropy if is_binary else keras.losses.SparseCategoricalCrossentropy
     options = {"dtype": "float64"} if scenario.dtype == "float64" else {}
@@ -163,11 +169,11 @@ def loss_for(scenario: Scenario) -> Any:
     return kind(from_logits=True, **options)
 
 
-def values_of(weights: dict[str, Any]) -> dict[str, np.ndarray]:
+def values_of(weights: Weights) -> dict[str, np.ndarray]:
     return {name: np.array(keras.ops.convert_to_numpy(weight), np.float64) for name, weight in weights.items()}
 
 
-def copies_of(weights: dict[str, Any]) -> list[dict[str, Any]]:
+def copies_of(weights: Weights) -> list[Arrays]:
     """Each replica's own."""
     copies = {name: getattr(weight.value, "values", None) for name, weight in weights.items()}
     if not all(isinstance(each, tuple) for each in copies.values()):
@@ -175,5 +181,5 @@ def copies_of(weights: dict[str, Any]) -> list[dict[str, Any]]:
     return [{name: copy.numpy() for name, copy in zip(copies, own)} for own in zip(*copies.values())]
 
 
-def device_of(weights: dict[str, Any]) -> str:
+def device_of(weights: Weights) -> str:
     return devices.kind_of(getattr(weight.value, "device", "") for weight in weights.values())

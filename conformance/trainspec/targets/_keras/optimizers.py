@@ -6,11 +6,12 @@ import math
 from typing import Any, Callable
 
 import keras
+from keras.optimizers import schedules
 
 from trainspec import Curve, Scenario, Unsupported
 from trainspec.spec.defaults import KERAS, optimizer_arguments, unless_default
+from trainspec.targets._keras.model import Weights
 
-schedules = keras.optimizers.schedules
 _OPTIMIZERS: dict[str, tuple[str, dict[str, object]]] = {
     "sgd": ("SGD", {}),
     "momentum": ("SGD", {}),
@@ -35,12 +36,12 @@ _KEYWORDS = {
 }
 
 
-def optimizer_for(scenario: Scenario, weights: dict[str, Any], **options: Any) -> Any:
+def optimizer_for(scenario: Scenario, weights: Weights, **options: object) -> keras.Optimizer:
     name, fixed = _OPTIMIZERS[scenario.optimizer.name]
     options.update(fixed, **optimizer_arguments(scenario, KERAS, **_KEYWORDS))
-    rate = _rate(scenario)
-    if callable(rate) or "learning_rate" in options:
-        options["learning_rate"] = rate
+    lr = _learning_rate(scenario)
+    if callable(lr) or "learning_rate" in options:
+        options["learning_rate"] = lr
     limits = {"clipnorm": scenario.clip_norm, "global_clipnorm": scenario.clip_global_norm}
     options.update({name: limit for name, limit in {**limits, "clipvalue": scenario.clip_value}.items() if limit})
     if scenario.average:
@@ -53,33 +54,33 @@ def optimizer_for(scenario: Scenario, weights: dict[str, Any], **options: Any) -
     return optimizer
 
 
-def _rate(scenario: Scenario) -> Any:
-    rate, schedule, curve = float(scenario.optimizer.rate), scenario.schedule, scenario.curve
+def _learning_rate(scenario: Scenario) -> float | schedules.LearningRateSchedule:
+    lr, schedule, curve = float(scenario.optimizer.rate), scenario.schedule, scenario.curve
     if schedule is None:
-        return curve_for(curve, rate) if curve and curve.unit == "update" and curve.kind != "plateau" else rate
+        return curve_for(curve, lr) if curve and curve.unit == "update" and curve.kind != "plateau" else lr
     kind, decay = {
         "exponential_decay": (schedules.ExponentialDecay, schedule.decay_rate),
         "natural_exp_decay": (schedules.ExponentialDecay, math.exp(-schedule.decay_rate)),
         "inverse_time_decay": (schedules.InverseTimeDecay, schedule.decay_rate),
     }[schedule.kind]
-    return kind(rate, schedule.decay_steps, decay, **unless_default({"staircase": schedule.staircase}, staircase=False))
+    return kind(lr, schedule.decay_steps, decay, **unless_default({"staircase": schedule.staircase}, staircase=False))
 
 
-def curve_for(curve: Curve, rate: float) -> Any:
+def curve_for(curve: Curve, lr: float) -> schedules.LearningRateSchedule:
     if curve.warmup:
         if curve.kind not in ("cosine", "constant"):
             raise Unsupported(f"warm-up before {curve.kind} decay")
         end = curve.end if curve.kind == "cosine" else 1.0
-        return schedules.CosineDecay(0.0, curve.length, end, warmup_target=rate, warmup_steps=curve.warmup)
+        return schedules.CosineDecay(0.0, curve.length, end, warmup_target=lr, warmup_steps=curve.warmup)
     least = unless_default({"alpha": curve.end}, alpha=0)
-    levels = [rate * curve.factor**n for n in range(len(curve.boundaries) + 1)]
-    makers: dict[str, Callable[[], Any]] = {
-        "constant": lambda: schedules.ExponentialDecay(rate, 1, 1.0),
-        "linear": lambda: schedules.PolynomialDecay(rate, curve.length, curve.end * rate),
-        "polynomial": lambda: schedules.PolynomialDecay(rate, curve.length, curve.end * rate, curve.power),
-        "cosine": lambda: schedules.CosineDecay(rate, curve.length, **least),
+    levels = [lr * curve.factor**n for n in range(len(curve.boundaries) + 1)]
+    makers: dict[str, Callable[[], schedules.LearningRateSchedule]] = {
+        "constant": lambda: schedules.ExponentialDecay(lr, 1, 1.0),
+        "linear": lambda: schedules.PolynomialDecay(lr, curve.length, curve.end * lr),
+        "polynomial": lambda: schedules.PolynomialDecay(lr, curve.length, curve.end * lr, curve.power),
+        "cosine": lambda: schedules.CosineDecay(lr, curve.length, **least),
         "cosine_restarts": lambda: schedules.CosineDecayRestarts(
-            rate, curve.length, **unless_default({"t_mul": float(curve.growth)}, t_mul=2), **least
+            lr, curve.length, **unless_default({"t_mul": float(curve.growth)}, t_mul=2), **least
         ),
         # Its boundaries are the last steps of the earlier values.
         "piecewise": lambda: schedules.PiecewiseConstantDecay([step - 1 for step in curve.boundaries], levels),

@@ -4,17 +4,32 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import trainlib
-from trainspec import CutOff, Ended, EpochEnded, Logged, OnReplica, Recorder, Saved, Scenario, Validated
+from trainspec import (
+    Batch,
+    CutOff,
+    Data,
+    Ended,
+    EpochEnded,
+    Event,
+    Logged,
+    OnReplica,
+    Recorder,
+    Rivals,
+    Saved,
+    Scenario,
+    Validated,
+)
 from trainspec.spec.defaults import unless_default
 from trainspec.targets._keras.model import (
     Network,
+    Weights,
     augmented,
     columns_of,
     copies_of,
@@ -24,29 +39,27 @@ from trainspec.targets._keras.model import (
     values_of,
 )
 from trainspec.targets._keras.optimizers import curve_for, optimizer_for
+from trainspec_fixtures.problems import Arrays
 
 
 class Reporter(trainlib.Handler):
-    def __init__(self, scenario: Scenario, weights: dict[str, Any]) -> None:
+    def __init__(self, scenario: Scenario, weights: Weights) -> None:
         self.recorders = [Recorder(scenario) for _ in range(scenario.replicas)]
-        self.is_cut_off, self._scenario, self._weights = False, scenario, weights
+        self.has_crashed, self._scenario, self._weights = False, scenario, weights
 
-    def listen(
-        self, training: bool, replica: Any, rows: Any, dropped: Any = None, noise: np.ndarray | None = None
-    ) -> None:
-        kept = None if dropped is None else np.asarray(dropped) != 0
+    def listen(self, replica: int, batch: Batch) -> None:
         try:
-            self.recorders[int(replica)].batch(rows, training, kept, noise)
+            self.recorders[replica].batch(**vars(batch))
         except CutOff:
-            self.is_cut_off = True  # TensorFlow will make an error of its own of it.
+            self.has_crashed = True  # TensorFlow will make an error of its own of it.
             raise
 
-    def add(self, event: Any) -> None:
+    def add(self, event: Event) -> None:
         for recorder in self.recorders:
             recorder.add(event)
 
     @property
-    def events(self) -> list[Any]:
+    def events(self) -> list[Event]:
         return [OnReplica(index, event) for index, own in enumerate(self.recorders) for event in own.events]
 
     def begin(self, driver: Any) -> None:
@@ -54,7 +67,7 @@ class Reporter(trainlib.Handler):
         for recorder in self.recorders:
             recorder.finished = recorder.finished or driver.iteration
 
-    def after_iteration(self, message: Any) -> None:
+    def after_iteration(self, message: trainlib.IterationMessage) -> None:
         if not message.is_training:
             return
         loss = 0.0 if self._scenario.rivals else message.output_for(trainlib.CONSOLE)["loss"]
@@ -64,10 +77,10 @@ class Reporter(trainlib.Handler):
             self.recorders[0].add(Logged(*(self._history[name][-1] for name in ("step", "loss", "learning_rate"))))
         message.should_stop = self.recorders[0].finished == self._scenario.request_stop
 
-    def after_epoch(self, message: Any) -> None:
+    def after_epoch(self, message: trainlib.IterationMessage) -> None:
         self.add(EpochEnded())
 
-    def after_validation(self, message: Any, scores: Mapping[str, float]) -> None:
+    def after_validation(self, message: trainlib.IterationMessage, scores: Mapping[str, float]) -> None:
         self.add(Validated(scores["loss"]))
 
     def state_to_save(self) -> None:
@@ -76,10 +89,10 @@ class Reporter(trainlib.Handler):
 
 def run(
     scenario: Scenario, until_step: int | None, logdir: Path | None, keras_clips: bool, traces_loss: bool
-) -> list[Any]:
+) -> list[Event]:
     keras.utils.set_random_seed(scenario.data.seed if scenario.data else 0)
     listens, scenario = scenario.data is not None, scenario.in_epochs(until_step)
-    data: Any = scenario.data
+    data = scenario.data or Data()
     with placed(scenario) as scope:
         with scope:
             networks = [Network(scenario, part) for part in (("generator", "critic") if scenario.rivals else ("",))]
@@ -90,16 +103,16 @@ def run(
         weights = {name: weight for network in networks for name, weight in network.named().items()}
         reporter = Reporter(scenario, weights)
         networks[0].listener = reporter.listen if listens else None
-        rows = _rows_of(scenario.problem.table)
-        rows = augmented(rows) if data.augment else rows
-        rows = (rows.shuffle(len(rows)) if data.shuffle else rows).batch(data.batch_size, data.drop_last)
-        rows = rows.take(data.batches_per_epoch) if data.batches_per_epoch else rows
+        dataset = _dataset_of(scenario.problem.table)
+        dataset = augmented(dataset) if data.augment else dataset
+        dataset = (dataset.shuffle(len(dataset)) if data.shuffle else dataset).batch(data.batch_size, data.drop_last)
+        dataset = dataset.take(data.batches_per_epoch) if data.batches_per_epoch else dataset
         options = unless_default(_options(scenario, reporter), log_every=None, restore_best=False)
-        for _ in range(1 + scenario.second_fit):
+        for _ in range(2 if scenario.second_fit else 1):
             try:
-                trainlib.fit(step, rows, logdir, until_step, data.epochs, **options)
+                trainlib.fit(step, dataset, logdir, until_step, data.epochs, **options)
             except tf.errors.OpError:
-                if reporter.is_cut_off:
+                if reporter.has_crashed:
                     raise CutOff(reporter.events) from None
                 raise
             # A fit ends by putting the averages into the model.
@@ -111,7 +124,7 @@ def run(
     return reporter.events
 
 
-def _rows_of(table: dict[str, Any]) -> Any:
+def _dataset_of(table: Arrays) -> tf.data.Dataset:
     columns = (
         columns_of(table) if "real" not in table else ({key: table[key] for key in ("row", "inputs")}, table["real"])
     )
@@ -122,36 +135,36 @@ def _rows_of(table: dict[str, Any]) -> Any:
 
 
 def _options(scenario: Scenario, reporter: Reporter) -> dict[str, Any]:
-    handlers: list[Any] = [reporter]
+    handlers: list[trainlib.Handler] = [reporter]
     options: dict[str, object] = {"handlers": handlers}
     options.update(log_every=scenario.log_every, restore_best=scenario.restore_best)
     if scenario.saving:
         options["save_every"] = "{} {}".format(*scenario.saving).replace("update", "step")
     if scenario.validation:
-        held_out, metric = _rows_of(scenario.problem.held_out), scenario.validation.metric
+        held_out, metric = _dataset_of(scenario.problem.held_out), scenario.validation.metric
         held_out = held_out.shuffle(len(held_out)) if scenario.validation.shuffle else held_out
         options["validation"] = held_out.batch(scenario.validation.batch_size)
         options["validate_every"] = "{} {}".format(*scenario.validation.every).replace("update", "step")
         scripted = lambda: np.float64(reporter.recorders[0].score())  # noqa: E731
         options["metrics_fn"] = lambda _: {metric: tf.numpy_function(scripted, [], tf.float64)}
-        score: dict[str, Any] = {"score": metric}
+        monitoring: dict[str, Any] = {"score": metric}
         if scenario.validation.mode:
-            score["mode"] = scenario.validation.mode
+            monitoring["mode"] = scenario.validation.mode
         if scenario.curve and scenario.curve.kind == "plateau":
-            cut: dict[str, Any] = {"factor": scenario.curve.factor, "patience": scenario.curve.patience}
-            handlers.append(trainlib.ReduceRateOnPlateau(**cut, **score))
+            factor, patience = scenario.curve.factor, scenario.curve.patience
+            handlers.append(trainlib.ReduceRateOnPlateau(factor=factor, patience=patience, **monitoring))
         if scenario.stopping:
-            handlers.append(trainlib.EarlyStopping(**scenario.stopping._asdict(), **score))
+            handlers.append(trainlib.EarlyStopping(**scenario.stopping._asdict(), **monitoring))
         if scenario.keep_best or scenario.restore_best:
-            handlers.append(trainlib.BestCheckpoint(**score))
+            handlers.append(trainlib.BestCheckpoint(**monitoring))
     return options
 
 
 def _step(scenario: Scenario, model: Network, keras_clips: bool, traces_loss: bool) -> Any:
     weights, loss = model.named(), loss_for(scenario)
-    data: Any = scenario.data
+    data = scenario.data or Data()
 
-    def loss_fn(batch: Any) -> Any:
+    def loss_fn(batch: tuple[tf.Tensor, ...]) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
         mean = loss(batch[1], model(batch[0], training=True), *batch[2:])
         return (mean, tf.reduce_sum(batch[2])) if len(batch) > 2 else mean
 
@@ -188,7 +201,7 @@ def _step(scenario: Scenario, model: Network, keras_clips: bool, traces_loss: bo
     )
 
 
-def _decay_fn(scenario: Scenario) -> Any:
+def _decay_fn(scenario: Scenario) -> Callable[[float, tf.Tensor], tf.Tensor] | None:
     curve = scenario.curve
     if scenario.schedule:
         kind, decay_steps, decay_rate, start, stop, floor, staircase = scenario.schedule
@@ -202,12 +215,12 @@ def _decay_fn(scenario: Scenario) -> Any:
         decay_fn = trainlib.piecewise_decay_fn(factors, interpolate=curve.kind == "interpolated")
     else:
         factor_at = curve_for(curve._replace(warmup=0), 1.0)
-        decay_fn = lambda rate, step: rate * factor_at(step)  # noqa: E731
+        decay_fn = lambda lr, step: lr * factor_at(step)  # noqa: E731
     return trainlib.with_warmup(decay_fn, curve.warmup) if curve.warmup else decay_fn
 
 
 def _gan_step(scenario: Scenario, generator: Network, critic: Network) -> Any:
-    rivals: Any = scenario.rivals
+    rivals = scenario.rivals or Rivals()
     halves = {"label_smoothing": 0.0, "real_weights": 0.5, "generated_weights": 0.5}
     return trainlib.create_gan_step(
         generator,

@@ -1,9 +1,10 @@
-"""Runs one leg of a scenario on an adapter, in each replica, and checks the form of what comes back."""
+"""Runs one segment of a scenario, from a start or a resume, in each replica. It checks the form of the events."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import multiprocessing.connection
 import numbers
@@ -11,7 +12,7 @@ import os
 import pickle
 import tempfile
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -19,20 +20,21 @@ from trainspec.harness import devices, frameworks, origins
 from trainspec.harness.processes import Child, in_new_process
 from trainspec.harness.target import Target
 from trainspec.spec.errors import AdapterError
-from trainspec.spec.events import Batch, CutOff, Ended, EpochEnded, Logged, OnReplica, Saved, Step, Validated
+from trainspec.spec.events import Batch, CutOff, Ended, EpochEnded, Event, Logged, OnReplica, Saved, Step, Validated
 from trainspec.spec.outcomes import NotRun
 from trainspec.spec.scenario import Scenario
 from trainspec.spec.settings import Data
+from trainspec_fixtures.problems import Arrays
 
 # Far more than any run gives, so that an endless one still ends.
-_EVENTS_A_ROW = 100
+_EVENTS_PER_EXAMPLE = 100
 
 
-def run_leg(
+def run_segment(
     target: Target, scenario: Scenario, until_step: int | None, workdir: Path, new_process: bool, batch_dtype: str
-) -> list[list[Any]]:
+) -> list[list[Event]]:
     """The events of each replica."""
-    arguments = target, scenario, until_step, workdir, batch_dtype
+    run = functools.partial(_events_of, target, scenario, until_step, workdir, batch_dtype)
     in_processes = scenario.replicas > 1 and getattr(target.adapter, "one_process_per_replica", False)
     if scenario.replicas > 1 and scenario.device != devices.CPU:
         raise NotRun("replicas are run on the CPU")
@@ -40,10 +42,10 @@ def run_leg(
         _require_picklable(target)
         with origins.importable(inspect.getmodule(type(target.adapter))):
             if in_processes:
-                return _in_processes(scenario.replicas, arguments, target.modules)
-            events = in_new_process(_events_of, *arguments, preload=target.modules)
+                return _in_processes(scenario.replicas, run, target.modules)
+            events = in_new_process(run, preload=target.modules)
     else:
-        events = _events_of(*arguments)
+        events = run()
     placed = [event if isinstance(event, OnReplica) else OnReplica(0, event) for event in events]
     return [[each.event for each in placed if each.index == index] for index in range(scenario.replicas)]
 
@@ -55,11 +57,11 @@ def _require_picklable(target: Target) -> None:
         raise NotRun(f"the adapter cannot be pickled, to go to a new process ({error})") from error
 
 
-def _in_processes(count: int, arguments: tuple[Any, ...], preload: list[str]) -> list[list[Any]]:
+def _in_processes(count: int, run: Callable[[], list[Event]], preload: list[str]) -> list[list[Event]]:
     with tempfile.TemporaryDirectory(prefix="trainspec-") as folder, contextlib.ExitStack() as stack:
-        started = (Child(_as_replica, rank, count, folder, arguments, preload=preload) for rank in range(count))
+        started = (Child(_as_replica, rank, count, folder, run, preload=preload) for rank in range(count))
         children = {child.connection: child for child in map(stack.enter_context, started)}
-        found: dict[Any, Any] = {}
+        found: dict[object, list[Event]] = {}
         # The first to fail is the cause: the others only wait for it.
         while len(found) < count:
             for ready in multiprocessing.connection.wait([each for each in children if each not in found]):
@@ -67,7 +69,7 @@ def _in_processes(count: int, arguments: tuple[Any, ...], preload: list[str]) ->
         return [found[connection] for connection in children]
 
 
-def _as_replica(rank: int, count: int, folder: str, arguments: tuple[Any, ...]) -> list[Any]:
+def _as_replica(rank: int, count: int, folder: str, run: Callable[[], list[Event]]) -> list[Event]:
     """As a launcher such as torchrun would start it, but on loopback alone."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
@@ -75,16 +77,19 @@ def _as_replica(rank: int, count: int, folder: str, arguments: tuple[Any, ...]) 
         for ours, module in frameworks.loaded():
             if hasattr(ours, "joined"):
                 stack.enter_context(ours.joined(module, rank, count, folder))
-        return _events_of(*arguments)
+        return run()
 
 
-def _events_of(target: Target, scenario: Scenario, until_step: int | None, workdir: Path, dtype: str) -> list[Any]:
+def _events_of(target: Target, scenario: Scenario, until_step: int | None, workdir: Path, dtype: str) -> list[Event]:
     if scenario.device == devices.GPU:
         devices.make_gpu_exact()
     events = []
     data = scenario.data or Data()
-    rows = len(scenario.problem.table["row"]) + len(scenario.problem.held_out.get("row", ()))
-    most = _EVENTS_A_ROW * rows * (until_step * data.accumulate if until_step else data.epochs or 1)
+    most = (
+        _EVENTS_PER_EXAMPLE
+        * _examples_in(scenario)
+        * (until_step * data.accumulate if until_step else data.epochs or 1)
+    )
     try:
         # A copy, since an adapter may train its initial arrays in place.
         given = target.adapter.run(scenario.but(problem=scenario.problem.copy(dtype)), until_step, workdir)
@@ -95,19 +100,23 @@ def _events_of(target: Target, scenario: Scenario, until_step: int | None, workd
             if until_step is not None and isinstance(events[-1], Step) and events[-1].number > until_step + 1:
                 break
             assert len(events) <= most, f"The run had not ended after {most:,} events."
-    except CutOff as cut:
-        return [_checked(event, scenario, target) for event in cut.events]
+    except CutOff as crash:
+        return [_checked(event, scenario, target) for event in crash.events]
     return events
 
 
-def _checked(event: Any, scenario: Scenario, target: Target) -> Any:
+def _examples_in(scenario: Scenario) -> int:
+    return len(scenario.problem.table["row"]) + len(scenario.problem.held_out.get("row", ()))
+
+
+def _checked(event: object, scenario: Scenario, target: Target) -> Event:
     """A copy of the event, since a framework may hand out views of its live variables."""
     if isinstance(event, type):
         raise AdapterError(f"An event must be an instance, such as {event.__name__}(), and not its class.")
     if isinstance(event, OnReplica):
         return OnReplica(event.index, _checked(event.event, scenario, target))
     if isinstance(event, Batch):
-        known = len(scenario.problem.table["row"]) + len(scenario.problem.held_out.get("row", ()))
+        known = _examples_in(scenario)
         if not all(isinstance(row, numbers.Integral) and 0 <= int(row) < known for row in event.rows):
             raise AdapterError(f'A Batch must hold ids from the table\'s column "row", not {event.rows!r:.200}.')
         return dataclasses.replace(event, rows=list(map(int, event.rows)))
@@ -116,12 +125,12 @@ def _checked(event: Any, scenario: Scenario, target: Target) -> Any:
         found = {part: getattr(event, part) for part in parts if getattr(event, part) is not None}
         arrays = {part: _arrays(found[part], parts[part], f"Ended.{part}", scenario, target) for part in found}
         return Ended(**arrays, best_files=event.best_files)
-    return (
-        event if isinstance(event, (EpochEnded, Validated, Logged, Saved)) else _checked_step(event, scenario, target)
-    )
+    if isinstance(event, (EpochEnded, Validated, Logged, Saved)):
+        return event
+    return _checked_step(event, scenario, target)
 
 
-def _checked_step(yielded: Any, scenario: Scenario, target: Target) -> Step:
+def _checked_step(yielded: object, scenario: Scenario, target: Target) -> Step:
     if not isinstance(yielded, tuple) or len(yielded) not in (3, 4) or not hasattr(yielded[2], "keys"):
         raise AdapterError(f"run() must yield Step(number, loss, variables by name), not {yielded!r:.200}.")
     step = Step(*yielded)
@@ -136,9 +145,13 @@ def _checked_step(yielded: Any, scenario: Scenario, target: Target) -> Step:
     return Step(int(step.number), float(loss), variables, step.device)
 
 
-def _arrays(given: Mapping[str, Any], names: Any, where: str, scenario: Scenario, target: Target) -> dict[str, Any]:
+def _arrays(
+    given: Mapping[str, object], names: Iterable[str], where: str, scenario: Scenario, target: Target
+) -> Arrays:
+    if target.has_own_model:
+        names = given
     arrays = {}
-    for name in given if target.has_own_model else names:
+    for name in names:
         if name not in given:
             raise AdapterError(f"{where[0].upper()}{where[1:]} lacks the variable {name}. It has {sorted(given)}.")
         arrays[name] = _array(given[name], f"{name} in {where}")
@@ -148,7 +161,7 @@ def _arrays(given: Mapping[str, Any], names: Any, where: str, scenario: Scenario
     return arrays
 
 
-def _array(value: Any, what: str) -> Any:
+def _array(value: object, what: str) -> np.ndarray:
     try:
         if value is not None:
             return np.array(value, np.float64)
