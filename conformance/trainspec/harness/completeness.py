@@ -32,7 +32,7 @@ def check_crash(trace: Trace, events: Sequence[Event], cut_after: int | None) ->
     """A segment that runs to its end leaves the resume nothing to get wrong."""
     if cut_after is not None and sum(map(trace.trains, events)) > cut_after:
         raise AdapterError(
-            f"The run was to crash after {cut_after} micro-batches, and went on. "
+            f"The run was to die after {cut_after} micro-batches, and went on. "
             "Report each through Recorder.batch, and let the CutOff that it raises leave run()."
         )
 
