@@ -12,7 +12,7 @@ import numpy as np
 from faulty_trainer.patience import Patience
 from faulty_trainer.updates import Part, Replica, is_finite
 from trainspec.oracle.network import Pass
-from trainspec.oracle.optimizers import Slots
+from trainspec.oracle.optimizers import OptimizerState
 from trainspec.oracle.rates import factor_at, rate_at
 from trainspec.spec.events import Batch, Ended, EpochEnded, Logged, OnReplica, Saved, Step, Validated
 from trainspec.spec.recorder import Recorder
@@ -60,7 +60,7 @@ def _declared_variables(problem: Problem) -> list[str]:
     return [name for layer in problem.declared for name in problem.initial if name.startswith(f"{layer.name}/")]
 
 
-def _take_as_state_of(optimizer: Optimizer, optimizer_state: Mapping[str, Slots]) -> None:
+def _take_as_state_of(optimizer: Optimizer, optimizer_state: Mapping[str, OptimizerState]) -> None:
     """Read the saved sums of squares as whatever this optimizer keeps."""
     for state in optimizer_state.values():
         if state._settings.name != optimizer.name:

@@ -7,7 +7,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from trainspec.oracle.network import Pass
-from trainspec.oracle.optimizers import Slots
+from trainspec.oracle.optimizers import OptimizerState
 from trainspec.oracle.training import frozen_layers, update_from
 from trainspec.spec.scenario import Scenario
 from trainspec_fixtures.problems import Arrays
@@ -30,7 +30,7 @@ class Replica:
     def __init__(self, scenario: Scenario, dialect: Mapping[str, Any], fault: str) -> None:
         self.scenario, self._dialect, self._fault = scenario, dialect, fault
         self.variables = dict(scenario.problem.initial)
-        self.optimizer_state: dict[str, Slots] = {}
+        self.optimizer_state: dict[str, OptimizerState] = {}
         self._leftover: Arrays = {}
 
     def forward(
@@ -127,14 +127,14 @@ class Replica:
                 self.variables[name] = self._stored(name, self.variables[name], after - before[name])
         return True
 
-    def _optimizer_state_of(self, name: str, finished: int) -> Slots:
+    def _optimizer_state_of(self, name: str, finished: int) -> OptimizerState:
         settings = self.scenario.optimizer
         if self._fault == "nearest_plain_optimizer":
             nearest = {"nesterov": "momentum", "adadelta": "rmsprop"}.get(settings.name, "adam")
             settings = settings._replace(name=nearest)
         if self._fault == "smallest_epsilon_is_raised":
             settings = settings._replace(epsilon=max(settings.epsilon, 1e-6))
-        state = self.optimizer_state.get(name, Slots(settings, self._dialect)).resumed_with(settings)
+        state = self.optimizer_state.get(name, OptimizerState(settings, self._dialect)).resumed_with(settings)
         if self._fault == "rivals_share_a_count":
             state._updates = finished
         self.optimizer_state[name] = state

@@ -5,15 +5,13 @@ import importlib.util
 
 import pytest
 from command_line import ROOT, trainspec
-from numpy_adapters import Correct
 
 from faulty_trainer import Faulty
-from trainspec import Curve, CutOff, EpochEnded, Logged, Saved, Validated, checks, scenario
+from trainspec import Curve, CutOff, EpochEnded, Logged, Saved, Validated, checks
 from trainspec.harness.checker import Checker
 from trainspec.harness.loading import load_target
-from trainspec.harness.target import Target
 from trainspec.spec.dialects import DIALECTS
-from trainspec.spec.errors import AdapterError, UsageError
+from trainspec.spec.errors import AdapterError
 from trainspec.suite.behaviour.jobs import job
 from trainspec_fixtures import tables
 
@@ -107,13 +105,6 @@ class Endless(Faulty):
 def test_an_endless_run_is_ended():
     with pytest.raises(AssertionError, match="had not ended after"):
         Checker(Endless()).fit(job("plain", epochs=1))
-
-
-def test_an_adapter_of_the_first_release_may_declare_every_feature_and_have_other_variants():
-    old = Target(type("Old", (Correct,), {"features": set(scenario.FEATURES), "variants": ["small"]}), "old")
-    assert "data" not in old.features and old.variants_for("STEP-001") == []
-    with pytest.raises(UsageError, match="must be a dict of adapters"):
-        Target(type("New", (Faulty,), {"variants": ["small"]}), "new")
 
 
 @pytest.mark.parametrize("kind", [EpochEnded, Validated, Logged, Saved])

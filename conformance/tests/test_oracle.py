@@ -9,7 +9,7 @@ from parameterized import parameterized
 from trainspec.oracle import gan_losses
 from trainspec.oracle import gans as gan_oracle
 from trainspec.oracle.network import Pass
-from trainspec.oracle.optimizers import Slots
+from trainspec.oracle.optimizers import OptimizerState
 from trainspec.oracle.rates import rate_at
 from trainspec.oracle.training import expected_trace
 from trainspec.spec.comparison import assert_close, assert_same_trace
@@ -74,7 +74,7 @@ MLP = scenario_of("mlp")
         lambda: dataclasses.replace(MLP.problem, loss="odd"),
         lambda: dataclasses.replace(MLP.problem, layers=("odd",)),
         lambda: rate_at(0.5, Schedule("odd"), 3),
-        lambda: Slots(Optimizer("odd"), complete({})),
+        lambda: OptimizerState(Optimizer("odd"), complete({})),
         lambda: expected_trace([(MLP, 1)], {"odd": True}),
         lambda: expected_trace([(MLP, 1)], {"adam_epsilon": "odd"}),
         lambda: Pass(MLP.problem, MLP.problem.initial, {"batch_norm_variance": "odd"}, ()),

@@ -35,8 +35,8 @@ def test_each_fault_is_caught_and_the_right_trainer_passes(tmp_path):
     [
         ("ACCUM-001[2@accumulation_cycle_is_summed]", "The update is 2.00 times the expected."),
         ("RESUME-006[momentum@optimizer_state_not_saved]", "This is the first step after the resume."),
-        ("RESUME-010[plain-8@position_not_saved]", "In epoch 2, rows 0-7 were trained twice."),
-        ("DATA-001[last_1@partial_batch_dropped]", "row 20 was never trained"),
+        ("RESUME-010[plain-8@position_not_saved]", "In epoch 2, examples 0-7 were trained twice."),
+        ("DATA-001[last_1@partial_batch_dropped]", "example 20 was never trained"),
         ("PRECISION-006[sgd@vector_tail_alone_is_updated]", "entries did not move"),
         ("ACCUM-006[4@short_cycle_divided_as_full]", "would match with the dialect"),
     ],

@@ -17,7 +17,7 @@ Numbers = Union[np.ndarray, float]
 _Result = Tuple[Numbers, Numbers, Numbers]
 
 
-class Slots:
+class OptimizerState:
     """One variable's optimizer state."""
 
     def __init__(self, optimizer: Optimizer, dialect: Dialect) -> None:
@@ -33,16 +33,16 @@ class Slots:
         self._largest: Numbers = 0.0
         self._momentum_product = 1.0
 
-    def resumed_with(self, optimizer: Optimizer) -> Slots:
+    def resumed_with(self, optimizer: Optimizer) -> OptimizerState:
         """The same optimizer keeps its state under new settings. Another one has no use for it."""
         if optimizer.name != self._settings.name:
-            return Slots(optimizer, self._dialect)
+            return OptimizerState(optimizer, self._dialect)
         self._settings = optimizer
         return self
 
     def restart(self, first: bool = False, second: bool = False, updates: int | None = None) -> None:
         """Lose the first or the second moment, or count another number of updates, as a mistake would."""
-        fresh = Slots(self._settings, self._dialect)
+        fresh = OptimizerState(self._settings, self._dialect)
         if first:
             self._first = fresh._first
         if second:

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Tuple
 import numpy as np
 
 from trainspec.oracle.network import Pass
-from trainspec.oracle.optimizers import Numbers, Slots
+from trainspec.oracle.optimizers import Numbers, OptimizerState
 from trainspec.oracle.rates import factor_at, rate_at
 from trainspec.spec.dialects import Dialect, DialectValue, complete
 from trainspec.spec.events import Step
@@ -39,7 +39,7 @@ class Update(NamedTuple):
     factors: Mapping[str, float] = {}
     decays: Mapping[str, float] = {}
     floors: Mapping[str, float] = {}
-    tamper: Callable[[str, Slots], None] | None = None
+    tamper: Callable[[str, OptimizerState], None] | None = None
 
 
 class Share(NamedTuple):
@@ -132,13 +132,13 @@ def descend(
 ) -> list[Step]:
     """The oracle's one loop. For each of `steps`, `update_at(variables, step)` says what to apply."""
     variables, trace = {name: np.asarray(value) for name, value in start.items()}, []
-    states: dict[str, Slots] = {}
+    states: dict[str, OptimizerState] = {}
     for number, step in enumerate(steps, 1):
         update = update_at(variables, step)
         states = {name: state.resumed_with(update.optimizer) for name, state in states.items()}
         variables = {**variables, **update.statistics}
         for name, gradient in update.gradients.items():
-            states[name] = states.get(name) or Slots(update.optimizer, dialect)
+            states[name] = states.get(name) or OptimizerState(update.optimizer, dialect)
             if update.tamper:
                 update.tamper(name, states[name])
             old, lr = variables[name], update.rate * update.factors.get(name, 1)
