@@ -14,7 +14,7 @@ from faulty_trainer.updates import Part, Replica, is_finite
 from trainspec.oracle.network import Pass
 from trainspec.oracle.optimizers import OptimizerState
 from trainspec.oracle.rates import factor_at, rate_at
-from trainspec.spec.events import Batch, Ended, EpochEnded, Logged, OnReplica, Saved, Step, Validated
+from trainspec.spec.events import Batch, Ended, EpochEnded, Event, Logged, OnReplica, Saved, Step, Validated
 from trainspec.spec.recorder import Recorder
 from trainspec.spec.scenario import Optimizer, Scenario
 from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Curve, Data, Every, Validation
@@ -89,7 +89,7 @@ class Loop:
         fault = self._fault
         return {"stopping": Patience(fault, min_delta), "best": Patience(fault), "plateau": Patience(fault)}
 
-    def run(self) -> list[object]:
+    def run(self) -> list[Event]:
         state, fault, last_epoch = self._state, self._fault, self._data.epochs
         if last_epoch and fault == "one_epoch_too_many":
             last_epoch += 1
@@ -111,7 +111,7 @@ class Loop:
         counts["limit_counts_from_the_resume"] = self._state.updates - self._resumed_at
         return self._until_step is not None and counts.get(self._fault, self._state.updates) >= self._until_step
 
-    def _emit(self, event: object) -> None:
+    def _emit(self, event: Event) -> None:
         self._recorder.events += [OnReplica(index, event) for index in range(len(self._replicas))]
 
     def _batches(self) -> list[np.ndarray]:
@@ -296,7 +296,7 @@ class Loop:
         if fault == "logging_advances_the_rng":
             self._dropout_mask(1)
 
-    def _write(self, event: object) -> None:
+    def _write(self, event: Event) -> None:
         if self._fault == "every_replica_writes":
             self._emit(event)
         else:

@@ -100,7 +100,8 @@ class Replica:
             return gradients
         scale = (scenario.loss_scale or 1) if self._fault == "clipped_while_scaled" else 1
         scaled = {name: gradient * scale for name, gradient in gradients.items()}
-        return {name: each / scale for name, each in update_from(scenario, scaled, 0, self._dialect).gradients.items()}
+        clipped = update_from(scenario, scaled, 0, self._dialect).gradients
+        return {name: np.divide(each, scale) for name, each in clipped.items()}
 
     def update(self, gradients: Arrays, learning_rate: float, finished: int) -> bool:
         """Returns whether it was made."""
