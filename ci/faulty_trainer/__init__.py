@@ -10,6 +10,7 @@ from pathlib import Path
 from faulty_trainer.faults import FAULTS
 from faulty_trainer.loop import Loop
 from trainspec.spec.dialects import complete
+from trainspec.spec.events import Event
 from trainspec.spec.features import FEATURES
 from trainspec.spec.scenario import Scenario
 
@@ -21,7 +22,7 @@ class Faulty:
     def __init__(self, fault: str = "") -> None:
         self._fault, self.requirements = fault, FAULTS.get(fault, "").split()
 
-    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[object]:
+    def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         return Loop(scenario.in_epochs(until_step), until_step, workdir, complete(self.dialect), self._fault).run()
 
 
