@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 from typing import Any, Iterable, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
 
 from trainlib.apps.iterations import is_due
-from trainlib.core import _tf
-from trainlib.core.arguments import check_count, graph_mode_only
+from trainlib.core.arguments import Path, check_counts, graph_mode_only
 from trainlib.core.endings import END_OF_INPUT
-from trainlib.core.handlers import ScoreHandler
+from trainlib.core.handlers import HistoryHandler
 from trainlib.core.logdir.stored import step_of
 from trainlib.core.messages import INFER, NETWORK_OUTPUT, TF_SUMMARIES, IterationMessage, new_message
-from trainlib.core.outline import Handler
+from trainlib.core.outline import Handler, logger
 from trainlib.graph.session_run import SessionRun
 from trainlib.graph.structure import check_input
-
-logger = logging.getLogger("trainlib")
 
 
 class Application:
@@ -66,7 +62,7 @@ class ApplicationDriver(SessionRun):
     def __init__(
         self,
         application: Any,
-        model_dir: Any = None,
+        model_dir: Path = None,
         *,
         initial_iter: int = 0,
         final_iter: int = 0,
@@ -75,9 +71,9 @@ class ApplicationDriver(SessionRun):
         save_every_n: int = 0,
         tensorboard_every_n: int = 1,
         handlers: Iterable[Handler] = (),
-        coordinator: Any = None,
-        scaffold: Any = None,
-        config: Any = None,
+        coordinator: tf.train.Coordinator | None = None,
+        scaffold: tf.train.Scaffold | None = None,
+        config: tf.ConfigProto | None = None,
     ) -> None:
         super().__init__(
             scaffold,
@@ -88,28 +84,24 @@ class ApplicationDriver(SessionRun):
             validation_max_iter=validation_max_iter,
             save_every_n=save_every_n,
         )
-        check_count("initial_iter", initial_iter)
-        check_count("final_iter", final_iter)
-        check_count("tensorboard_every_n", tensorboard_every_n)
+        check_counts(initial_iter=initial_iter, final_iter=final_iter, tensorboard_every_n=tensorboard_every_n)
         self.application = application
         self.final_iter: int = final_iter
-        self.iteration = self._initial_iter = self._resumed_at = initial_iter
+        self.iteration = self._initial_iter = initial_iter
         self._tensorboard_every_n = tensorboard_every_n
         self._coordinator = coordinator or tf.train.Coordinator()
         self._fetches: Any = None
 
-    def run_vars(self, session: _tf.Session, message: IterationMessage) -> None:
+    def run_vars(self, session: tf.Session, message: IterationMessage) -> None:
         """Run one iteration, and put its values in `message.current_iter_output`."""
         train_op: Any = []
         try:
             self._fetches = None
             self.application.set_iteration_update(message)
-            self._fetches = fetches = {
-                key: value for key, value in self.application.outputs.items() if value is not None
-            }
-            if message.is_inference or (
-                message.is_training and not is_due(message.current_iter, self._tensorboard_every_n)
-            ):
+            fetches = {key: value for key, value in self.application.outputs.items() if value is not None}
+            self._fetches = fetches
+            skips_summaries = message.is_training and not is_due(message.current_iter, self._tensorboard_every_n)
+            if skips_summaries or message.is_inference:
                 fetches.pop(TF_SUMMARIES, None)
             fetches.update(message.ops_to_run)
             if self.application.train_op is not None:
@@ -128,9 +120,9 @@ class ApplicationDriver(SessionRun):
     def train(self) -> int:
         """Train up to `final_iter`, or until asked to stop. Return the last iteration that ran."""
         validates = self._validation_every_n and self._validation_max_iter
-        if not validates and any(isinstance(handler, ScoreHandler) for handler in self.handlers):
+        if not validates and any(isinstance(handler, HistoryHandler) for handler in self.handlers):
             raise ValueError(
-                "EarlyStopping and BestCheckpoint need scores, and this run never validates. "
+                "EarlyStopping and BestCheckpoint need metrics, and this run never validates. "
                 "Give it validation_every_n, and a ModelTrainer validation_data."
             )
         self._is_training = True
@@ -151,12 +143,12 @@ class ApplicationDriver(SessionRun):
                     message = next(messages)
                     if not self._ran(message) or not self._interpret(message):
                         return True
-                    self._heed(message)
+                    self._stop_if_asked(message)
         return False
 
     @contextlib.contextmanager
     def _resumed(self, checkpoint: str | None) -> Iterator[None]:
-        self.iteration = self._resumed_at = self._initial_iter if checkpoint is None else step_of(checkpoint)
+        self.iteration = self._initial_iter if checkpoint is None else step_of(checkpoint)
         with super()._resumed(checkpoint):
             yield
 

@@ -14,10 +14,10 @@ from trainlib.graph.structure import done_or_skipped
 from trainlib.graph.train_op import check_optimizer, create_train_op
 
 
-class _Pass(NamedTuple):
-    scores: dict[str, _tf.Tensor]
+class _Forward(NamedTuple):
+    metrics: dict[str, tf.Tensor]
     update_ops: list[Any]
-    ops: list[_tf.Operation]
+    ops: list[tf.Operation]
 
 
 class Tower:
@@ -56,7 +56,7 @@ class Tower:
                 "Use tf.compat.v1.get_variable, or create the variables outside model_fn."
             )
 
-    def _call(self, model_fn: Callable[..., Any], is_training: bool) -> _Pass:
+    def _call(self, model_fn: Callable[..., Any], is_training: bool) -> _Forward:
         update_ops = tf.get_collection_ref(tf.GraphKeys.UPDATE_OPS)
         regularizers = tf.get_collection_ref(tf.GraphKeys.REGULARIZATION_LOSSES)
         first_update, first_regularizer = len(update_ops), len(regularizers)
@@ -65,10 +65,10 @@ class Tower:
         with sharing, tf.device(self.device):
             result = model_fn(dict(self.inputs), is_training)
         loss, metrics = result if isinstance(result, tuple) else (result, {})
-        scores = {name: tf.convert_to_tensor(value) for name, value in {**metrics, "loss": loss}.items()}
-        for name, score in scores.items():
-            if not score.shape.is_compatible_with([]):
-                raise ValueError(f"model_fn must return means over the batch, but {name} has shape {score.shape}.")
+        metrics = {name: tf.convert_to_tensor(value) for name, value in {**metrics, "loss": loss}.items()}
+        for name, metric in metrics.items():
+            if not metric.shape.is_compatible_with([]):
+                raise ValueError(f"model_fn must return means over the batch, but {name} has shape {metric.shape}.")
         # The tower takes what is its own out of the collections. What stays there is shared, and counts once.
         added = regularizers[first_regularizer:]
         del regularizers[first_regularizer:]
@@ -76,14 +76,14 @@ class Tower:
             if _came_with_variable(regularizer, tf.global_variables()[first_variable:]):
                 regularizers.append(regularizer)
             else:
-                scores["loss"] += tf.cast(regularizer, scores["loss"].dtype)
+                metrics["loss"] += tf.cast(regularizer, metrics["loss"].dtype)
         own_update_ops = update_ops[first_update:]
         del update_ops[first_update:]
-        return _Pass(scores, own_update_ops, self.graph.get_operations()[first_op:])
+        return _Forward(metrics, own_update_ops, self.graph.get_operations()[first_op:])
 
 
-def _came_with_variable(regularizer: _tf.Tensor, variables: Sequence[_tf.Variable]) -> bool:
-    """`get_variable` and layers add a regulariser once, as they create the variable, in a scope of this name."""
+def _came_with_variable(regularizer: tf.Tensor, variables: Sequence[tf.Variable]) -> bool:
+    """`get_variable` and layers add a regularizer once, as they create the variable, in a scope of this name."""
     return bool(variables) and "/Regularizer" in f"/{regularizer.name}"
 
 
@@ -94,7 +94,9 @@ def check_towers(towers: Sequence[Tower]) -> None:
         raise ValueError("The towers come from different graphs. Build them all in one.")
     if len(set(towers)) < len(towers):
         raise ValueError("A tower is listed twice. Build one for each share of the batch.")
-    names = [(sorted(tower.inputs), sorted(tower.training.scores), sorted(tower.evaluation.scores)) for tower in towers]
+    names = [
+        (sorted(tower.inputs), sorted(tower.training.metrics), sorted(tower.evaluation.metrics)) for tower in towers
+    ]
     if any(other != names[0] for other in names):
         raise ValueError(f"The towers must have the same inputs and metrics, but have {names}.")
 
@@ -106,7 +108,7 @@ def order_update_ops(towers: Sequence[Tower]) -> None:
     # A ref variable is also read through one snapshot, which shares its buffer.
     state |= {variable.value().op for variable in statistics if variable.op.type == "VariableV2"}
     initializers = tuple(f"{variable.op.name}/" for variable in statistics)
-    earlier: list[_tf.Operation] = []
+    earlier: list[tf.Operation] = []
     for tower in towers:
         for op in tower.training.ops:
             if any(tensor.op in state for tensor in op.inputs) and not op.name.startswith(initializers):
@@ -124,43 +126,39 @@ class Team:
         self._weights = [tf.cast(tower.size, tf.float64) / tf.cast(self.examples, tf.float64) for tower in towers]
         self._regularizers = [tf.convert_to_tensor(loss) for loss in tf.losses.get_regularization_losses()]
 
-    def feeds(self, batch: Mapping[str, Any]) -> dict[_tf.Tensor, Any]:
+    def feeds(self, batch: Mapping[str, Any]) -> dict[tf.Tensor, Any]:
         shares = {key: np.array_split(values, len(self.towers)) for key, values in batch.items()}
         return {tensor: shares[key][i] for i, tower in enumerate(self.towers) for key, tensor in tower.inputs.items()}
 
-    def scores(self, is_training: bool) -> dict[str, _tf.Tensor]:
-        """The loss, regularisers included, and the metrics, as means over the whole batch."""
-        each = [self._scores_of(tower, is_training) for tower in self.towers]
-        return {
-            name: gradients.weighted_sum([tf.cast(scores[name], tf.float64) for scores in each], self._weights)
-            for name in each[0]
-        }
+    def scores(self, is_training: bool) -> dict[str, tf.Tensor]:
+        """The loss, with the regularization losses, and the metrics, as means over the whole batch."""
+        each = [self.metrics_of(tower, is_training) for tower in self.towers]
+        return {name: self.mean([tf.cast(metrics[name], tf.float64) for metrics in each]) for name in each[0]}
+
+    def mean(self, by_tower: Sequence[tf.Tensor]) -> tf.Tensor:
+        return gradients.weighted_sum(by_tower, self._weights)
 
     def train_op(
-        self, scores: Mapping[str, _tf.Tensor], optimizer: Any, clip_value: float | None
-    ) -> tuple[_tf.Tensor, _tf.Tensor]:
-        """The train op, and a summary of its gradients. `scores` are taken before any variable changes."""
+        self, metrics: Mapping[str, tf.Tensor], optimizer: tf.train.Optimizer, clip_value: float | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The train op, and a summary of its gradients. `metrics` are taken before any variable changes."""
         check_optimizer(optimizer)
-        losses = [(tower.device, self._scores_of(tower, True)["loss"]) for tower in self.towers]
         update_ops = [op for tower in self.towers for op in tower.training.update_ops]
-        per_tower = _PerTowerGradients(optimizer, losses, self._weights, clip_value)
-        train_op = create_train_op(
-            scores["loss"],
-            per_tower,
-            update_ops=[*update_ops, *tf.get_collection(tf.GraphKeys.UPDATE_OPS), *scores.values()],
-        )
+        per_tower = _PerTowerGradients(optimizer, self, clip_value)
+        update_ops += [*tf.get_collection(tf.GraphKeys.UPDATE_OPS), *metrics.values()]
+        train_op = create_train_op(metrics["loss"], per_tower, update_ops=update_ops)
         # After the train op, whose guard names a bad gradient better than a histogram does.
         with tf.control_dependencies([train_op]):
             return train_op, _summarize(per_tower.averaged)
 
-    def _scores_of(self, tower: Tower, is_training: bool) -> dict[str, _tf.Tensor]:
-        scores = dict((tower.training if is_training else tower.evaluation).scores)
+    def metrics_of(self, tower: Tower, is_training: bool) -> dict[str, tf.Tensor]:
+        metrics = dict((tower.training if is_training else tower.evaluation).metrics)
         for regularizer in self._regularizers:
-            scores["loss"] += as_dtype(regularizer, scores["loss"].dtype)
-        return scores
+            metrics["loss"] += as_dtype(regularizer, metrics["loss"].dtype)
+        return metrics
 
 
-def _summarize(pairs: Pairs) -> _tf.Tensor:
+def _summarize(pairs: Pairs) -> tf.Tensor:
     """With raw ops, because `tf.summary` would give the train op for a small last batch other tags."""
     summaries = []
     for gradient, variable in pairs:
@@ -175,25 +173,18 @@ def _summarize(pairs: Pairs) -> _tf.Tensor:
 class _PerTowerGradients:
     """An optimizer whose gradient is the weighted mean of the towers' own, each clipped first."""
 
-    def __init__(
-        self, optimizer: Any, losses: list[tuple[str, _tf.Tensor]], weights: list[_tf.Tensor], clip_value: float | None
-    ) -> None:
+    def __init__(self, optimizer: tf.train.Optimizer, team: Team, clip_value: float | None) -> None:
+        self._optimizer, self._team, self._clip_value = optimizer, team, clip_value
         self.apply_gradients = optimizer.apply_gradients
-        self._optimizer = optimizer
-        self._losses = losses
-        self._weights = weights
-        self._clip_value = clip_value
-        self.averaged: Pairs = []
 
-    def compute_gradients(self, _mean_loss: _tf.Tensor, variables: list[_tf.Variable], **options: Any) -> Pairs:
+    def compute_gradients(self, _mean_loss: tf.Tensor, variables: list[tf.Variable], **options: Any) -> Pairs:
         by_tower = []
-        for device, loss in self._losses:
+        for tower in self._team.towers:
+            loss = self._team.metrics_of(tower, is_training=True)["loss"]
             # Not `colocate_gradients_with_ops`, which cannot place the gradient of a lookup on another device.
-            with tf.device(device):
+            with tf.device(tower.device):
                 own = [gradient for gradient, _ in self._optimizer.compute_gradients(loss, variables, **options)]
             limit = self._clip_value
             by_tower.append(own if limit is None else [gradients.clip_by_value(gradient, limit) for gradient in own])
-        self.averaged = [
-            (gradients.weighted_sum(terms, self._weights), variable) for *terms, variable in zip(*by_tower, variables)
-        ]
+        self.averaged = list(zip(map(self._team.mean, zip(*by_tower)), variables))
         return self.averaged

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import logging
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -12,16 +12,14 @@ import tensorflow.compat.v1 as tf
 from trainlib.apps.driver import Application, ApplicationDriver
 from trainlib.apps.iterations import is_due
 from trainlib.apps.towers import Team, Tower, check_towers, order_update_ops
-from trainlib.core import _tf
-from trainlib.core.arguments import as_dtype, check_count, check_non_negative, is_number
+from trainlib.core.arguments import Path, as_dtype, check_count, check_counts, check_non_negative, is_number
 from trainlib.core.decay import create_learning_rate_decay_fn
 from trainlib.core.endings import StallWatch
 from trainlib.core.messages import CONSOLE, INFER, TF_SUMMARIES, TRAIN, VALID, IterationMessage, new_message
-from trainlib.core.outline import Handler
+from trainlib.core.outline import Handler, logger
 from trainlib.core.scores import EXAMPLES, MeanScores
 from trainlib.graph.keras_checks import refuse_keras_optimizer
 
-logger = logging.getLogger("trainlib")
 _DEFAULT_FLOOR = 1e-5
 
 
@@ -52,14 +50,14 @@ class _Batches:
 
     def __getitem__(self, number: int) -> dict[str, Any]:
         epoch, position = divmod(number, self.per_epoch)
-        rows = self._order_of(epoch)[position * self._size :][: self._size]
-        return {key: array[rows] for key, array in self._arrays.items()}
+        indices = self._order_of(epoch)[position * self._size :][: self._size]
+        return {key: array[indices] for key, array in self._arrays.items()}
 
 
 class _Program(NamedTuple):
     team: Team
     fetches: dict[str, Any]
-    gradient_summaries: _tf.Tensor = None
+    gradient_summaries: tf.Tensor | None
 
 
 class ModelTrainer:
@@ -75,13 +73,13 @@ class ModelTrainer:
         test_data: Evaluated when training ends.
         model_dir: For checkpoints and summaries. A run that is there is resumed.
         batch_size: Examples in a step, over all towers. An epoch's last batch may be smaller.
-        epochs: Passes over the training set.
+        epochs: How often to go through the training set.
         optimizer: Maps the learning rate to an optimizer.
         learning_rate: Cut to a tenth every `decay_every_epochs` (0 for never), down to `min_learning_rate`.
         min_learning_rate: By default 1e-5, and no floor for a `learning_rate` that is lower still.
         clip_value: The limit on each entry of a tower's gradient. None turns clipping off.
         seed: For the order of the examples.
-        metrics_every_n: How often to report training's mean scores and its examples per second.
+        metrics_every_n: How often to report training's mean metrics and its examples per second.
         gradient_summaries_every_n: How often to write gradient histograms and norms.
         trace_every_n: How often to write a full trace.
         save_every_n: How often to save, besides at the end; by default after each epoch.
@@ -95,10 +93,10 @@ class ModelTrainer:
         validation_data: Mapping[str, Any] | None = None,
         test_data: Mapping[str, Any] | None = None,
         *,
-        model_dir: Any = None,
+        model_dir: Path = None,
         batch_size: int = 32,
         epochs: int = 1,
-        optimizer: Callable[[_tf.Tensor], Any] = tf.train.AdamOptimizer,
+        optimizer: Callable[[tf.Tensor], Any] = tf.train.AdamOptimizer,
         learning_rate: float = 1e-3,
         decay_every_epochs: int = 10,
         min_learning_rate: float | None = None,
@@ -110,8 +108,8 @@ class ModelTrainer:
         trace_every_n: int = 0,
         save_every_n: int | None = None,
         handlers: Iterable[Handler] = (),
-        scaffold: Any = None,
-        config: Any = None,
+        scaffold: tf.train.Scaffold | None = None,
+        config: tf.ConfigProto | None = None,
     ) -> None:
         towers = list(towers)
         check_towers(towers)
@@ -119,25 +117,17 @@ class ModelTrainer:
         if not callable(optimizer):
             raise TypeError(f"optimizer must be a class or a function that takes the learning rate, not {optimizer!r}.")
         check_count("batch_size", batch_size, minimum=1)
-        check_count("epochs", epochs)
-        check_count("decay_every_epochs", decay_every_epochs)
-        check_count("seed", seed)
-        check_count("metrics_every_n", metrics_every_n)
-        check_count("gradient_summaries_every_n", gradient_summaries_every_n)
-        check_count("trace_every_n", trace_every_n)
+        check_counts(epochs=epochs, decay_every_epochs=decay_every_epochs, seed=seed, metrics_every_n=metrics_every_n)
+        check_counts(gradient_summaries_every_n=gradient_summaries_every_n, trace_every_n=trace_every_n)
         check_non_negative("learning_rate", learning_rate)
         if clip_value is not None and not (is_number(clip_value) and clip_value > 0):
             raise ValueError(f"clip_value must be a positive number, or None for no clipping, not {clip_value!r}.")
-        sets = [
-            (TRAIN, "train_data", train_data, seed),
-            (VALID, "validation_data", validation_data, None),
-            (INFER, "test_data", test_data, None),
-        ]
-        batches = {
-            phase: _Batches(name, data, list(towers[0].inputs), batch_size, order)
-            for phase, name, data, order in sets
-            if data is not None or phase == TRAIN
-        }
+        inputs = list(towers[0].inputs)
+        batches = {TRAIN: _Batches("train_data", train_data, inputs, batch_size, seed)}
+        if validation_data is not None:
+            batches[VALID] = _Batches("validation_data", validation_data, inputs, batch_size, None)
+        if test_data is not None:
+            batches[INFER] = _Batches("test_data", test_data, inputs, batch_size, None)
         per_epoch = batches[TRAIN].per_epoch
         self._graph = towers[0].graph
         with self._graph.as_default():
@@ -152,8 +142,8 @@ class ModelTrainer:
                 min_learning_rate=min_learning_rate,
                 staircase=True,
             )
-            rate = decay(learning_rate, tf.train.get_or_create_global_step())
-            programs = _build_programs(towers, batches, optimizer(rate), rate, clip_value)
+            decayed = decay(learning_rate, tf.train.get_or_create_global_step())
+            programs = _build_programs(towers, batches, optimizer(decayed), decayed, clip_value)
         self._epochs = _Epochs(batches, programs, metrics_every_n, gradient_summaries_every_n, trace_every_n)
         self._driver = ApplicationDriver(
             self._epochs,
@@ -168,14 +158,18 @@ class ModelTrainer:
         )
 
     def train(self) -> dict[str, dict[str, float]]:
-        """Train, and return the latest scores under "training", "validation" and "test", where there are any."""
+        """Train, and return the latest metrics under "training", "validation" and "test", where there are any."""
         with self._graph.as_default():
             self._driver.train()
         return self._epochs.latest
 
 
 def _build_programs(
-    towers: list[Tower], batches: Mapping[str, _Batches], optimizer: Any, rate: _tf.Tensor, clip_value: float | None
+    towers: list[Tower],
+    batches: Mapping[str, _Batches],
+    optimizer: tf.train.Optimizer,
+    decayed: tf.Tensor,
+    clip_value: float | None,
 ) -> dict[tuple[str, int], _Program]:
     """What to run for each phase and batch size. A batch smaller than the team leaves towers out."""
     order_update_ops(towers)
@@ -186,41 +180,34 @@ def _build_programs(
             key = (phase == TRAIN, min(size, len(towers)))
             if key not in by_team_size:
                 team = Team(towers[: key[1]])
-                scores = team.scores(is_training=phase == TRAIN)
-                fetches, summaries = {CONSOLE: scores, EXAMPLES: team.examples}, None
+                metrics = team.scores(is_training=phase == TRAIN)
+                fetches, summaries = {CONSOLE: metrics, EXAMPLES: team.examples}, None
                 if phase == TRAIN:
                     # The train op's value is the loss from before the update.
-                    scores["loss"], summaries = team.train_op(scores, optimizer, clip_value)
-                    fetches["learning_rate"] = rate
-                    with tf.control_dependencies([scores["loss"]]):
+                    metrics["loss"], summaries = team.train_op(metrics, optimizer, clip_value)
+                    fetches["learning_rate"] = decayed
+                    with tf.control_dependencies([metrics["loss"]]):
                         fetches["global_step"] = tf.train.get_global_step().read_value()
                 by_team_size[key] = _Program(team, fetches, summaries)
             programs[phase, size] = by_team_size[key]
     return programs
 
 
+@dataclasses.dataclass
 class _Epochs(Application, Handler):
-    """Feeds the towers, and reports their scores."""
+    """Feeds the towers, and reports their metrics."""
 
-    def __init__(
-        self,
-        batches: Mapping[str, _Batches],
-        programs: Mapping[tuple[str, int], _Program],
-        metrics_every_n: int,
-        gradient_summaries_every_n: int,
-        trace_every_n: int,
-    ) -> None:
-        self._batches = batches
-        self._programs = programs
-        self._metrics_every_n = metrics_every_n
-        self._gradient_summaries_every_n = gradient_summaries_every_n
-        self._trace_every_n = trace_every_n
-        self.latest: dict[str, dict[str, float]] = {}
+    _batches: Mapping[str, _Batches]
+    _programs: Mapping[tuple[str, int], _Program]
+    _metrics_every_n: int
+    _gradient_summaries_every_n: int
+    _trace_every_n: int
 
     def begin(self, driver: ApplicationDriver) -> None:
         self._driver = driver
-        self._evaluated, self.latest = 0, {}
-        self._reset_training_scores()
+        self._evaluated = 0
+        self.latest: dict[str, dict[str, float]] = {}
+        self._training_metrics, self._examples, self._seconds = MeanScores(), 0, 0.0
         self._stall = StallWatch(driver.session.run(tf.train.get_global_step()))
 
     def set_iteration_update(self, message: IterationMessage) -> None:
@@ -242,10 +229,10 @@ class _Epochs(Application, Handler):
         if log and message.run_metadata is not None:
             log.add_trace(message.run_metadata, message.current_iter)
         self._stall.see(message.output_for("global_step"))
-        self._training_scores.add(message)
+        self._training_metrics.add(message)
         self._examples += int(message.output_for(EXAMPLES))
         self._seconds += message.iter_duration
-        self._rate = float(message.output_for("learning_rate"))
+        self._learning_rate = float(message.output_for("learning_rate"))
         if is_due(message.current_iter, self._metrics_every_n):
             self._report_training()
 
@@ -257,27 +244,20 @@ class _Epochs(Application, Handler):
         if self._examples:
             self._report_training()
         if INFER in self._batches:
-            self._evaluated, scores = 0, MeanScores()
+            self._evaluated, metrics = 0, MeanScores()
             for _ in range(self._batches[INFER].per_epoch):
                 message = new_message(driver.iteration, INFER)
                 driver.run_vars(driver.session, message)
-                scores.add(message)
-            self._report("test", scores.means())
+                metrics.add(message)
+            self._report("test", metrics.means())
 
     def _report_training(self) -> None:
-        speed = self._examples / self._seconds
-        self._report(
-            TRAIN, {**self._training_scores.means(), "learning_rate": self._rate, "examples_per_second": speed}
-        )
-        self._reset_training_scores()
+        extras = {"learning_rate": self._learning_rate, "examples_per_second": self._examples / self._seconds}
+        self._report(TRAIN, {**self._training_metrics.means(), **extras})
+        self._training_metrics, self._examples, self._seconds = MeanScores(), 0, 0.0
 
-    def _reset_training_scores(self) -> None:
-        self._training_scores, self._examples, self._seconds = MeanScores(), 0, 0.0
-
-    def _report(self, name: str, scores: Mapping[str, float]) -> None:
-        self.latest[name] = dict(scores)
-        shown = ", ".join(f"{key}={value:.4g}" for key, value in scores.items())
+    def _report(self, name: str, metrics: Mapping[str, float]) -> None:
+        self.latest[name] = dict(metrics)
+        shown = ", ".join(f"{key}={value:.4g}" for key, value in metrics.items())
         logger.info("%s at step %d: %s", name, self._driver.iteration, shown)
-        log = self._driver.event_log(name)
-        if log:
-            log.add_scalars(scores, self._driver.iteration)
+        self._driver.write_scalars(name, metrics, self._driver.iteration)

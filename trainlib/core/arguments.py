@@ -1,16 +1,24 @@
-"""Checks on what callers pass in."""
+"""The types of what callers pass in, and the checks on it."""
 
 from __future__ import annotations
 
 import functools
 import numbers
 import os
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Iterable, Mapping, TypeVar, Union, cast
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Item = TypeVar("Item")
+Path = Union[str, bytes, os.PathLike, None]
+Scalar = Union[float, tf.Tensor, tf.Variable]
+Gradient = Union[tf.Tensor, tf.IndexedSlices, None]
+# Tensors and ops in any nesting, as `Session.run` takes them, and the tensors of a dataset's element likewise.
+Fetches = Any
+Batch = Any
+Feeds = Mapping[tf.Tensor, Any]
 
 
 class EagerModeError(RuntimeError, ValueError):
@@ -69,12 +77,22 @@ def check_count(name: str, value: Any, minimum: int = 0) -> None:
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
 
 
-def as_dtype(value: Any, dtype: Any) -> Any:
+def check_counts(**counts: int) -> None:
+    for name, value in counts.items():
+        check_count(name, value)
+
+
+def distinct(items: Iterable[Item]) -> list[Item]:
+    """Each object once. Tensors and variables cannot be hashed in TensorFlow 2 mode."""
+    return list({id(item): item for item in items}.values())
+
+
+def as_dtype(value: Any, dtype: tf.DType) -> Any:
     """Like `tf.cast`, without rounding a Python float to float32 on the way."""
     if tf.is_tensor(value):
         return tf.cast(value, dtype)
     return tf.constant(np.asarray(value, dtype.as_numpy_dtype))
 
 
-def as_path(path: Any) -> str:
+def as_path(path: Path) -> str:
     return "" if path is None else os.fsdecode(path)

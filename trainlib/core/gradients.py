@@ -9,25 +9,26 @@ from typing import Any, Callable, Iterable, List, Mapping, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core._tf import Tensor, Variable, as_variable
-from trainlib.core.arguments import as_dtype, check_clip_limit, graph_mode_only
+from trainlib.core._tf import as_variable
+from trainlib.core.arguments import Gradient, Scalar, as_dtype, check_clip_limit, distinct, graph_mode_only
 
-Pairs = List[Tuple[Any, Variable]]
+Pair = Tuple[Gradient, tf.Variable]
+Pairs = List[Pair]
 Transform = Callable[[Pairs], Pairs]
 
 
-def as_pairs(grads_and_vars: Iterable[Any]) -> Pairs:
+def as_pairs(grads_and_vars: Iterable[Pair]) -> Pairs:
     pairs = list(grads_and_vars) if isinstance(grads_and_vars, Iterable) else [grads_and_vars]
     if not all(isinstance(pair, (list, tuple)) and len(pair) == 2 for pair in pairs):
         raise ValueError(f"Expected a list of (gradient, variable) pairs, not {grads_and_vars!r}.")
     return [(gradient, as_variable(variable)) for gradient, variable in pairs]
 
 
-def values_of(gradient: Any) -> Tensor:
+def values_of(gradient: Gradient) -> tf.Tensor:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else tf.convert_to_tensor(gradient)
 
 
-def map_values(function: Callable[[Tensor], Tensor], gradient: Any) -> Any:
+def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradient: Gradient) -> Gradient:
     """Apply an elementwise function that maps 0 to 0, keeping a sparse gradient sparse and None as None."""
     if gradient is None:
         return None
@@ -37,7 +38,7 @@ def map_values(function: Callable[[Tensor], Tensor], gradient: Any) -> Any:
     return values
 
 
-def merge_rows(gradient: Any) -> Any:
+def merge_rows(gradient: Gradient) -> Gradient:
     """Sum the repeated rows of a sparse gradient. Anything non-linear needs this first."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
@@ -46,15 +47,15 @@ def merge_rows(gradient: Any) -> Any:
     return tf.IndexedSlices(values, rows, gradient.dense_shape)
 
 
-def scale(gradient: Any, factor: Any) -> Any:
+def scale(gradient: Gradient, factor: Scalar) -> Gradient:
     return map_values(lambda values: values * as_dtype(factor, values.dtype.base_dtype), gradient)
 
 
-def global_norm(gradients: Iterable[Any]) -> Tensor:
+def global_norm(gradients: Iterable[Gradient]) -> tf.Tensor:
     """The L2 norm of all the gradients together, in float64, where no narrower type's square can overflow."""
     arrays = [values_of(merge_rows(gradient)) for gradient in gradients if gradient is not None]
 
-    def norm_of(terms: Iterable[Tensor]) -> Tensor:
+    def norm_of(terms: Iterable[tf.Tensor]) -> tf.Tensor:
         return tf.sqrt(2 * tf.add_n([tf.nn.l2_loss(term) for term in terms]))
 
     wide = [tf.cast(array, tf.float64) for array in arrays]
@@ -65,18 +66,18 @@ def global_norm(gradients: Iterable[Any]) -> Tensor:
     return tf.where(tf.is_finite(norm), norm, norm_of(tf.multiply(array, small) for array in wide) / small)
 
 
-def _shrink(pairs: Pairs, factor: Tensor) -> Pairs:
+def _shrink(pairs: Pairs, factor: tf.Tensor) -> Pairs:
     # In two halves, because a factor such as 1e-40 is zero in float32.
     root = functools.lru_cache(maxsize=None)(functools.partial(tf.cast, tf.sqrt(factor)))
 
-    def shrunk(values: Tensor) -> Tensor:
+    def shrunk(values: tf.Tensor) -> tf.Tensor:
         half = root(values.dtype.base_dtype)
         return tf.raw_ops.Mul(x=tf.raw_ops.Mul(x=values, y=half), y=half)
 
     return [(map_values(shrunk, gradient), variable) for gradient, variable in pairs]
 
 
-def _factor_to_fit(norm: Tensor, max_norm: Any) -> Tensor:
+def _factor_to_fit(norm: tf.Tensor, max_norm: Scalar) -> tf.Tensor:
     limit = as_dtype(max_norm, tf.float64)
     if tf.is_tensor(max_norm):
         with tf.control_dependencies([tf.Assert(limit > 0, ["A clipping limit must be above 0, and is", limit])]):
@@ -85,26 +86,26 @@ def _factor_to_fit(norm: Tensor, max_norm: Any) -> Tensor:
     return tf.where(norm > limit, limit / norm, tf.ones_like(norm))
 
 
-def clip_by_global_norm(pairs: Pairs, max_norm: Any, norm: Tensor = None) -> Pairs:
+def clip_by_global_norm(pairs: Pairs, max_norm: Scalar, norm: tf.Tensor | None = None) -> Pairs:
     """g * min(1, max_norm / norm), where the norm is taken over all gradients together, unless it is given."""
     norm = global_norm(gradient for gradient, _ in pairs) if norm is None else norm
     return _shrink(pairs, _factor_to_fit(norm, max_norm))
 
 
-def clip_gradient_norms(gradients_to_variables: Iterable[Any], max_norm: Any) -> Pairs:
+def clip_gradient_norms(gradients_to_variables: Iterable[Pair], max_norm: Scalar) -> Pairs:
     """Clip each gradient on its own to an L2 norm of at most `max_norm`."""
     check_clip_limit("max_norm", max_norm)
     pairs = as_pairs(gradients_to_variables)
     return [pair if pair[0] is None else clip_by_global_norm([pair], max_norm)[0] for pair in pairs]
 
 
-def clip_gradient_norms_fn(max_norm: Any) -> Transform:
+def clip_gradient_norms_fn(max_norm: Scalar) -> Transform:
     """`clip_gradient_norms` as a `transform_grads_fn`."""
     check_clip_limit("max_norm", max_norm)
     return functools.partial(clip_gradient_norms, max_norm=max_norm)
 
 
-def clip_by_value(gradient: Any, limit: float) -> Any:
+def clip_by_value(gradient: Gradient, limit: float) -> Gradient:
     """Clip entries to ±limit. Non-finite entries stay, for the guard to find."""
     return map_values(
         lambda values: tf.where(tf.is_finite(values), tf.clip_by_value(values, -limit, limit), values),
@@ -112,9 +113,9 @@ def clip_by_value(gradient: Any, limit: float) -> Any:
     )
 
 
-def weighted_sum(gradients: Sequence[Any], weights: Sequence[Any]) -> Any:
+def weighted_sum(gradients: Sequence[Gradient], weights: Sequence[Scalar]) -> Gradient:
     """Combine one variable's gradients from several replicas. A missing gradient counts as zero."""
-    terms = [scale(gradient, weight) for gradient, weight in zip(gradients, weights) if gradient is not None]
+    terms: list[Any] = [scale(gradient, weight) for gradient, weight in zip(gradients, weights) if gradient is not None]
     if not terms:
         return None
     if all(isinstance(term, tf.IndexedSlices) for term in terms):
@@ -124,13 +125,13 @@ def weighted_sum(gradients: Sequence[Any], weights: Sequence[Any]) -> Any:
     return tf.add_n([tf.convert_to_tensor(term) for term in terms])
 
 
-def add_noise(gradient: Any, noise_scale: Any, seed: Any = None) -> Any:
+def add_noise(gradient: Gradient, noise_scale: Scalar, seed: Any = None) -> Gradient:
     """Add truncated normal noise to every entry, which makes a sparse gradient dense. A pair as `seed` fixes it."""
     if gradient is None:
         return None
     dense = tf.convert_to_tensor(gradient)
-    draw = tf.truncated_normal if seed is None else functools.partial(tf.random.stateless_truncated_normal, seed=seed)
-    return dense + scale(draw(tf.shape(dense), dtype=dense.dtype), noise_scale)
+    sample = tf.truncated_normal if seed is None else functools.partial(tf.random.stateless_truncated_normal, seed=seed)
+    return dense + scale(sample(tf.shape(dense), dtype=dense.dtype), noise_scale)
 
 
 def _bare_name(key: Any) -> str:
@@ -139,24 +140,23 @@ def _bare_name(key: Any) -> str:
 
 
 def multipliers_for(
-    pairs: Pairs, gradient_multipliers: Mapping[Any, Any], others: Iterable[Variable] = ()
+    trained: Sequence[tf.Variable], gradient_multipliers: Mapping[Any, Any], others: Iterable[tf.Variable] = ()
 ) -> list[Any]:
-    """Each pair's multiplier, or None. A key may name a variable of the graph, or of `others`, that is not trained."""
+    """Each variable's multiplier, or None. A key may also name an untrained one, of the graph or of `others`."""
     if not isinstance(gradient_multipliers, Mapping):
         raise ValueError(f"gradient_multipliers must be a dict, not {gradient_multipliers!r}.")
-    trained = [variable for _, variable in pairs]
     known = {_bare_name(variable) for variable in [*trained, *others, *tf.global_variables()]}
     # Outside a graph, several variables can have one name.
-    namesakes = collections.Counter(map(_bare_name, {id(variable): variable for variable in trained}.values()))
+    name_counts = collections.Counter(map(_bare_name, distinct(trained)))
     found = {}
     for key, multiplier in gradient_multipliers.items():
         name = _bare_name(key)
         if name not in known:
             near = difflib.get_close_matches(name, sorted(known), cutoff=0.3) or sorted(known)[:5]
             raise ValueError(f"The gradient multiplier key {name!r} names no variable. Near matches: {near}.")
-        if namesakes[name] > 1 and isinstance(key, str):
+        if name_counts[name] > 1 and isinstance(key, str):
             raise ValueError(f"Several variables are called {name!r}. Give the multiplier under its variable's ref().")
-        meant = id(as_variable(key)) if namesakes[name] > 1 else name
+        meant = id(as_variable(key)) if name_counts[name] > 1 else name
         if meant in found:
             raise ValueError(f"gradient_multipliers names the variable {name!r} twice.")
         found[meant] = multiplier
@@ -171,10 +171,10 @@ def apply_multipliers(pairs: Pairs, multipliers: Sequence[Any]) -> Pairs:
 
 
 @graph_mode_only
-def multiply_gradients(grads_and_vars: Iterable[Any], gradient_multipliers: Mapping[Any, Any]) -> Pairs:
+def multiply_gradients(grads_and_vars: Iterable[Pair], gradient_multipliers: Mapping[Any, Any]) -> Pairs:
     """Multiply chosen gradients. A key is a variable, or its name with or without ":0"."""
     pairs = as_pairs(grads_and_vars)
-    multipliers = multipliers_for(pairs, gradient_multipliers)
+    multipliers = multipliers_for([variable for _, variable in pairs], gradient_multipliers)
     if not gradient_multipliers:
         raise ValueError("gradient_multipliers is empty.")
     for (gradient, variable), multiplier in zip(pairs, multipliers):
@@ -184,12 +184,12 @@ def multiply_gradients(grads_and_vars: Iterable[Any], gradient_multipliers: Mapp
 
 
 @graph_mode_only
-def add_gradients_summaries(grads_and_vars: Iterable[Any]) -> list[Tensor]:
+def add_gradients_summaries(grads_and_vars: Iterable[Pair]) -> list[tf.Tensor]:
     """Add a histogram and a norm summary for each gradient, and return them."""
     return gradient_summaries(grads_and_vars, "_")
 
 
-def gradient_summaries(grads_and_vars: Iterable[Any], separator: str) -> list[Tensor]:
+def gradient_summaries(grads_and_vars: Iterable[Pair], separator: str) -> list[tf.Tensor]:
     summaries = []
     for gradient, variable in as_pairs(grads_and_vars):
         if gradient is not None:
@@ -199,17 +199,17 @@ def gradient_summaries(grads_and_vars: Iterable[Any], separator: str) -> list[Te
     return summaries
 
 
-def gradient_histogram(tag: str, gradient: Any) -> Tensor:
+def gradient_histogram(tag: str, gradient: Gradient) -> tf.Tensor:
     # A histogram raises on NaN, and would do so ahead of the guard, or with the guard off.
     values = tf.reshape(values_of(merge_rows(gradient)), [-1])
     return tf.summary.histogram(tag, tf.gather(values, tf.where(tf.is_finite(values))))
 
 
 def adaptive_clipping_fn(
-    std_factor: Any = 2.0,
+    std_factor: Scalar = 2.0,
     decay: float = 0.95,
-    static_max_norm: Any = None,
-    global_step: Variable = None,
+    static_max_norm: Scalar | None = None,
+    global_step: tf.Variable | None = None,
     report_summary: bool = False,
     epsilon: float = 1e-8,
     name: str | None = None,
@@ -222,7 +222,7 @@ def adaptive_clipping_fn(
     """
     if static_max_norm is not None:
         check_clip_limit("static_max_norm", static_max_norm)
-    averages: dict[str, Variable] = {}
+    averages: dict[str, tf.Variable] = {}
 
     @graph_mode_only
     def clip_adaptively(grads_and_vars: Pairs) -> Pairs:
@@ -247,7 +247,7 @@ def adaptive_clipping_fn(
     return clip_adaptively
 
 
-def _average(name: str, kept: dict[str, Variable]) -> Variable:
+def _average(name: str, kept: dict[str, tf.Variable]) -> tf.Variable:
     with tf.init_scope():
         if tf.executing_eagerly():  # A tf.function may be traced again, and must then find the same variable.
             if name not in kept:
@@ -256,7 +256,7 @@ def _average(name: str, kept: dict[str, Variable]) -> Variable:
     return tf.get_variable(name, [], tf.float32, tf.zeros_initializer(), trainable=False)
 
 
-def _moving_average(average: Variable, value: Tensor, keep: Tensor) -> Tensor:
+def _moving_average(average: tf.Variable, value: tf.Tensor, keep: tf.Tensor) -> tf.Tensor:
     old = average.read_value()
     new = tf.where(tf.is_finite(value), keep * old + (1 - keep) * value, old)
     return tf.cast(tf.assign(average, new), tf.float64)

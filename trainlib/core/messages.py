@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import time
 from typing import Any, Mapping
 
@@ -16,6 +17,17 @@ NETWORK_OUTPUT = "niftynetout"
 TF_SUMMARIES = "summaries"
 
 
+def _dict_property(name: str) -> Any:
+    """It takes a dict, or None for an empty one."""
+
+    def assign(message: IterationMessage, value: dict[Any, Any] | None) -> None:
+        if value is not None and not isinstance(value, dict):
+            raise TypeError(f"{name} must be a dict, not {value!r}.")
+        setattr(message, f"_{name}", {} if value is None else value)
+
+    return property(operator.attrgetter(f"_{name}"), assign)
+
+
 class IterationMessage:
     """One iteration: its number and phase, what to run and feed, and afterwards its output and duration.
 
@@ -24,6 +36,9 @@ class IterationMessage:
         run_options: `RunOptions` for this iteration, if any.
         run_metadata: A `RunMetadata` for the run to fill in, if any.
     """
+
+    ops_to_run = _dict_property("ops_to_run")
+    data_feed_dict = _dict_property("data_feed_dict")
 
     def __init__(self) -> None:
         self.should_stop: Any = None
@@ -60,22 +75,6 @@ class IterationMessage:
     @property
     def iter_duration(self) -> float:
         return self._current_iter_toc - self._current_iter_tic
-
-    @property
-    def ops_to_run(self) -> dict[Any, Any]:
-        return self._ops_to_run
-
-    @ops_to_run.setter
-    def ops_to_run(self, value: dict[Any, Any] | None) -> None:
-        self._ops_to_run = _as_dict("ops_to_run", value)
-
-    @property
-    def data_feed_dict(self) -> dict[Any, Any]:
-        return self._data_feed_dict
-
-    @data_feed_dict.setter
-    def data_feed_dict(self, value: dict[Any, Any] | None) -> None:
-        self._data_feed_dict = _as_dict("data_feed_dict", value)
 
     @property
     def phase(self) -> str:
@@ -115,12 +114,6 @@ class IterationMessage:
     def output_for(self, key: str) -> Any:
         """One part of the output, or None."""
         return self._current_iter_output.get(key) if isinstance(self._current_iter_output, Mapping) else None
-
-
-def _as_dict(name: str, value: dict[Any, Any] | None) -> dict[Any, Any]:
-    if value is not None and not isinstance(value, dict):
-        raise TypeError(f"{name} must be a dict, not {value!r}.")
-    return {} if value is None else value
 
 
 def new_message(iteration: int, phase: str) -> IterationMessage:

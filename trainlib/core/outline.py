@@ -8,14 +8,16 @@ import contextlib
 import functools
 import logging
 import math
+import os
 import time
 import warnings
 from typing import Any, Callable, ContextManager, Iterable, Mapping
 
-from trainlib.core.arguments import as_path, check_count
+from trainlib.core.arguments import Path, as_path, check_count, check_counts
 from trainlib.core.endings import END_OF_INPUT, OtherInputEnded
 from trainlib.core.logdir import notes
 from trainlib.core.logdir.checkpoints import Saving
+from trainlib.core.logdir.events import EventLog
 from trainlib.core.messages import TRAIN, VALID, IterationMessage, new_message
 from trainlib.core.scores import MeanScores
 from trainlib.core.signals import deferred_signals
@@ -25,7 +27,13 @@ logger = logging.getLogger("trainlib")
 
 
 class Handler:
-    """Follows a run, whichever function or driver takes its steps. Override what you need."""
+    """Callbacks for `fit`, `train`, `gan_train` and the driver. Override those that you need.
+
+    Example:
+        class PrintMetrics(Handler):
+            def after_validation(self, message, scores):
+                print(message.current_iter, scores["loss"])
+    """
 
     def begin(self, driver: Any) -> None:
         """The run is ready, and `driver.iteration` is where it resumes."""
@@ -37,7 +45,7 @@ class Handler:
         """`fit` has been through its dataset once more. A validation that is due comes after this."""
 
     def after_validation(self, message: IterationMessage, scores: Mapping[str, float]) -> None:
-        """A round of validation has ended with `message`. `scores` are the means of its CONSOLE values."""
+        """A round of validation has ended with `message`. `scores` has the mean of each metric."""
 
     def end(self, driver: Any) -> None:
         """Training has ended and been saved. The model is still there."""
@@ -64,29 +72,41 @@ class Run(abc.ABC):
 
     def __init__(
         self,
-        model_dir: Any,
-        handlers: Iterable[Handler],
-        validation_every_n: int,
-        validation_max_iter: int,
+        model_dir: Path,
+        handlers: Iterable[Handler] = (),
+        validation_every_n: int = 0,
+        validation_max_iter: int = 0,
         save_every_n: int = 0,
         save_secs: float | None = math.inf,
     ) -> None:
         """An interval of 0 means never. With `save_secs` None, the run resumes but does not save."""
-        check_count("validation_every_n", validation_every_n)
-        check_count("validation_max_iter", validation_max_iter)
+        check_counts(validation_every_n=validation_every_n, validation_max_iter=validation_max_iter)
         check_count("save_every_n", save_every_n)
         self.model_dir, self.handlers = as_path(model_dir), as_handlers(handlers)
-        self.iteration = 0
+        self.iteration = self._resumed_at = 0
         self.final_iter: int | None = None
         self._validation_every_n, self._validation_max_iter = validation_every_n, validation_max_iter
         self._save_every_n, self._save_secs = save_every_n, save_secs or math.inf
         self._saves = save_secs is not None
         self._saving: Saving | None = None
         self._stop_requested = self._unsaved = False
+        self._logs: dict[str, EventLog] = {}
 
     def request_stop(self) -> None:
         """End the current loop before its next training or inference iteration."""
         self._stop_requested = True
+
+    def event_log(self, folder: str) -> EventLog | None:
+        """The writer for a folder of `model_dir`; None without one."""
+        if self.model_dir and folder not in self._logs:
+            self._logs[folder] = EventLog(os.path.join(self.model_dir, folder))
+            self._logs[folder].mark_start(self._resumed_at + 1)
+        return self._logs.get(folder)
+
+    def write_scalars(self, folder: str, scalars: Mapping[str, float], step: int) -> None:
+        log = self.event_log(folder)
+        if log:
+            log.add_scalars(scalars, step)
 
     @abc.abstractmethod
     def saving_in(self, folder: str, keep: int | None) -> Saving:
@@ -146,24 +166,32 @@ class Run(abc.ABC):
             except END_OF_INPUT as error:
                 cut_short = OtherInputEnded("a handler", error, has_limit=self.final_iter is not None)
             self._save()
+            ends = self._last_calls()
+            if not signals:
+                ends = [*(functools.partial(handler.end, self) for handler in self.handlers), *ends]
             # Even if it was cut short, since a hook may be what saves. What ran out may then do so again.
-            ends: list[Any] = [functools.partial(handler.end, self) for handler in self.handlers if not signals]
-            for end in ends + self._last_calls():
-                with contextlib.suppress(*(END_OF_INPUT if cut_short else ())):
+            ignored = END_OF_INPUT if cut_short else ()
+            for end in ends:
+                with contextlib.suppress(*ignored):
                     end()
             if cut_short:
                 cut_short.report()
 
     def _begin(self, states: Mapping[str, Any] | None) -> None:
-        for name, handler in self._stateful_handlers().items() if states is not None else ():
-            if states and name in states:
-                handler.restore_state(states[name])
-            elif handler.state_to_save() is not None:
-                warnings.warn(f"The checkpoint holds no state for the handler {name}. It starts afresh.", stacklevel=2)
+        self._resumed_at = self.iteration
+        if states is not None:
+            self._restore_handlers(states)
         for handler in self.handlers:
             if "epoch" not in self._counts() and overrides(handler, Handler, "after_epoch"):
                 warnings.warn(f"{type(handler).__name__}.after_epoch is called by fit alone.", stacklevel=2)
             handler.begin(self)
+
+    def _restore_handlers(self, states: Mapping[str, Any]) -> None:
+        for name, handler in self._stateful_handlers().items():
+            if name in states:
+                handler.restore_state(states[name])
+            elif handler.state_to_save() is not None:
+                warnings.warn(f"The checkpoint holds no state for the handler {name}. It starts afresh.", stacklevel=2)
 
     def _take_steps(self, signals: list[int]) -> None:
         save_at = time.monotonic() + self._save_secs
@@ -172,7 +200,8 @@ class Run(abc.ABC):
             if not self._take(message):
                 return
             self._unsaved = True  # Only now: half a step must not replace the checkpoint of a whole one.
-            if self._goes_on_after(message) and self._passed(before, self._validation_unit, self._validation_every_n):
+            may_validate = self._after_iteration(message)
+            if may_validate and self._passed(before, self._validation_unit, self._validation_every_n):
                 self._validate()
             if time.monotonic() >= save_at or self._passed(before, self._save_unit, self._save_every_n):
                 self._save()
@@ -183,7 +212,7 @@ class Run(abc.ABC):
         return every_n > 0 and self._counts()[unit] // every_n > before[unit] // every_n
 
     def _validate(self) -> None:
-        scores, last = MeanScores(), None
+        metrics, last = MeanScores(), None
         for _ in range(self._validation_max_iter):
             message = new_message(self.iteration, VALID)
             # The end of validation's input ends the round only: training is the same with and without it.
@@ -191,22 +220,23 @@ class Run(abc.ABC):
                 if last is None:
                     warnings.warn("Validation is skipped: its input has ended. Make that input repeat.", stacklevel=2)
                 break
-            if not self._goes_on_after(message):
+            if not self._after_iteration(message):
                 return
-            scores.add(message)
+            metrics.add(message)
             last = message
         if last is not None:
             for handler in self.handlers:
-                handler.after_validation(last, scores.means())
-            self._heed(last)
+                handler.after_validation(last, metrics.means())
+            self._stop_if_asked(last)
 
-    def _goes_on_after(self, message: IterationMessage) -> bool:
+    def _after_iteration(self, message: IterationMessage) -> bool:
+        """Call the handlers, and return whether validation may start or go on."""
         for handler in self.handlers:
             handler.after_iteration(message)
-        self._heed(message)
+        self._stop_if_asked(message)
         return not message.should_stop
 
-    def _heed(self, message: IterationMessage) -> None:
+    def _stop_if_asked(self, message: IterationMessage) -> None:
         if message.should_stop:
             logger.info("Stopping after iteration %d: %s", message.current_iter, message.should_stop)
             self.request_stop()
@@ -235,7 +265,13 @@ class Run(abc.ABC):
         return named
 
 
-def as_handlers(given: Any) -> list[Handler]:
+def as_metrics(returned: object) -> dict[str, Any]:
+    if not isinstance(returned, Mapping):
+        raise TypeError(f"The validation function must return a dict of metrics, not {returned!r}.")
+    return dict(returned)
+
+
+def as_handlers(given: Handler | Iterable[Handler] | None) -> list[Handler]:
     handlers = [given] if isinstance(given, Handler) else list(given or ())
     for handler in handlers:
         if isinstance(handler, type) or not hasattr(handler, "after_iteration"):

@@ -24,7 +24,11 @@ def show(bar: tqdm, step: int, losses: Sequence[Any]) -> None:
 
 
 class ProgressHandler(Handler):
-    """Shows the iteration, the loss and the time left on a terminal. Elsewhere it is quiet."""
+    """Shows the iteration, the loss and the time left on a terminal. Elsewhere it is quiet.
+
+    Example:
+        ApplicationDriver(application, final_iter=1000, handlers=[ProgressHandler()]).train()
+    """
 
     def begin(self, driver: Run) -> None:
         self._bar = open_bar(driver.iteration, driver.final_iter)

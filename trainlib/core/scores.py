@@ -59,7 +59,9 @@ class MeanScores:
     def add(self, message: IterationMessage) -> None:
         shown, examples = message.output_for(CONSOLE), message.output_for(EXAMPLES)
         weight = float(examples) if is_number(examples) and examples > 0 else 1.0
-        for name, value in shown.items() if isinstance(shown, Mapping) else ():
+        if not isinstance(shown, Mapping):
+            return
+        for name, value in shown.items():
             if np.asarray(value).dtype.kind in "fiub":
                 self._totals[name] += weight * float(np.mean(value))
                 self._weights[name] += weight

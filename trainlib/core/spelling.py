@@ -25,8 +25,10 @@ _OTHER_NAMES = {
 }
 
 
-def overrides(handler: object, base: type, name: str) -> bool:
-    return inspect.getattr_static(handler, name, vars(base)[name]) is not vars(base)[name]
+def overrides(handler: object, base: type, *names: str) -> bool:
+    """Whether a handler or a hook has its own version of any of these methods of `base`."""
+    own = {name: getattr(handler, name) for name in names if hasattr(handler, name)}
+    return any(getattr(method, "__func__", None) is not getattr(base, name) for name, method in own.items())
 
 
 def check_method_names(handler: object, base: type) -> None:

@@ -11,15 +11,14 @@ from typing import Any, Iterator, Mapping
 
 import tensorflow as tf
 
-from trainlib.core import _tf
-from trainlib.core._tf import Tensor
+from trainlib.eager import datasets
 from trainlib.eager.source import Source, idle
 from trainlib.eager.step import TrainStep
 
 _NOT_SAVEABLE = (tf.errors.FailedPreconditionError, tf.errors.UnimplementedError, tf.errors.InvalidArgumentError)
 
 
-def length_of(name: str, dataset: Any) -> int:
+def length_of(name: str, dataset: tf.data.Dataset) -> int:
     """Its batches, or one of TensorFlow's negative constants."""
     if not isinstance(dataset, tf.data.Dataset):
         raise TypeError(
@@ -46,9 +45,9 @@ class Feed:
         self.source, self._step = Source(dataset), step
         self._is_saveable = True
         self.iterator: tf.data.Iterator = None
-        self._reseeded = _tf.ReseededDataset(self.source.dataset)
-        period = tf.data.UNKNOWN_CARDINALITY if _tf.repeats(dataset) else self.length
-        self._in_turns = RotatedTurns(len(step._turns), step._accumulate, period)
+        self._reseeded = datasets.ReseededDataset(self.source.dataset)
+        period = tf.data.UNKNOWN_CARDINALITY if datasets.stages_of_type(dataset, "RepeatDataset") else self.length
+        self._in_turns = RotatedTurns(len(step.turns), step.accumulate, period)
 
     @contextlib.contextmanager
     def opened(self, may_repeat: bool) -> Iterator[None]:
@@ -66,9 +65,9 @@ class Feed:
 
     def check_saveable(self) -> None:
         """Warn now if it is not. A stage that is set up late shows itself only at a later save."""
-        stateful = _tf.unsaveable_ops_in(self.source.dataset)
+        stateful = datasets.unsaveable_ops_in(self.source.dataset)
         if stateful:
-            self._give_up(f"it calls Python or draws random numbers ({', '.join(stateful)})")
+            self._give_up(f"it calls Python or samples random numbers ({', '.join(stateful)})")
         self._snapshot()
 
     def end_epoch(self) -> None:
@@ -86,20 +85,20 @@ class Feed:
     def place(self) -> dict[str, object]:
         return {"epoch": self.epoch, "position": self.position, "shape": self.source.shape, "start": self._start}
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, tf.Tensor]:
         """These may hold examples, in the buffers of shuffles and caches."""
         tensors = in_folder("epoch_seeds", self._seeds_at_start)
         # Saving an iterator that fills a cache splits that into shards. TensorFlow can then resume only from the last
         # one, and leaves the cache unreadable if that one is empty.
         while self.position and self._is_saveable and not self.source.unfinished_caches():
             seeds, snapshot = self.source.rng_state(), self._snapshot()
-            # A pipeline that repeats may have read ahead into its next pass in the meantime.
+            # A pipeline that repeats may have read ahead into its next epoch in the meantime.
             if _as_bytes(seeds) == _as_bytes(self.source.rng_state()):
                 tensors.update(in_folder("seeds", seeds), **snapshot)
                 break
         return tensors
 
-    def restore(self, place: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    def restore(self, place: Mapping[str, Any], tensors: Mapping[str, tf.Tensor]) -> None:
         self.epoch, self.position = place["epoch"], place["position"]
         if place["shape"] != self.source.shape:
             if self.position:
@@ -117,13 +116,11 @@ class Feed:
         self._start_epoch(start)
         if "iterator" in tensors:
             try:
-                _tf.set_iterator_state(self.iterator, tensors["iterator"])
+                datasets.set_iterator_state(self.iterator, tensors["iterator"])
                 self.source.set_rng_state(from_folder("seeds", tensors))
                 return
             except tf.errors.OpError:
-                warnings.warn(
-                    "The dataset's stages are not the checkpoint's. It is read up to its place.", stacklevel=2
-                )
+                warnings.warn("The dataset's stages have changed. It is read up to its place.", stacklevel=2)
                 self.source.set_rng_state(seeds)
                 self._start_epoch(start)
         for _ in itertools.islice(self.iterator, self.position):
@@ -131,7 +128,7 @@ class Feed:
 
     def _start_epoch(self, start: int | None = None) -> None:
         """What varies between epochs follows from `start`, the step's count of updates when the epoch began."""
-        self._start = int(self._step._updates) if start is None else start
+        self._start = int(self._step.updates) if start is None else start
         self._seeds_at_start = self.source.rng_state()
         self.iterator = iter(self._in_turns(self._dataset_from(self._start), self._start))
 
@@ -148,9 +145,9 @@ class Feed:
                 "or end the dataset with repeat() and count in steps."
             ) from error
 
-    def _snapshot(self) -> dict[str, Tensor]:
+    def _snapshot(self) -> dict[str, tf.Tensor]:
         try:
-            return {"iterator": _tf.iterator_state(self.iterator)} if self._is_saveable else {}
+            return {"iterator": datasets.iterator_state(self.iterator)} if self._is_saveable else {}
         except _NOT_SAVEABLE as error:
             self._give_up(_cause_of(error))
             return {}
@@ -159,7 +156,7 @@ class Feed:
         if self._is_saveable:
             warnings.warn(
                 f"The dataset's state cannot be saved: {cause}. A resume will read its epoch again up to the same "
-                "batch, with the same shuffles. Whatever else is random in it may differ from an unbroken run.",
+                "batch, with the same shuffles. Whatever else is random in it may differ from an uninterrupted run.",
                 stacklevel=2,
             )
         self._is_saveable = False
@@ -187,7 +184,7 @@ class RotatedTurns:
         return self._rotated(dataset, shift) if shift else dataset
 
     def _rotate(self, dataset: tf.data.Dataset, shift: int) -> tf.data.Dataset:
-        def rotate(number: Tensor, columns: object) -> tf.data.Dataset:
+        def rotate(number: tf.Tensor, columns: object) -> tf.data.Dataset:
             turns = shift
             if self._updates_per_epoch is None:  # It may repeat with any period, so no fixed pattern is safe.
                 seed = [tf.constant(shift, tf.int64), number]
@@ -203,13 +200,13 @@ def _cause_of(error: Exception) -> str:
     return str(getattr(error, "message", error)).rpartition("}} ")[2].partition(" [Op:")[0].rstrip(".")
 
 
-def in_folder(folder: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def in_folder(folder: str, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
     return {f"{folder}/{name}": tensor for name, tensor in tensors.items()}
 
 
-def from_folder(folder: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def from_folder(folder: str, tensors: Mapping[str, tf.Tensor]) -> dict[str, tf.Tensor]:
     return {key.partition("/")[2]: tensor for key, tensor in tensors.items() if key.startswith(f"{folder}/")}
 
 
-def _as_bytes(states: Mapping[str, Tensor]) -> list[bytes]:
+def _as_bytes(states: Mapping[str, tf.Tensor]) -> list[bytes]:
     return [tf.io.serialize_tensor(state).numpy() for state in states.values()]

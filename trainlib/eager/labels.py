@@ -12,7 +12,7 @@ from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import tensorflow as tf
 
-from trainlib.core._tf import Variable, as_variable
+from trainlib.core._tf import as_variable
 from trainlib.eager.model import name_of
 
 # Where Keras and TensorFlow list an object's parts a second time, in the order of their assignment.
@@ -36,7 +36,7 @@ class Label(NamedTuple):
 _ROOT = Label("", "")
 
 
-def model_labels(model: object, variables: Mapping[str, Variable]) -> dict[str, Label]:
+def model_labels(model: object, variables: Mapping[str, tf.Variable]) -> dict[str, Label]:
     """By key. A list of one model is that model."""
     while isinstance(model, (list, tuple)) and len(model) == 1 and not _is_variable(model[0]):
         model = model[0]
@@ -46,7 +46,7 @@ def model_labels(model: object, variables: Mapping[str, Variable]) -> dict[str, 
     return unique({key: found[id(variable)] for key, variable in variables.items()})
 
 
-def listed_labels(variables: Mapping[str, Variable]) -> dict[str, Label]:
+def listed_labels(variables: Mapping[str, tf.Variable]) -> dict[str, Label]:
     """Those that the variables have in a bare list, without their layers."""
     return model_labels(list(variables.values()), variables)
 
@@ -149,7 +149,7 @@ def _is_variable(part: object) -> bool:
 
 
 def unique(labels: Mapping[str, Label]) -> dict[str, Label]:
-    """Namesakes are told apart by their places."""
+    """Variables of one name are told apart by their places."""
     names, places = (collections.Counter(way) for way in ([label[way] for label in labels.values()] for way in (0, 1)))
     found = {}
     for key, (name, place) in labels.items():

@@ -10,16 +10,19 @@ from typing import Any, Callable, Iterable, Iterator
 
 import tensorflow as tf
 
-from trainlib.core._tf import Tensor, Variable, as_variable, functions_traced_afresh
-from trainlib.eager.replicas import rows_in
+from trainlib.core._tf import as_variable, functions_traced_afresh
+from trainlib.core.arguments import distinct
+from trainlib.eager.replicas import batch_size_of
 
 _LOADS = "_trainlib_loads"
 
 
 class Model:
-    """Attributes:
-    variables: TensorFlow's, by their key in a checkpoint.
-    trainable: As the model has them, which is how an optimizer wants them.
+    """The layers and variables of whatever the user gave as a model.
+
+    Attributes:
+        variables: TensorFlow's, by their key in a checkpoint.
+        trainable: As the model has them, which is how an optimizer wants them.
     """
 
     def __init__(self, model: Any) -> None:
@@ -34,7 +37,7 @@ class Model:
         self._copying = [layer for layer in self._all_layers() if hasattr(layer, "finalize_state") and layer.variables]
         self.trainable = self._trainable_now()
 
-    def _trainable_now(self) -> list[Variable]:
+    def _trainable_now(self) -> list[tf.Variable]:
         owned = (each for part in self._parts for each in getattr(part, "trainable_variables", [part]))
         return distinct(each for each in owned if each.trainable)
 
@@ -55,7 +58,7 @@ class Model:
         """Changes when a trace of the model has gone stale, since it has a layer's old copies as constants."""
         return sum(vars(layer).get(_LOADS, 0) for layer in self._copying)
 
-    def penalties(self) -> list[Tensor]:
+    def regularization_losses(self) -> list[tf.Tensor]:
         """The regularizers' and those of `add_loss`. A layer that two models share counts once."""
         layers = self._all_layers()
         weights = [*(weight for layer in layers for weight in layer.trainable_weights), *self.trainable]
@@ -77,12 +80,13 @@ class Model:
             yield
 
     @contextlib.contextmanager
-    def keeping_its_penalties(self) -> Iterator[None]:
+    def owning_its_losses(self) -> Iterator[None]:
         """Each replica starts with none added, and sees only its own. Reading `losses` is an error if there are any."""
         layers = self._all_layers()
-        summing = [layer for layer in layers if layer.activity_regularizer is not None and _sums_activity_penalties()]
-        with _wrapped(layers, "_get_regularization_losses", _refusing), _wrapped(layers, "_losses", _anew):
-            with _wrapped(summing, "activity_regularizer", _for_each_row), functions_traced_afresh():
+        summing = [layer for layer in layers if layer.activity_regularizer is not None and _sums_activity_losses()]
+        emptied = _wrapped(layers, "_losses", lambda _: _ListOfEachThread())
+        with _wrapped(layers, "_get_regularization_losses", _refusing), emptied:
+            with _wrapped(summing, "activity_regularizer", _per_example), functions_traced_afresh():
                 yield
 
     @property
@@ -95,7 +99,7 @@ class Model:
     def computes_in_float16(self) -> bool:
         return any(layer.compute_dtype == "float16" for layer in self._all_layers())
 
-    def _all_layers(self) -> list[Any]:
+    def _all_layers(self) -> list[tf.keras.layers.Layer]:
         return distinct(inner for layer in self._layers for inner in layer._flatten_layers())
 
 
@@ -104,7 +108,7 @@ class _ListOfEachThread(threading.local, collections.UserList):
 
 
 @contextlib.contextmanager
-def _wrapped(layers: list[Any], method: str, wrap: Callable[..., Any]) -> Iterator[None]:
+def _wrapped(layers: list[tf.keras.layers.Layer], method: str, wrap: Callable[..., Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in layers:
             stack.callback(_put_back, vars(layer), method, vars(layer).get(method))
@@ -114,10 +118,11 @@ def _wrapped(layers: list[Any], method: str, wrap: Callable[..., Any]) -> Iterat
 
 def _put_back(attributes: dict[str, Any], name: str, value: Any) -> None:
     del attributes[name]
-    attributes.update({} if value is None else {name: value})
+    if value is not None:
+        attributes[name] = value
 
 
-def _has_leaked(loss: Tensor) -> bool:
+def _has_leaked(loss: tf.Tensor) -> bool:
     """Whether it was made in a function that has since returned."""
     graph = tf.compat.v1.get_default_graph()
     while graph is not None and getattr(loss, "graph", graph) is not graph:
@@ -125,25 +130,21 @@ def _has_leaked(loss: Tensor) -> bool:
     return graph is None
 
 
-def _sums_activity_penalties() -> bool:
-    """Over a batch's rows, so that windows and replicas would change them. Keras 2 and later releases take the mean."""
+def _sums_activity_losses() -> bool:
+    """Over a batch, so that accumulation and replicas would change them. Keras 2 and later releases take the mean."""
     return tuple(map(int, tf.keras.__version__.split(".")[:2])) < (3, 14)
 
 
-def _for_each_row(regularize: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    def mean(output: Tensor) -> Tensor:
+def _per_example(regularize: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
+    def mean(output: tf.Tensor) -> tf.Tensor:
         total = tf.convert_to_tensor(regularize(output))
-        return tf.math.divide_no_nan(total, tf.cast(rows_in(output), total.dtype))
+        return tf.math.divide_no_nan(total, tf.cast(batch_size_of(output), total.dtype))
 
     return mean
 
 
-def _anew(losses: Any) -> Any:
-    return _ListOfEachThread()
-
-
-def _refusing(regularize: Any) -> Callable[[], list[Tensor]]:
-    def refuse() -> list[Tensor]:
+def _refusing(regularize: Any) -> Callable[[], list[tf.Tensor]]:
+    def refuse() -> list[tf.Tensor]:
         if regularize() or any(layer._get_own_losses() for layer in regularize.__self__._flatten_layers()):
             raise ValueError(
                 "loss_fn reads the model's `losses`, as compute_loss does. Leave them out: the step adds them."
@@ -162,11 +163,11 @@ def _not_training(call: Callable[..., Any]) -> Callable[..., Any]:
     return called
 
 
-def _is_layer(part: Any) -> bool:
+def _is_layer(part: object) -> bool:
     return isinstance(part, tf.keras.layers.Layer)
 
 
-def _is_part(part: Any) -> bool:
+def _is_part(part: object) -> bool:
     return _is_layer(part) or isinstance(as_variable(part), tf.Variable)
 
 
@@ -181,13 +182,9 @@ def _parts_of(model: Any) -> Iterator[Any]:
         raise TypeError(f"model must be a Keras model, a tf.Module or a list of variables, not {model!r:.200}.")
 
 
-def distinct(items: Iterable[Any]) -> list[Any]:
-    return list({id(item): item for item in items}.values())
-
-
-def name_of(variable: Variable) -> str:
+def name_of(variable: tf.Variable) -> str:
     return str(as_variable(variable).name).rpartition(":")[0]
 
 
-def keyed(folder: str, variables: Iterable[Variable]) -> dict[str, Variable]:
+def keyed(folder: str, variables: Iterable[tf.Variable]) -> dict[str, tf.Variable]:
     return {f"{folder}/{place}": variable for place, variable in enumerate(distinct(map(as_variable, variables)))}

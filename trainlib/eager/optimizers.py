@@ -8,9 +8,10 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from trainlib.core._tf import Tensor, Variable, as_variable
+from trainlib.core._tf import as_variable
+from trainlib.core.arguments import distinct
 from trainlib.core.gradients import Pairs, map_values, merge_rows, scale
-from trainlib.eager.model import distinct, name_of
+from trainlib.eager.model import name_of
 
 
 class Optimizers:
@@ -19,10 +20,9 @@ class Optimizers:
     Attributes:
         plain: The optimizers, without any `LossScaleOptimizer` round them. Its work is done here, since gradients
             must be unscaled before they are transformed.
-        rates: The variables of those whose rate is a number.
     """
 
-    def __init__(self, given: Any, trainable: Sequence[Variable]) -> None:
+    def __init__(self, given: Any, trainable: Sequence[tf.Variable]) -> None:
         groups = given if isinstance(given, Mapping) else {given: trainable}
         self.plain, self._groups = [], []
         known = {id(as_variable(variable)): variable for variable in trainable}
@@ -52,12 +52,6 @@ class Optimizers:
         self.state = [variable for optimizer in groups for variable in optimizer.variables]
         self._scaler: Any = next((optimizer for optimizer in groups if hasattr(optimizer, "inner_optimizer")), None)
         self.skips_overflows = self._scaler is not None
-        rates = (as_variable(optimizer.learning_rate) for optimizer in self.plain)
-        self.rates = [rate for rate in rates if isinstance(rate, tf.Variable)]
-
-    def check_rates_are_numbers(self, user: str) -> None:
-        if len(self.rates) < len(self.plain):
-            raise ValueError(f"{user} needs an optimizer whose learning_rate is a number, and not a schedule.")
 
     @property
     def loss_scale(self) -> Any:
@@ -65,8 +59,8 @@ class Optimizers:
         fixed = next(filter(None, (optimizer.loss_scale_factor for optimizer in self.plain)), None)
         return as_variable(self._scaler.dynamic_scale) if self._scaler else fixed
 
-    def apply(self, pairs: Pairs, decay: Callable[[Tensor, Tensor], Tensor] | None) -> Tensor:
-        """Return the rate that the first optimizer used."""
+    def apply(self, pairs: Pairs, decay: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None) -> tf.Tensor:
+        """Return the learning rate that the first optimizer used."""
         gradients = {id(variable): gradient for gradient, variable in pairs}
         used = []
         for optimizer, group in zip(self.plain, self._groups):
@@ -84,7 +78,7 @@ class Optimizers:
                 optimizer.learning_rate = base
         return used[0]
 
-    def adjust_loss_scale(self, overflowed: Tensor) -> None:
+    def adjust_loss_scale(self, overflowed: tf.Tensor) -> None:
         """As `LossScaleOptimizer` does: halve it at an overflow, and double it after a long time without one."""
         if self._scaler:
             factor, calm = self.loss_scale, as_variable(self._scaler.step_counter)
@@ -93,7 +87,7 @@ class Optimizers:
             factor.assign(tf.where(overflowed, factor / 2, tf.where(grows, doubled, factor)))
             calm.assign(tf.where(overflowed | grows, tf.zeros_like(calm), calm + 1))
 
-    def averages(self) -> list[tuple[Variable, Variable]]:
+    def averages(self) -> list[tuple[tf.Variable, tf.Variable]]:
         """Each weight that has an EMA, with that average. Before the first update there are none."""
         return [
             (as_variable(weight), as_variable(average))
@@ -104,33 +98,44 @@ class Optimizers:
         ]
 
 
-class GivenRates:
-    """Tells the rates that the user has set from those that a handler or a checkpoint has."""
+class LearningRates:
+    """Those of a step's optimizers.
 
-    def __init__(self, rates: list[Variable]) -> None:
-        self._rates = rates
-        self.values = self._as_left = self._now()
+    Attributes:
+        variables: One for each optimizer whose learning rate is a number.
+        given: Their values as the user set them, whatever a handler or a checkpoint has set since.
+    """
+
+    def __init__(self, optimizers: Sequence[tf.keras.optimizers.Optimizer]) -> None:
+        every = [as_variable(optimizer.learning_rate) for optimizer in optimizers]
+        self.variables = [each for each in every if isinstance(each, tf.Variable)]
+        self._has_schedule = len(self.variables) < len(every)
+        self.given = self._as_left = self._now()
 
     def _now(self) -> list[float]:
-        return [float(rate.numpy()) for rate in self._rates]
+        return [float(variable.numpy()) for variable in self.variables]
+
+    def check_are_numbers(self, user: str) -> None:
+        if self._has_schedule:
+            raise ValueError(f"{user} needs an optimizer whose learning_rate is a number, and not a schedule.")
 
     @contextlib.contextmanager
     def during_a_run(self) -> Iterator[None]:
-        each = zip(self.values, self._as_left, self._now())
-        self.values = [given if now == left else now for given, left, now in each]
+        each = zip(self.given, self._as_left, self._now())
+        self.given = [given if now == left else now for given, left, now in each]
         try:
             yield
         finally:
             self._as_left = self._now()
 
-    def prevail_over(self, earlier: list[float]) -> None:
+    def reapply_changed(self, earlier: list[float]) -> None:
         """Set each that differs from what an earlier run was given."""
-        for rate, given, before in zip(self._rates, self.values, earlier):
+        for variable, given, before in zip(self.variables, self.given, earlier):
             if given != before:
-                rate.assign(given)
+                variable.assign(given)
 
 
-def _take(known: dict[int, Variable], variable: Variable) -> Variable:
+def _take(known: dict[int, tf.Variable], variable: tf.Variable) -> tf.Variable:
     if id(as_variable(variable)) not in known:
         raise ValueError(f"{name_of(variable)} is no trainable variable of the model, or has two optimizers.")
     return known.pop(id(as_variable(variable)))

@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from trainlib.core import _tf
-from trainlib.core._tf import Tensor
+from trainlib.core.arguments import Batch
 from trainlib.core.gradients import map_values
 
 
 class Replicas:
-    """Those of the strategy whose scope this is made in. Every worker reads the whole batch, and takes its rows."""
+    """Those of the strategy whose scope this is made in. Every worker reads the whole batch, and takes its share."""
 
     def __init__(self) -> None:
         self.strategy = tf.distribute.get_strategy()
@@ -31,12 +31,12 @@ class Replicas:
         """Where `mean` leaves its results."""
         return tf.device(self.strategy.extended.worker_devices[0]) if self.are_distributed else contextlib.nullcontext()
 
-    def mean(self, function: Callable[[Any], tuple[Any, Tensor]], batch: Any) -> tuple[Any, Tensor]:
+    def mean(self, function: Callable[[Any], tuple[Any, tf.Tensor]], batch: Batch) -> tuple[Any, tf.Tensor]:
         """`function(share)` gives a list of means and their weight. Return those of the whole batch."""
         if not self.are_distributed:
             return function(batch)
 
-        def summed(share: Any, counts: Tensor) -> list[Any]:
+        def summed(share: Batch, counts: tf.Tensor) -> list[Any]:
             means, weight = function(share)
             return _summed_over_replicas([weight * counts, *(times(mean, weight * counts) for mean in means)])
 
@@ -45,14 +45,14 @@ class Replicas:
         weight, *totals = self.strategy.experimental_local_results(sums)[0]
         return [over(total, weight) for total in totals], weight
 
-    def _shares_of(self, batch: Any) -> tuple[Any, Tensor]:
+    def _shares_of(self, batch: Batch) -> tuple[Any, tf.Tensor]:
         if any(isinstance(column, tf.distribute.DistributedValues) for column in tf.nest.flatten(batch)):
             return batch, tf.constant(1.0, tf.float64)
-        rows, count = rows_in(batch), self.strategy.num_replicas_in_sync
+        size, count = batch_size_of(batch), self.strategy.num_replicas_in_sync
 
-        def share(context: Any) -> tuple[Any, Tensor]:
-            start, end = ((rows * (context.replica_id_in_sync_group + edge) + count - 1) // count for edge in (0, 1))
-            # A replica that is left nothing runs the last row, at no weight: some layers cannot take an empty batch.
+        def share(context: tf.distribute.experimental.ValueContext) -> tuple[Any, tf.Tensor]:
+            start, end = ((size * (context.replica_id_in_sync_group + edge) + count - 1) // count for edge in (0, 1))
+            # A replica with no share runs the last example, at no weight: some layers cannot take an empty batch.
             own = slice(tf.minimum(start, end - 1), end)
             columns = tf.nest.map_structure(lambda column: column if column.shape.rank == 0 else column[own], batch)
             return columns, tf.cast(end > start, tf.float64)
@@ -75,7 +75,7 @@ class Replicas:
         return bytes(self.exchange(list(text.encode().ljust(size)[:size]))[0, :-1].tolist()).decode()
 
 
-def _summed_over_replicas(parts: list[Tensor | None]) -> list[Tensor | None]:
+def _summed_over_replicas(parts: list[tf.Tensor | None]) -> list[tf.Tensor | None]:
     """By the strategy's all-reduce, on its devices. That packs tensors together, so each type goes on its own."""
     sums = list(parts)
     for dtype in (tf.float32, tf.float64):
@@ -87,22 +87,22 @@ def _summed_over_replicas(parts: list[Tensor | None]) -> list[Tensor | None]:
     return sums
 
 
-def relative_to_all_replicas(weight: Tensor) -> Tensor:
+def relative_to_all_replicas(weight: tf.Tensor) -> tf.Tensor:
     """A share's weight over the mean of all."""
     return tf.math.divide_no_nan(weight, tf.distribute.get_replica_context().all_reduce("MEAN", weight))
 
 
-def rows_in(batch: Any) -> Tensor:
+def batch_size_of(batch: Batch) -> tf.Tensor:
     columns = [column for column in tf.nest.flatten(batch) if column is not None and column.shape.rank != 0]
     return tf.shape(columns[0])[0] if columns else tf.constant(1)
 
 
-def _widely(operation: Callable[[Tensor, Tensor], Tensor], value: Any, weight: Tensor) -> Any:
+def _widely(operation: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], value: Any, weight: tf.Tensor) -> Any:
     """In float32 at least, since a weighted sum of 16-bit numbers would overflow or be rounded."""
     return map_values(lambda x: operation(tf.cast(x, wide(x.dtype)), tf.cast(weight, wide(x.dtype))), value)
 
 
-def wide(dtype: Any) -> Any:
+def wide(dtype: tf.DType) -> Any:
     return tf.float64 if dtype == tf.float64 else tf.float32
 
 

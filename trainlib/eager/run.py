@@ -12,9 +12,11 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import tensorflow as tf
 
+from trainlib.core.arguments import Batch
 from trainlib.core.messages import CONSOLE, IterationMessage
-from trainlib.core.outline import Handler, Run
+from trainlib.core.outline import Handler, Run, as_metrics
 from trainlib.core.progress import ProgressHandler
+from trainlib.core.spelling import overrides
 from trainlib.eager.calls import Training, Validation
 from trainlib.eager.feed import Feed, from_folder, in_folder
 from trainlib.eager.history import History
@@ -55,31 +57,32 @@ class FitRun(Run):
     """
 
     def __init__(
-        self, step: TrainStep, feed: Feed, logdir: str, plan: Plan, scorer: Any, handlers: list[Handler]
+        self, step: TrainStep, feed: Feed, logdir: str, plan: Plan, evaluate: Any, handlers: list[Handler]
     ) -> None:
         self._log, by_time = History(step, plan.log_every), plan.saving.unit == "second"
-        own_dir = logdir if step._replicas.is_chief else None
+        own_dir = logdir if step.replicas.is_chief else None
         save_every_n, save_secs = (0, plan.saving.n) if by_time else (plan.saving.n, math.inf)
         super().__init__(own_dir, [self._log, *handlers], plan.validating.n, 1, save_every_n, save_secs)
         self._validation_unit, self._save_unit = plan.validating.unit, plan.saving.unit
         self._saved_by_others = bool(logdir)
         self.step, self.history = step, self._log.lists
-        for name in ["step", *getattr(scorer, "names", ()), *getattr(scorer, "metrics", ())] if scorer else ():
-            self.history[f"val_{name}"] = []
-        self._feed, self._logdir, self._scorer, self._limits = feed, logdir, scorer, plan.limits
+        self._validation = evaluate if isinstance(evaluate, Validation) else None
+        if evaluate:
+            self.history["val_step"] = []
+        if self._validation:
+            self.history.update({f"val_{name}": [] for name in [*evaluate.names, *evaluate.metrics]})
+        self._feed, self._logdir, self._evaluate, self._limits = feed, logdir, evaluate, plan.limits
         self._keep, self._intervals = plan.keep_checkpoints, [plan.validating, plan.saving, Interval(plan.log_every)]
-        quiet = (Handler.after_iteration, ProgressHandler.after_iteration)
-        if any(getattr(handler.after_iteration, "__func__", None) not in quiet for handler in handlers):
+        if any(all(overrides(one, base, "after_iteration") for base in (Handler, ProgressHandler)) for one in handlers):
             self._intervals.append(Interval(1))
         self._training = Training(step, feed.source.dataset.element_spec, feed.length == tf.data.UNKNOWN_CARDINALITY)
-        self._validation = scorer if isinstance(scorer, Validation) else None
         others = keyed("other", self._training.others)
-        self._variables = {**step._variables, **others}
-        self._labels = {**step._labels(), **model_labels({"other": list(others.values())}, others)}
+        self._variables = {**step.variables, **others}
+        self._labels = {**step.labels(), **model_labels({"other": list(others.values())}, others)}
         self._description = {
             "labels": self._labels,
-            "listed": listed_labels(step._model.variables),
-            "optimizer": ", ".join(sorted(type(one).__name__ for each in step._optimizers for one in each.plain)),
+            "listed": listed_labels(step.model.variables),
+            "optimizer": step.optimizer_names,
         }
         self._batches, self._stride = 0, 1
         self._states: Mapping[str, Any] | None = None
@@ -88,11 +91,11 @@ class FitRun(Run):
 
     def run(self) -> bool:
         """Return False if a signal has ended it, and the signal's handler has returned."""
-        with self.step._given_rates.during_a_run():
+        with self.step.learning_rates.during_a_run():
             self._train()
         if self._input_fault:  # Only now, when what was trained has been saved.
             raise ValueError(self._input_fault)
-        if self._scorer and self._states is None and not self.history["val_step"] and not self._was_interrupted:
+        if self._evaluate and self._states is None and not self.history["val_step"] and not self._was_interrupted:
             warnings.warn("The run ended before its first validation. Give a shorter validate_every.", stacklevel=4)
         return not self._was_interrupted
 
@@ -113,9 +116,9 @@ class FitRun(Run):
             "step": self.iteration,
             "batches": self._batches,
             "data": self._feed.place(),
-            "rates": self.step._given_rates.values,
+            "rates": self.step.learning_rates.given,
             **self._description,
-            "averages": {keys[id(weight)]: keys[id(average)] for weight, average in self.step._averages()},
+            "averages": {keys[id(weight)]: keys[id(average)] for weight, average in self.step.averages()},
         }
         if with_input and self._validation:
             note["validation"] = self._validation.source.shape
@@ -129,30 +132,34 @@ class FitRun(Run):
             if self._validation:
                 stack.enter_context(self._validation.source.opened())
             self._check_input()
-            stack.enter_context(self._log.writing_to(self.model_dir))
+            stack.callback(self._close_logs)
             yield
+
+    def _close_logs(self) -> None:
+        for log in self._logs.values():
+            log.close()
 
     def _check_input(self) -> None:
         if self._logdir:
             self._feed.check_saveable()
-            self._training.warn_of_unsaved_draws()
+            self._training.compiled.warn_of_global_rng("The step")
             if self._validation:
-                self._validation.warn_of_unsaved_draws()
-        if self.step._replicas.span_workers:
-            prints = self.step._replicas.exchange(_fingerprint(self._feed.first_batch()))
+                self._validation.compiled.warn_of_global_rng("Validation")
+        if self.step.replicas.span_workers:
+            prints = self.step.replicas.exchange(_fingerprint(self._feed.first_batch()))
             if (prints != prints[0]).any():
                 raise ValueError("The workers' datasets differ. Each must read the same batches: seed the shuffle.")
 
     @contextlib.contextmanager
     def _resumed(self, checkpoint: str | None) -> Iterator[None]:
-        replicas = self.step._replicas
+        replicas = self.step.replicas
         name = replicas.text_of_the_chief(os.path.relpath(checkpoint, self._logdir) if checkpoint else "")
         if name:
             self._restore(Checkpoint(checkpoint or os.path.join(self._logdir, name)))
         replicas.exchange([0])  # The chief may now prune that checkpoint.
-        self.step._epoch.assign(self.epoch)
+        self.step.epoch.assign(self.epoch)
         if "epoch" in self._limits and self._feed.length > 0:
-            self.final_iter = self._limits["epoch"] * math.ceil(self._feed.length / self.step._accumulate)
+            self.final_iter = self._limits["epoch"] * math.ceil(self._feed.length / self.step.accumulate)
         if "step" in self._limits:
             self.final_iter = min(self._limits["step"], self.final_iter or _ENDLESS)
         yield
@@ -160,17 +167,18 @@ class FitRun(Run):
     def _restore(self, checkpoint: Checkpoint) -> None:
         note = checkpoint.note()
         remedy = "Train in another logdir, and start from its weights with warm_start."
-        optimizer = self._description["optimizer"]
+        optimizer = self.step.optimizer_names
         if note.get("optimizer", optimizer) != optimizer:
             remedy = f"It holds the optimizer state of {note['optimizer']}, and the step has {optimizer}. {remedy}"
         keys = checkpoint.keys_for(self._labels, _STEP_FOLDERS)
         pairs = [(keys[key], variable) for key, variable in self._variables.items()]
         checkpoint.assign(pairs, set(checkpoint.keys_in(*_STEP_FOLDERS)) - set(keys.values()), remedy)
-        self.step._model.finalize_state()
+        self.step.model.finalize_state()
         # The saved learning rates are in the order of the checkpoint's optimizers.
         places = {id(variable): int(key.partition("/")[2]) for key, variable in pairs}
-        saved = dict(zip(sorted(places[id(rate)] for rate in self.step._rates), note["rates"]))
-        self.step._given_rates.prevail_over([saved[places[id(rate)]] for rate in self.step._rates])
+        own = [places[id(variable)] for variable in self.step.learning_rates.variables]
+        saved = dict(zip(sorted(own), note["rates"]))
+        self.step.learning_rates.reapply_changed([saved[place] for place in own])
         tensors = from_folder("data", checkpoint.read(checkpoint.keys_in("data")))
         self._feed.restore(note["data"], tensors)
         if self._validation and note.get("validation") == self._validation.source.shape:
@@ -186,7 +194,7 @@ class FitRun(Run):
     def _is_over(self, signals: list[int]) -> bool:
         counts = self._counts()
         stops = self._should_stop() or any(counts[unit] >= limit for unit, limit in self._limits.items())
-        wishes = self.step._replicas.exchange([self._stride, stops, max(signals, default=0)])
+        wishes = self.step.replicas.exchange([self._stride, stops, max(signals, default=0)])
         self._stride = int(wishes[0, 0])
         # A signal to one worker ends them all alike.
         signals += [number for number in set(wishes[:, 2].tolist()) if number and number not in signals]
@@ -200,53 +208,48 @@ class FitRun(Run):
 
     def _take(self, message: IterationMessage) -> bool:
         if message.is_validation:
-            self.step._swap_averages()  # They are the weights that `fit` returns.
+            self.step.swap_averages()  # They are the weights that `fit` returns.
             try:
-                scores = self._scorer()
+                message.current_iter_output = {CONSOLE: as_metrics(self._evaluate())}
             finally:
-                self.step._swap_averages()
-            if not isinstance(scores, Mapping):
-                raise TypeError(f"The validation function must return a dict of scores, not {scores!r}.")
-            message.current_iter_output = {CONSOLE: dict(scores)}
+                self.step.swap_averages()
             return True
         feed, self._before, started = self._feed, self._counts(), time.perf_counter()
         batches = min(self._room_in("batch"), feed.length - feed.position if feed.length > 0 else _ENDLESS)
         done = self._training(feed.iterator, min(self._stride, self._room_in("step")), batches)
         outcome = done.outcome
-        self.step._raise_for(outcome.fault)
+        self.step.raise_for(outcome.fault)
         seconds = (time.perf_counter() - started) / max(outcome.updates, 1)
         self._stride = max(int(_SECONDS_A_CALL / seconds), 1)
         feed.position, self._batches = feed.position + int(done.batches), self._batches + int(done.batches)
         if not feed.position:
-            again = " the second time. A generator must start again each time that it is called" * bool(feed.epoch)
-            self._input_fault = f"dataset is empty{again}."
+            self._input_fault = "dataset is empty."
+            if feed.epoch:
+                self._input_fault = "dataset is empty the second time. A generator must start again at each call."
             return False
         if done.has_ended or feed.position == feed.length:
-            outcome = outcome.then(self.step._flushed())
-            self.step._raise_for(outcome.fault)
+            outcome = outcome.then(self.step.flush_quietly())
+            self.step.raise_for(outcome.fault)
             feed.end_epoch()
-            self.step._epoch.assign(feed.epoch)
+            self.step.epoch.assign(feed.epoch)
         self.iteration += int(outcome.updates)
         message.current_iter = self.iteration
         message.current_iter_output = {CONSOLE: self._log.add(outcome, self.iteration, self._before["epoch"] + 1)}
         return True
 
-    def _goes_on_after(self, message: IterationMessage) -> bool:
+    def _after_iteration(self, message: IterationMessage) -> bool:
         if message.is_validation or self.iteration > self._before["step"]:
-            super()._goes_on_after(message)
+            super()._after_iteration(message)
         if message.is_training and self.epoch > self._before["epoch"]:
             for handler in (handler for handler in self.handlers if hasattr(handler, "after_epoch")):
                 handler.after_epoch(message)
-            self._heed(message)
+            self._stop_if_asked(message)
         return True  # A validation that is due is still held, since a resume would not come back to it.
 
     def _last_calls(self) -> list[Callable[[], Any]]:
-        return [lambda: self.step._replicas.exchange([0])]  # The chief has saved.
+        return [lambda: self.step.replicas.exchange([0])]  # The chief has saved.
 
 
-def _fingerprint(batch: Any) -> list[int]:
-    columns = [
-        tf.io.serialize_tensor(column)
-        for column in tf.nest.flatten(() if batch is None else batch, expand_composites=True)
-    ]
+def _fingerprint(batch: Batch) -> list[int]:
+    columns = map(tf.io.serialize_tensor, tf.nest.flatten(() if batch is None else batch, expand_composites=True))
     return [int(tf.strings.to_hash_bucket_fast(tf.strings.reduce_join(["", *columns]), 2**62))]

@@ -8,24 +8,24 @@ from typing import Any, Callable, Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from trainlib.core._tf import Tensor, Variable, as_variable, copies_of
-from trainlib.core.arguments import as_path, eager_mode_only
+from trainlib.core._tf import as_variable, copies_of
+from trainlib.core.arguments import Path, as_path, eager_mode_only
 from trainlib.core.logdir import files, notes
-from trainlib.core.logdir.checkpoints import BASENAME, Checkpoints, Saving, is_sound
-from trainlib.core.logdir.stored import readable_prefix
+from trainlib.core.logdir.checkpoints import BASENAME, Checkpoints, Saving, is_saveable
+from trainlib.core.logdir.stored import contents_of, readable_prefix
 from trainlib.eager.labels import Label, listed_labels, match, model_labels
 from trainlib.eager.model import Model, name_of
 
 _NOTE = "trainlib"
 _FORMAT_VERSION = 2
 # What the run adds to its variables: a note for JSON, and tensors by name.
-Extras = Callable[[], "tuple[dict[str, Any], dict[str, Tensor]]"]
+Extras = Callable[[], "tuple[dict[str, Any], dict[str, tf.Tensor]]"]
 
 
 class VariableSaving(Saving):
     """The note and the handlers' states go inside the checkpoint, so that a kill cannot part them from the weights."""
 
-    def __init__(self, folder: str, keep: int, variables: Mapping[str, Variable], extras: Extras) -> None:
+    def __init__(self, folder: str, keep: int, variables: Mapping[str, tf.Variable], extras: Extras) -> None:
         self.checkpoints = Checkpoints(folder, {BASENAME: keep})
         # One replica's copies: the chief saves alone, and so must start no collective.
         self._variables, self._extras = {key: copies_of(each)[0] for key, each in variables.items()}, extras
@@ -49,12 +49,11 @@ class VariableSaving(Saving):
                 )
             return path
 
-        with files.writing(self.checkpoints.logdir):
-            return self.checkpoints.save(step, write, {}, [])
+        return self.checkpoints.save(step, write, {}, [])
 
     def _unsound(self) -> set[str]:
         floating = (variable for variable in self._variables.values() if variable.dtype.is_floating)
-        return {name_of(variable) for variable in floating if not is_sound(variable)}
+        return {name_of(variable) for variable in floating if not is_saveable(variable)}
 
 
 class Checkpoint:
@@ -62,9 +61,7 @@ class Checkpoint:
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        with readable_prefix(prefix) as readable:
-            reader = tf.compat.v1.train.NewCheckpointReader(readable)
-        self._shapes, self._dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+        self._shapes, self._dtypes = contents_of(prefix)
 
     def note(self) -> dict[str, Any]:
         if _NOTE not in self._shapes:
@@ -80,14 +77,13 @@ class Checkpoint:
     def keys_in(self, *folders: str) -> list[str]:
         return [key for key in self._shapes if key.partition("/")[0] in folders]
 
-    def read(self, keys: list[str]) -> dict[str, Tensor]:
-        options = {
-            "tensor_names": keys,
-            "shape_and_slices": [""] * len(keys),
-            "dtypes": [self._dtypes[k] for k in keys],
-        }
-        with readable_prefix(self._prefix) as readable, tf.device("CPU"):
-            return dict(zip(keys, tf.raw_ops.RestoreV2(prefix=readable, **options))) if keys else {}
+    def read(self, keys: list[str]) -> dict[str, tf.Tensor]:
+        if not keys:
+            return {}
+        whole, dtypes = [""] * len(keys), [self._dtypes[key] for key in keys]
+        with readable_prefix(self._prefix) as path, tf.device("CPU"):
+            tensors = tf.raw_ops.RestoreV2(prefix=path, tensor_names=keys, shape_and_slices=whole, dtypes=dtypes)
+        return dict(zip(keys, tensors))
 
     def keys_for(self, labels: Mapping[str, Label], folders: Sequence[str], field: str = "labels") -> dict[str, str]:
         """For each of our own keys, the one in these folders that holds its variable, or else a label to name it by."""
@@ -98,7 +94,7 @@ class Checkpoint:
         lacking = {key: key if label.by_name == key else repr(label.by_name) for key, label in labels.items()}
         return {**lacking, **found}
 
-    def assign(self, pairs: list[tuple[str, Variable]], spare: Collection[str], remedy: str) -> None:
+    def assign(self, pairs: list[tuple[str, tf.Variable]], spare: Collection[str], remedy: str) -> None:
         """Set each variable from its key, or none of them. It is a fault to have `spare` keys."""
         labels = self.note().get("labels", {}) if spare else {}
         faults = []
@@ -119,8 +115,12 @@ class Checkpoint:
 
 
 @eager_mode_only
-def warm_start(model: Any, checkpoint: Any, names: Mapping[str, Any] | None = None) -> None:
+def warm_start(model: Any, checkpoint: Path, names: Mapping[str, Any] | None = None) -> None:
     """Load weights into a model: all that are asked for, or none.
+
+    Example:
+        warm_start(model, "run/best")
+        warm_start(model, "graph_run", {"fc/weights": "dense/kernel"})
 
     Args:
         model: As for `create_train_step`.
@@ -153,7 +153,7 @@ def warm_start(model: Any, checkpoint: Any, names: Mapping[str, Any] | None = No
     own.finalize_state()
 
 
-def _variable_for(meant: Any, variables: list[Variable]) -> Variable:
+def _variable_for(meant: Any, variables: list[tf.Variable]) -> tf.Variable:
     if isinstance(meant, str):
         found = [variable for variable in variables if f"/{name_of(variable)}".endswith(f"/{meant}")]
     else:

@@ -9,10 +9,9 @@ from typing import Iterator, Mapping
 
 import tensorflow as tf
 
-from trainlib.core import _tf
-from trainlib.core._tf import Tensor
 from trainlib.core.logdir import files
 from trainlib.core.logdir.lock import Lock
+from trainlib.eager import datasets
 
 
 def idle(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -33,27 +32,29 @@ class Source:
     """
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        self.dataset, cached = idle(dataset), set(map(id, _tf.cached_parts(dataset)))
-        seeded = {str(place): part for place, part in enumerate(_tf.seeded_parts(dataset))}
-        written = [(part, variable) for part in _tf.parts_of(dataset) for variable in _tf.variables_written_by(part)]
-        self.shuffles = {name: iter(idle(part)) for name, part in seeded.items()}
-        self._variables = {f"variable_{place}": variable for place, (_, variable) in enumerate(written)}
-        parts = {**seeded, **{name: part for name, (part, _) in zip(self._variables, written)}}
-        self._first = {name: self._read(name) for name, part in parts.items() if id(part) in cached}
+        self.dataset, cached = idle(dataset), datasets.cached_stages(dataset)
+        owners = {str(place): stage for place, stage in enumerate(datasets.seeded_stages(dataset))}
+        self.shuffles = {name: iter(idle(stage)) for name, stage in owners.items()}
+        self._variables: dict[str, tf.Variable] = {}
+        for stage in datasets.stages_of(dataset):
+            for variable in datasets.variables_written_by(stage):
+                name = f"variable_{len(self._variables)}"
+                owners[name], self._variables[name] = stage, variable
+        self._first = {name: self._read(name) for name, stage in owners.items() if stage in cached}
         self._own_caches: dict[str, tf.data.Dataset] = {}
         self.shape = f"{int(dataset.cardinality())} {len(self.shuffles)} {tf.nest.flatten(dataset.element_spec)}"
 
-    def rng_state(self) -> dict[str, Tensor]:
+    def rng_state(self) -> dict[str, tf.Tensor]:
         """A resume may fill a cache again, and must do that in the first epoch's order."""
         later = [name for name in [*self.shuffles, *self._variables] if name not in self._first]
         return {**self._first, **{name: self._read(name) for name in later}}
 
-    def set_rng_state(self, state: Mapping[str, Tensor]) -> None:
+    def set_rng_state(self, state: Mapping[str, tf.Tensor]) -> None:
         """Sets what `state` has."""
         self._first.update({name: state[name] for name in self._first if name in state})
         for name, iterator in self.shuffles.items():
             if name in state:
-                _tf.set_iterator_state(iterator, state[name])
+                datasets.set_iterator_state(iterator, state[name])
         for name, variable in self._variables.items():
             if name in state:
                 variable.assign(state[name])
@@ -66,13 +67,15 @@ class Source:
     def opened(self) -> Iterator[None]:
         """For one run, which gets the caches that are still to be filled, unless somebody else has begun them."""
         with contextlib.ExitStack() as stack:
-            for prefix, cache in _tf.file_caches_in(self.dataset).items():
+            for prefix, cache in datasets.file_caches_in(self.dataset).items():
                 if "://" not in prefix and stack.enter_context(_claimed(prefix)):
                     self._own_caches[prefix] = cache
             yield
 
-    def _read(self, name: str) -> Tensor:
-        return _tf.iterator_state(self.shuffles[name]) if name in self.shuffles else self._variables[name].read_value()
+    def _read(self, name: str) -> tf.Tensor:
+        if name in self.shuffles:
+            return datasets.iterator_state(self.shuffles[name])
+        return self._variables[name].read_value()
 
 
 def _is_whole(prefix: str) -> bool:

@@ -6,8 +6,8 @@ from typing import Any, Callable, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core.arguments import graph_mode_only
-from trainlib.gan.scopes import network, variables_of
+from trainlib.core.arguments import Scalar, graph_mode_only
+from trainlib.gan.scopes import Scope, network, variables_of
 from trainlib.gan.tuples import ACGANModel, CycleGANModel, GANModel, InfoGANModel, StarGANModel
 
 Network = Callable[..., Any]
@@ -27,6 +27,10 @@ def _output_pair(outputs: Any, meaning: str) -> Sequence[Any]:
     return outputs
 
 
+def _fields_of(role: str, scope: tf.VariableScope, network_fn: Network) -> dict[str, Any]:
+    return {f"{role}_variables": variables_of(scope, network_fn), f"{role}_scope": scope, f"{role}_fn": network_fn}
+
+
 def _check_same_shape(generated: Any, real: Any) -> None:
     for fake, true in zip(tf.nest.flatten(generated), tf.nest.flatten(real)):
         if not tf.TensorShape(fake.shape).is_compatible_with(true.shape):
@@ -39,8 +43,8 @@ def gan_model(
     discriminator_fn: Network,
     real_data: Any,
     generator_inputs: Any,
-    generator_scope: Any = "Generator",
-    discriminator_scope: Any = "Discriminator",
+    generator_scope: Scope = "Generator",
+    discriminator_scope: Scope = "Discriminator",
     check_shapes: bool = True,
 ) -> GANModel:
     """Build a GAN from `generator_fn(inputs)` and `discriminator_fn(data, generator_inputs)`.
@@ -61,15 +65,11 @@ def gan_model(
     return GANModel(
         generator_inputs=generator_inputs,
         generated_data=generated,
-        generator_variables=variables_of(generator, generator_fn),
-        generator_scope=generator,
-        generator_fn=generator_fn,
+        **_fields_of("generator", generator, generator_fn),
         real_data=real_data,
         discriminator_real_outputs=on_real,
         discriminator_gen_outputs=on_generated,
-        discriminator_variables=variables_of(discriminator, discriminator_fn),
-        discriminator_scope=discriminator,
-        discriminator_fn=discriminator_fn,
+        **_fields_of("discriminator", discriminator, discriminator_fn),
     )
 
 
@@ -88,8 +88,8 @@ def infogan_model(
     real_data: Any,
     unstructured_generator_inputs: Sequence[Any],
     structured_generator_inputs: Sequence[Any],
-    generator_scope: Any = "Generator",
-    discriminator_scope: Any = "Discriminator",
+    generator_scope: Scope = "Generator",
+    discriminator_scope: Scope = "Discriminator",
 ) -> InfoGANModel:
     """Build an InfoGAN (arXiv:1606.03657).
 
@@ -112,9 +112,9 @@ def acgan_model(
     discriminator_fn: Network,
     real_data: Any,
     generator_inputs: Any,
-    one_hot_labels: Any,
-    generator_scope: Any = "Generator",
-    discriminator_scope: Any = "Discriminator",
+    one_hot_labels: tf.Tensor,
+    generator_scope: Scope = "Generator",
+    discriminator_scope: Scope = "Discriminator",
     check_shapes: bool = True,
 ) -> ACGANModel:
     """Build an auxiliary-classifier GAN (arXiv:1610.09585). The discriminator returns (logits, class logits)."""
@@ -129,17 +129,17 @@ def acgan_model(
 def cyclegan_model(
     generator_fn: Network,
     discriminator_fn: Network,
-    data_x: Any,
-    data_y: Any,
+    data_x: tf.Tensor,
+    data_y: tf.Tensor,
     generator_scope: str = "Generator",
     discriminator_scope: str = "Discriminator",
-    model_x2y_scope: Any = "ModelX2Y",
-    model_y2x_scope: Any = "ModelY2X",
+    model_x2y_scope: Scope = "ModelX2Y",
+    model_y2x_scope: Scope = "ModelY2X",
     check_shapes: bool = True,
 ) -> CycleGANModel:
     """Build a CycleGAN (arXiv:1703.10593): one GAN from x to y and one back, each with its own variables."""
 
-    def direction(scope: Any, source: Any, target: Any) -> GANModel:
+    def direction(scope: Scope, source: Any, target: Scalar) -> GANModel:
         with tf.variable_scope(scope):
             return gan_model(
                 generator_fn, discriminator_fn, target, source, generator_scope, discriminator_scope, check_shapes
@@ -159,8 +159,8 @@ def stargan_model(
     discriminator_fn: Network,
     input_data: Any,
     input_data_domain_label: Any,
-    generator_scope: Any = "Generator",
-    discriminator_scope: Any = "Discriminator",
+    generator_scope: Scope = "Generator",
+    discriminator_scope: Scope = "Discriminator",
 ) -> StarGANModel:
     """Build a StarGAN (arXiv:1711.09020), which translates each input to a random domain and back.
 
@@ -175,8 +175,8 @@ def stargan_model(
         raise ValueError(f"input_data_domain_label must have shape (batch, num_domains), not {labels.shape}.")
     batch, domains = labels.shape.as_list()
     with network(generator_scope) as generator:
-        drawn = tf.random_uniform([batch or tf.shape(labels)[0]], maxval=domains, dtype=tf.int32)
-        targets = tf.one_hot(drawn, domains, dtype=labels.dtype if labels.dtype.is_floating else tf.float32)
+        sampled = tf.random_uniform([batch or tf.shape(labels)[0]], maxval=domains, dtype=tf.int32)
+        targets = tf.one_hot(sampled, domains, dtype=labels.dtype if labels.dtype.is_floating else tf.float32)
         generated = generator_fn(data, targets)
     with network(generator, reuse=True):
         reconstructed = generator_fn(generated, labels)
@@ -196,10 +196,6 @@ def stargan_model(
         discriminator_generated_data_source_predication=generated_source,
         discriminator_input_data_domain_predication=input_domain,
         discriminator_generated_data_domain_predication=generated_domain,
-        generator_variables=variables_of(generator, generator_fn),
-        generator_scope=generator,
-        generator_fn=generator_fn,
-        discriminator_variables=variables_of(discriminator, discriminator_fn),
-        discriminator_scope=discriminator,
-        discriminator_fn=discriminator_fn,
+        **_fields_of("generator", generator, generator_fn),
+        **_fields_of("discriminator", discriminator, discriminator_fn),
     )

@@ -1,4 +1,4 @@
-"""Each network's whole loss: the adversarial term, the penalties and its own regularisers."""
+"""Each network's whole loss: the adversarial term, the penalties and its own regularization losses."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core._tf import Tensor
-from trainlib.core.arguments import as_dtype, check_non_negative, graph_mode_only
+from trainlib.core.arguments import Scalar, as_dtype, check_non_negative, graph_mode_only
 from trainlib.gan import losses
 from trainlib.gan.losses import Loss, wargs
 from trainlib.gan.scopes import network, split_by_owner
@@ -18,28 +17,28 @@ _STARGAN_GENERATOR_LOSS = losses.stargan_generator_loss_wrapper(wargs.wasserstei
 _STARGAN_DISCRIMINATOR_LOSS = losses.stargan_discriminator_loss_wrapper(wargs.wasserstein_discriminator_loss)
 
 
-def _in_use(name: str, weight: Any) -> bool:
+def _in_use(name: str, weight: Scalar) -> bool:
     if weight is None:
         return False
     check_non_negative(name, weight)
     return bool(tf.is_tensor(weight) or weight > 0)
 
 
-def _plus(loss: Tensor, term: Tensor, weight: Any = 1.0) -> Tensor:
+def _plus(loss: tf.Tensor, term: tf.Tensor, weight: Any = 1.0) -> tf.Tensor:
     if tf.is_tensor(weight):
         with tf.control_dependencies([tf.assert_non_negative(weight, message="A loss weight is negative.")]):
             weight = tf.identity(weight)
     return loss + as_dtype(weight, loss.dtype) * tf.cast(term, loss.dtype)
 
 
-def _call(loss_fn: Loss, model: Any, **optional: Any) -> Tensor:
+def _call(loss_fn: Loss, model: Any, **optional: Any) -> tf.Tensor:
     """Pass a loss function those of the optional keywords that it takes."""
     parameters = inspect.signature(loss_fn).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return tf.convert_to_tensor(loss_fn(model, **{k: v for k, v in optional.items() if takes_any or k in parameters}))
 
 
-def _regularized(model: Any, generator_loss: Tensor, discriminator_loss: Tensor) -> GANLoss:
+def _regularized(model: Any, generator_loss: tf.Tensor, discriminator_loss: tf.Tensor) -> GANLoss:
     totals = [generator_loss, discriminator_loss]
     owned, _ = split_by_owner(tf.losses.get_regularization_losses(), [model.generator_scope, model.discriminator_scope])
     for index, regularizers in enumerate(owned):
@@ -72,13 +71,13 @@ def gan_loss(
     model: Any,
     generator_loss_fn: Loss = losses.wasserstein_generator_loss,
     discriminator_loss_fn: Loss = losses.wasserstein_discriminator_loss,
-    gradient_penalty_weight: Any = None,
+    gradient_penalty_weight: Scalar | None = None,
     gradient_penalty_epsilon: float = 1e-10,
-    gradient_penalty_target: Any = 1.0,
+    gradient_penalty_target: Scalar = 1.0,
     gradient_penalty_one_sided: bool = False,
-    mutual_information_penalty_weight: Any = None,
-    aux_cond_generator_weight: Any = None,
-    aux_cond_discriminator_weight: Any = None,
+    mutual_information_penalty_weight: Scalar | None = None,
+    aux_cond_generator_weight: Scalar | None = None,
+    aux_cond_discriminator_weight: Scalar | None = None,
     tensor_pool_fn: Callable[[Any], Any] | None = None,
     reduction: str = wargs.MEAN,
     add_summaries: bool = True,
@@ -132,7 +131,7 @@ def cyclegan_loss(
     generator_loss_fn: Loss = losses.least_squares_generator_loss,
     discriminator_loss_fn: Loss = losses.least_squares_discriminator_loss,
     cycle_consistency_loss_fn: Loss = losses.cycle_consistency_loss,
-    cycle_consistency_loss_weight: Any = 10.0,
+    cycle_consistency_loss_weight: Scalar = 10.0,
     **kwargs: Any,
 ) -> CycleGANLoss:
     """Return each direction's `gan_loss`, which gets `kwargs`, with the cycle loss added to both generators'."""
@@ -156,14 +155,14 @@ def stargan_loss(
     model: StarGANModel,
     generator_loss_fn: Loss = _STARGAN_GENERATOR_LOSS,
     discriminator_loss_fn: Loss = _STARGAN_DISCRIMINATOR_LOSS,
-    gradient_penalty_weight: Any = 10.0,
+    gradient_penalty_weight: Scalar = 10.0,
     gradient_penalty_epsilon: float = 1e-10,
-    gradient_penalty_target: Any = 1.0,
+    gradient_penalty_target: Scalar = 1.0,
     gradient_penalty_one_sided: bool = False,
     reconstruction_loss_fn: Loss = tf.losses.absolute_difference,
-    reconstruction_loss_weight: Any = 10.0,
+    reconstruction_loss_weight: Scalar = 10.0,
     classification_loss_fn: Loss = tf.losses.softmax_cross_entropy,
-    classification_loss_weight: Any = 1.0,
+    classification_loss_weight: Scalar = 1.0,
     classification_one_hot: bool = True,
     add_summaries: bool = True,
 ) -> GANLoss:
@@ -179,12 +178,12 @@ def stargan_loss(
     check_non_negative("reconstruction_loss_weight", reconstruction_loss_weight)
     check_non_negative("classification_loss_weight", classification_loss_weight)
 
-    def summarized(tag: str, loss: Tensor) -> Tensor:
+    def summarized(tag: str, loss: tf.Tensor) -> tf.Tensor:
         if add_summaries:
             tf.summary.scalar(tag, loss)
         return loss
 
-    def classification(name: str, labels: Tensor, logits: Tensor) -> Tensor:
+    def classification(name: str, labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
         with tf.name_scope(name):
             if "onehot_labels" in inspect.signature(classification_loss_fn).parameters:
                 loss = classification_loss_fn(onehot_labels=labels, logits=logits)
@@ -221,7 +220,6 @@ def stargan_loss(
         model.input_data_domain_label,
         model.discriminator_input_data_domain_predication,
     )
-    generator = _plus(
-        _plus(generator, round_trip, reconstruction_loss_weight), on_generated, classification_loss_weight
-    )
+    generator = _plus(generator, round_trip, reconstruction_loss_weight)
+    generator = _plus(generator, on_generated, classification_loss_weight)
     return _regularized(model, generator, _plus(discriminator, on_inputs, classification_loss_weight))

@@ -7,22 +7,21 @@ from typing import Any, Callable, Iterable, List, Mapping
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from trainlib.core import _tf
-from trainlib.core.arguments import check_count, graph_mode_only
+from trainlib.core.arguments import Path, check_counts, graph_mode_only
+from trainlib.core.outline import Handler
 from trainlib.gan.tuples import GANTrainOps, GANTrainSteps
 from trainlib.graph.hooks import RunTrainOpsHook
 from trainlib.graph.loop import train
 from trainlib.graph.runner import Runner
 from trainlib.graph.structure import leaves
 
-HooksFn = Callable[[GANTrainOps], List[_tf.Hook]]
+HooksFn = Callable[[GANTrainOps], List[tf.train.SessionRunHook]]
 _ONE_EACH = GANTrainSteps(1, 1)
 
 
 def _counts(train_steps: GANTrainSteps) -> GANTrainSteps:
     steps = GANTrainSteps(*train_steps)
-    for name, count in steps._asdict().items():
-        check_count(name, count)
+    check_counts(**steps._asdict())
     return steps
 
 
@@ -60,7 +59,7 @@ def get_sequential_train_steps(train_steps: GANTrainSteps = _ONE_EACH) -> Callab
     generator_steps, discriminator_steps = _counts(train_steps)
 
     def train_step(
-        sess: _tf.Session, train_ops: GANTrainOps, global_step: Any, train_step_kwargs: Mapping[str, Any]
+        sess: tf.Session, train_ops: GANTrainOps, global_step: tf.Variable, train_step_kwargs: Mapping[str, Any]
     ) -> tuple[Any, Any]:
         losses: list[Any] = []
         for op, count in zip(train_ops[:2], (generator_steps, discriminator_steps)):
@@ -85,7 +84,7 @@ class _FinalStep(tf.train.SessionRunHook):
 
     value = None
 
-    def end(self, session: _tf.Session) -> None:
+    def end(self, session: tf.Session) -> None:
         global_step = tf.train.get_global_step()
         self.value = None if global_step is None else session.run(global_step)
 
@@ -93,19 +92,19 @@ class _FinalStep(tf.train.SessionRunHook):
 @graph_mode_only
 def gan_train(
     train_ops: GANTrainOps,
-    logdir: Any,
+    logdir: Path,
     get_hooks_fn: HooksFn = _SEQUENTIAL,
     master: str = "",
     is_chief: bool = True,
-    scaffold: Any = None,
-    hooks: Iterable[_tf.Hook] | None = None,
-    chief_only_hooks: Iterable[_tf.Hook] | None = None,
+    scaffold: tf.train.Scaffold | None = None,
+    hooks: Iterable[tf.train.SessionRunHook] | None = None,
+    chief_only_hooks: Iterable[tf.train.SessionRunHook] | None = None,
     save_checkpoint_secs: float | None = 600,
     save_summaries_steps: int | None = 100,
     max_wait_secs: float = 7200,
-    config: Any = None,
+    config: tf.ConfigProto | None = None,
     *,
-    handlers: Iterable[Any] = (),
+    handlers: Iterable[Handler] = (),
     validation: Any = None,
     validation_every_n: int = 100,
     validation_max_iter: int = 1,

@@ -1,4 +1,4 @@
-"""Which network a variable, an update op or a regulariser belongs to.
+"""Which network a variable, an update op or a regularization loss belongs to.
 
 Names alone cannot tell: "Generator_1/..." may be a second call of "Generator", or a scope of its own. So whatever
 appears while a network is being called is recorded as that network's. Names decide only for the rest.
@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import re
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence, Union
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core._tf import Variable, as_variable
+from trainlib.core._tf import as_variable
 from trainlib.graph.structure import private_key
 
+Scope = Union[str, tf.VariableScope, None]
 _OWNERS = private_key("gan_owners")
 _WATCHED = (tf.GraphKeys.TRAINABLE_VARIABLES, tf.GraphKeys.UPDATE_OPS, tf.GraphKeys.REGULARIZATION_LOSSES)
 
 
-def _name_of(scope: Any) -> str:
+def _name_of(scope: Scope) -> str:
     """A model made by hand may give a scope by name, or none. No name matches a space."""
     return " " if scope is None else str(getattr(scope, "name", scope))
 
@@ -29,7 +30,7 @@ def _recorded_owners() -> dict[int, str]:
 
 
 @contextlib.contextmanager
-def network(scope: Any, reuse: Any = tf.AUTO_REUSE) -> Iterator[Any]:
+def network(scope: Scope, reuse: Any = tf.AUTO_REUSE) -> Iterator[Any]:
     """Enter a network's variable scope, and record what is made there."""
     sizes = {key: len(tf.get_collection_ref(key)) for key in _WATCHED}
     with tf.variable_scope(scope, reuse=reuse) as entered:
@@ -39,7 +40,7 @@ def network(scope: Any, reuse: Any = tf.AUTO_REUSE) -> Iterator[Any]:
             tf.add_to_collection(_OWNERS, (item, entered.name))
 
 
-def variables_of(scope: Any, network_fn: Any) -> list[Variable]:
+def variables_of(scope: Scope, network_fn: Any) -> list[tf.Variable]:
     """Those made in the scope, or if there are none, those that the network held before it was called."""
     owners, name = _recorded_owners(), _name_of(scope)
     in_scope = [
@@ -50,16 +51,15 @@ def variables_of(scope: Any, network_fn: Any) -> list[Variable]:
     return in_scope or [as_variable(variable) for variable in getattr(network_fn, "trainable_variables", [])]
 
 
-def split_by_owner(items: Iterable[Any], scopes: Sequence[Any]) -> tuple[list[list[Any]], list[Any]]:
+def split_by_owner(items: Iterable[Any], scopes: Sequence[Scope]) -> tuple[list[list[Any]], list[Any]]:
     """The items of each scope, and those that belong to none of them."""
     recorded, names = _recorded_owners(), [_name_of(scope) for scope in scopes]
     owned: dict[str, list[Any]] = {name: [] for name in names}
     unowned: list[Any] = []
     for item in items:
         if id(item) in recorded:
-            owner = max(
-                (name for name in names if f"{recorded[id(item)]}/".startswith(f"{name}/")), key=len, default=""
-            )
+            enclosing = [name for name in names if f"{recorded[id(item)]}/".startswith(f"{name}/")]
+            owner = max(enclosing, key=len, default="")
         else:
             owner = _owner_by_name(item, names)
         owned.get(owner, unowned).append(item)

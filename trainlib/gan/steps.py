@@ -6,10 +6,10 @@ from typing import Any, Callable
 
 import tensorflow as tf
 
-from trainlib.core._tf import Tensor, Variable, as_variable, functions_traced_afresh
-from trainlib.core.arguments import check_count, check_non_negative, eager_mode_only
+from trainlib.core._tf import as_variable, functions_traced_afresh
+from trainlib.core.arguments import Batch, check_count, check_non_negative, eager_mode_only
 from trainlib.eager.objective import Objective, check_takes_one
-from trainlib.eager.replicas import Replicas, rows_in
+from trainlib.eager.replicas import Replicas, batch_size_of
 from trainlib.eager.step import TrainStep
 from trainlib.gan import losses
 from trainlib.gan.tuples import GANModel, GANTrainSteps
@@ -17,12 +17,12 @@ from trainlib.gan.tuples import GANModel, GANTrainSteps
 
 @eager_mode_only
 def create_gan_step(
-    generator: Any,
-    discriminator: Any,
-    generator_optimizer: Any,
-    discriminator_optimizer: Any,
-    generator_loss_fn: Callable[[GANModel], Tensor] = losses.wasserstein_generator_loss,
-    discriminator_loss_fn: Callable[[GANModel], Tensor] = losses.wasserstein_discriminator_loss,
+    generator: tf.keras.Model,
+    discriminator: tf.keras.Model,
+    generator_optimizer: tf.keras.optimizers.Optimizer,
+    discriminator_optimizer: tf.keras.optimizers.Optimizer,
+    generator_loss_fn: Callable[[GANModel], tf.Tensor] = losses.wasserstein_generator_loss,
+    discriminator_loss_fn: Callable[[GANModel], tf.Tensor] = losses.wasserstein_discriminator_loss,
     train_steps: tuple[int, int] = GANTrainSteps(1, 1),
     joint: bool = False,
     gradient_penalty_weight: float | None = None,
@@ -39,7 +39,7 @@ def create_gan_step(
         train_steps: The generator's and the discriminator's updates in one cycle.
         joint: Train both at once, from the same weights and batch, as often as both have a step left in the cycle.
         gradient_penalty_weight: That of `wasserstein_gradient_penalty`, in the discriminator's loss.
-        noise_dims: With this, a batch is real data, and the step draws the generator's inputs from a standard
+        noise_dims: With this, a batch is real data, and the step samples the generator's inputs from a standard
             normal. Without it, a batch is (generator_inputs, real_data).
         options: Those of `create_train_step`.
     """
@@ -50,19 +50,19 @@ def create_gan_step(
     check_non_negative("gradient_penalty_weight", gradient_penalty_weight or 0)
     if noise_dims is not None:
         check_count("noise_dims", noise_dims, minimum=1)
-    # Unlike TensorFlow's global state, this can be saved, and gives each replica draws of its own.
+    # Unlike TensorFlow's global state, this can be saved, and gives each replica samples of its own.
     rng = tf.random.Generator.from_seed(Replicas().common_seed())
 
-    def gan_on(batch: Any, trains: Any) -> GANModel:
+    def gan_on(batch: Batch, trains: tf.keras.Model) -> GANModel:
         if noise_dims is None and not (isinstance(batch, (tuple, list)) and len(batch) == 2):
             raise ValueError("A batch must be (generator_inputs, real_data). For real data alone, give noise_dims.")
         if noise_dims is not None and not tf.is_tensor(batch):
             raise ValueError("With noise_dims, a batch must be one tensor of real data, with no labels.")
-        inputs, real = (rng.normal([rows_in(batch), noise_dims]), batch) if noise_dims else batch
+        inputs, real = (rng.normal([batch_size_of(batch), noise_dims]), batch) if noise_dims else batch
         generated = generator(inputs, training=True) if trains is generator else _untouched(generator, inputs)
         real = tf.cast(real, generated.dtype)
 
-        def judge(data: Tensor, _: object = None) -> Tensor:
+        def judge(data: tf.Tensor, _: object = None) -> tf.Tensor:
             return _untouched(discriminator, data)
 
         # Apart, so that batch norm treats the generated batch as it does in the generator's loss.
@@ -72,10 +72,10 @@ def create_gan_step(
         own = [network.trainable_variables for network in (generator, discriminator)]
         return GANModel(inputs, generated, own[0], None, generator, real, on_real, on_generated, own[1], None, judge)
 
-    def generator_loss(batch: Any) -> Tensor:
+    def generator_loss(batch: Batch) -> tf.Tensor:
         return generator_loss_fn(gan_on(batch, generator))
 
-    def discriminator_loss(batch: Any) -> Tensor:
+    def discriminator_loss(batch: Batch) -> tf.Tensor:
         gan = gan_on(batch, discriminator)
         loss = discriminator_loss_fn(gan)
         if gradient_penalty_weight:
@@ -89,11 +89,11 @@ def create_gan_step(
     return TrainStep([generator, discriminator], turns, **options)
 
 
-def _untouched(network: tf.keras.Model, inputs: Tensor) -> Tensor:
+def _untouched(network: tf.keras.Model, inputs: tf.Tensor) -> tf.Tensor:
     """Call it in training mode. Its RNG state moves on, and its weights and moving statistics stay as they are."""
 
     class KeepingFloats(tf.keras.StatelessScope):
-        def add_update(self, update: tuple[Variable, Tensor]) -> None:
+        def add_update(self, update: tuple[tf.Variable, tf.Tensor]) -> None:
             variable = as_variable(update[0])
             if variable.dtype.is_floating:
                 # As after a real assignment, such as spectral normalization's, the gradient goes to the variable alone.

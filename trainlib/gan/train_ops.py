@@ -7,7 +7,7 @@ from typing import Any, Iterable
 import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf
-from trainlib.core.arguments import graph_mode_only
+from trainlib.core.arguments import Fetches, graph_mode_only
 from trainlib.gan.scopes import split_by_owner
 from trainlib.gan.tuples import CycleGANModel, GANTrainOps
 from trainlib.graph.sync import is_sync
@@ -18,8 +18,8 @@ from trainlib.graph.train_op import create_train_op
 def gan_train_ops(
     model: Any,
     loss: Any,
-    generator_optimizer: Any,
-    discriminator_optimizer: Any,
+    generator_optimizer: tf.train.Optimizer,
+    discriminator_optimizer: tf.train.Optimizer,
     check_for_unused_update_ops: bool = True,
     is_chief: bool = True,
     **kwargs: Any,
@@ -46,7 +46,7 @@ def gan_train_ops(
     update_ops = iter(_split_update_ops(kwargs.pop("update_ops", None), scopes, check_for_unused_update_ops))
     global_step = tf.train.get_or_create_global_step()
 
-    train_ops: dict[str, list[_tf.Tensor]] = {"generator": [], "discriminator": []}
+    train_ops: dict[str, list[tf.Tensor]] = {"generator": [], "discriminator": []}
     sync_optimizers = []
     for prefix, half, half_loss in halves:
         for role, optimizer in [("generator", generator_optimizer), ("discriminator", discriminator_optimizer)]:
@@ -82,7 +82,7 @@ def gan_train_ops(
     return GANTrainOps(generator_op, discriminator_op, increment, hooks)
 
 
-def _split_update_ops(update_ops: Iterable[Any] | None, scopes: list[Any], check: bool) -> list[list[Any]]:
+def _split_update_ops(update_ops: Iterable[Fetches] | None, scopes: list[Any], check: bool) -> list[list[Any]]:
     owned, unused = split_by_owner(
         tf.get_collection(tf.GraphKeys.UPDATE_OPS) if update_ops is None else update_ops, scopes
     )
@@ -94,7 +94,7 @@ def _split_update_ops(update_ops: Iterable[Any] | None, scopes: list[Any], check
     return owned
 
 
-def _shared_increment(global_step: _tf.Variable) -> _tf.Tensor:
+def _shared_increment(global_step: tf.Variable) -> tf.Tensor:
     """Advance the step by one an iteration, however many workers run this: each writes the same number."""
     start = global_step.read_value()
     with tf.device(tf.no_op().device):  # On this worker, not on the parameter server.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import functools
-from typing import Any, Mapping
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core import _tf, progress
-from trainlib.core.arguments import check_count
+from trainlib.core import progress
+from trainlib.core.arguments import Feeds, Fetches, check_count
 from trainlib.graph.runner import Runner
 from trainlib.graph.structure import ancestors, leaves
 from trainlib.graph.sync import Replica
@@ -23,7 +23,7 @@ class RunTrainOpsHook(tf.train.SessionRunHook):
     `gan_train` they get the feeds of any `FeedFnHook`, and of other hooks listed before this one.
     """
 
-    def __init__(self, train_ops: Any, train_steps: int = 1) -> None:
+    def __init__(self, train_ops: Fetches, train_steps: int = 1) -> None:
         check_count("train_steps", train_steps)
         self._train_ops = leaves(train_ops)
         self._train_steps = train_steps
@@ -42,43 +42,43 @@ class RunTrainOpsHook(tf.train.SessionRunHook):
     def updates_per_step(self) -> collections.Counter[Replica]:
         return collections.Counter({update.replica: self._train_steps for update in self._updates if update.replica})
 
-    def before_run(self, run_context: Any) -> None:
+    def before_run(self, run_context: tf.train.SessionRunContext) -> None:
         if hasattr(run_context, "take_steps_of"):
             run_context.take_steps_of(self)
         else:
             self.take_steps(Runner(run_context.session, prepare=False), run_context.original_args.feed_dict or {}, [])
 
-    def take_steps(self, runner: Runner, feeds: Mapping[Any, Any], riders: list[Any]) -> tuple[list[Any], list[Any]]:
-        """The train ops' values in each step, and those of `riders`, which are fetched in the first."""
+    def take_steps(self, runner: Runner, feeds: Feeds, extras: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The train ops' values in each step, and those of `extras`, which are fetched in the first."""
         in_stages = len(self._updates) > 1 or any(update.replica for update in self._updates)
-        losses, ridden = [], []
+        losses, all_fetched = [], []
         for _ in range(self._train_steps):
             if in_stages:
-                values, extras = self._run_in_stages(runner, feeds, riders)
+                values, fetched = self._run_in_stages(runner, feeds, extras)
             else:
-                values = runner.run(self._train_ops + riders, feeds)
-                values, extras = values[: len(self._train_ops)], values[len(self._train_ops) :]
+                values = runner.run(self._train_ops + extras, feeds)
+                values, fetched = values[: len(self._train_ops)], values[len(self._train_ops) :]
             losses.append(values)
-            ridden += extras
-            riders = []
-        return losses, ridden
+            all_fetched += fetched
+            extras = []
+        return losses, all_fetched
 
-    def _run_in_stages(self, runner: Runner, feeds: Any, riders: list[Any]) -> tuple[list[Any], list[Any]]:
+    def _run_in_stages(self, runner: Runner, feeds: Feeds, extras: list[Any]) -> tuple[list[Any], list[Any]]:
         due = [update for update in self._updates if not (update.replica and update.replica.skip_if_missed())]
         others = [op for op in self._train_ops if not any(op is update.train_op for update in self._updates)]
         if len(due) == 1 and due[0].replica:
-            loss, extras, _ = due[0].replica.run(runner, [due[0].train_op, riders, others], feeds)
-            return [loss], extras
-        late = [[fetch for fetch in fetches if self._needs_an_update(fetch)] for fetches in (riders, others)]
-        early = [[fetch for fetch in fetches if not self._needs_an_update(fetch)] for fetches in (riders, others)]
-        handovers, extras, _ = runner.run([[update.handover for update in due], *early], feeds)
+            loss, fetched, _ = due[0].replica.run(runner, [due[0].train_op, extras, others], feeds)
+            return [loss], fetched
+        late = [[fetch for fetch in fetches if self._needs_an_update(fetch)] for fetches in (extras, others)]
+        early = [[fetch for fetch in fetches if not self._needs_an_update(fetch)] for fetches in (extras, others)]
+        handovers, fetched, _ = runner.run([[update.handover for update in due], *early], feeds)
         feeds = {**feeds, **dict(zip(leaves([update.handover for update in due]), leaves(handovers)))}
         # One at a time if possible: two updates may share an optimizer, whose own counters would race.
         for group in [due] if any(late) else [[update] for update in due]:
             replica = next((update.replica for update in group if update.replica), None)
             run = functools.partial(replica.run, runner) if replica else runner.run
-            extras += run([*late, [update.train_op for update in group]], feeds)[0]
-        return [values[0] for values in handovers], extras
+            fetched += run([*late, [update.train_op for update in group]], feeds)[0]
+        return [values[0] for values in handovers], fetched
 
     def _needs_an_update(self, fetch: Any) -> bool:
         """Whether fetching this would run one of the train ops, so that it must go in the same run."""
@@ -99,19 +99,19 @@ class ProgressHook(tf.train.SessionRunHook):
         self._last_step = last_step
         self._bar: Any = None
 
-    def before_run(self, run_context: Any) -> Any:
+    def before_run(self, run_context: tf.train.SessionRunContext) -> Any:
         if self._bar is None:
             last_step = self._last_step or getattr(run_context, "last_step", None)
             self._bar = progress.open_bar(getattr(run_context, "step", 0), last_step)
         # The train op runs anyway, so its value is free and uses up no input.
         return None if self._bar.disable else tf.train.SessionRunArgs(run_context.original_args.fetches)
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues) -> None:
         if self._bar is not None and not self._bar.disable:
             losses = leaves([run_values.results, getattr(run_context, "losses", [])])
             progress.show(self._bar, int(getattr(run_context, "step", 0) or self._bar.n + 1), losses)
 
-    def end(self, session: _tf.Session) -> None:
+    def end(self, session: tf.Session) -> None:
         if self._bar is not None:
             self._bar.close()
         self._bar = None

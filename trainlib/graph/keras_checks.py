@@ -28,7 +28,7 @@ def _made_by_a_keras_layer(op: Any) -> bool:
     return any(frame[2] == "__call__" and "keras" in PurePath(frame[0]).parts for frame in op.traceback)
 
 
-def warn_of_stranded_layer_state(will_run: Iterable[Any]) -> None:
+def warn_of_lost_layer_updates(will_run: Iterable[Any]) -> None:
     """Keras 3 layers advance their state by an assignment that nothing in a graph depends on."""
     advances = [
         (variable, op)
@@ -40,10 +40,10 @@ def warn_of_stranded_layer_state(will_run: Iterable[Any]) -> None:
     if not advances:
         return
     running = ancestors([*will_run, *tf.get_collection(tf.GraphKeys.UPDATE_OPS)])
-    stranded = sorted({variable.op.name for variable, op in advances if op not in running})
-    if stranded:
+    lost = sorted({variable.op.name for variable, op in advances if op not in running})
+    if lost:
         warnings.warn(
-            f"Nothing updates {', '.join(stranded)}. In a graph, a Keras 3 BatchNormalization layer never moves its "
+            f"Nothing updates {', '.join(lost)}. In a graph, a Keras 3 BatchNormalization layer never moves its "
             "statistics, and a Dropout layer repeats one mask. Call the layer through tf.function, "
             "as in `tf.function(lambda x: layer(x, training=True))(inputs)`.",
             stacklevel=2,

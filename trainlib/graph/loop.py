@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import time
 import warnings
 from typing import Any, Callable, Iterable, Mapping
@@ -11,13 +10,12 @@ from typing import Any, Callable, Iterable, Mapping
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from trainlib.core import _tf
-from trainlib.core.arguments import check_count, check_non_negative, graph_mode_only
+from trainlib.core.arguments import Fetches, Path, check_count, check_non_negative, graph_mode_only
 from trainlib.core.endings import END_OF_INPUT
-from trainlib.core.handlers import ScoreHandler
+from trainlib.core.handlers import HistoryHandler, MetricLog, check_metric_names
 from trainlib.core.logdir.events import EventLog
 from trainlib.core.messages import CONSOLE, NETWORK_OUTPUT, VALID, IterationMessage
-from trainlib.core.outline import Handler, as_handlers
+from trainlib.core.outline import Handler, as_handlers, as_metrics, logger
 from trainlib.core.scores import EXAMPLES
 from trainlib.graph.runner import Runner
 from trainlib.graph.session_run import SessionRun
@@ -26,32 +24,33 @@ from trainlib.graph.stepper import Stepper
 from trainlib.graph.structure import ancestors, leaves, tensors_in
 from trainlib.graph.summaries import Summaries
 
-logger = logging.getLogger("trainlib")
-
 
 @graph_mode_only
 def train(
-    train_op: Any,
-    logdir: Any,
+    train_op: Fetches,
+    logdir: Path,
     master: str = "",
     is_chief: bool = True,
-    scaffold: Any = None,
-    hooks: Iterable[_tf.Hook] | None = None,
-    chief_only_hooks: Iterable[_tf.Hook] | None = None,
+    scaffold: tf.train.Scaffold | None = None,
+    hooks: Iterable[tf.train.SessionRunHook] | None = None,
+    chief_only_hooks: Iterable[tf.train.SessionRunHook] | None = None,
     save_checkpoint_secs: float | None = 600,
     save_summaries_steps: int | None = 100,
-    config: Any = None,
+    config: tf.ConfigProto | None = None,
     max_wait_secs: float = 7200,
-    run_metadata: Any = None,
+    run_metadata: tf.RunMetadata | None = None,
     *,
     handlers: Iterable[Handler] = (),
-    validation: Mapping[str, Any] | Callable[[_tf.Session], Mapping[str, Any]] | None = None,
+    validation: Mapping[str, Any] | Callable[[tf.Session], Mapping[str, Any]] | None = None,
     validation_every_n: int = 100,
     validation_max_iter: int = 1,
 ) -> Any:
     """Run `train_op` until a hook stops the loop or the input ends. Return its last value, or None if it never ran.
 
     A logdir that holds checkpoints is resumed. SIGTERM and Ctrl-C take effect once the current step is saved.
+
+    Example:
+        loss = train(train_op, "run", hooks=[tf.compat.v1.train.StopAtStepHook(last_step=1000)])
 
     Args:
         train_op: What to run at every step.
@@ -67,18 +66,18 @@ def train(
         max_wait_secs: How long to wait for the chief, a preempted server or a synchronous update.
         run_metadata: A `RunMetadata` to fill in at each step.
         handlers: `Handler`s, such as `EarlyStopping`. They and validation run on the chief alone.
-        validation: Scores by name: a dict of tensors, or a function from the session to a dict of numbers.
+        validation: Metrics by name: a dict of tensors, or a function from the session to a dict of numbers.
         validation_every_n: Validate after every multiple of this many steps.
-        validation_max_iter: How many times a round takes the scores. Handlers get their means.
+        validation_max_iter: How many times a round computes the metrics. Handlers get their means.
     """
-    for name, interval in [
-        ("save_summaries_steps", save_summaries_steps),
-        ("save_checkpoint_secs", save_checkpoint_secs),
-    ]:
+    intervals = {"save_summaries_steps": save_summaries_steps, "save_checkpoint_secs": save_checkpoint_secs}
+    for name, interval in intervals.items():
         check_non_negative(name, interval or 0)
         if logdir is None and is_chief and interval:
             raise ValueError(f"logdir cannot be None while {name} is set. Give a logdir, or pass {name}=None.")
-    all_hooks = [*((chief_only_hooks or []) if is_chief else []), *(hooks or [])]
+    all_hooks = list(hooks or [])
+    if is_chief:
+        all_hooks = [*(chief_only_hooks or []), *all_hooks]
     for hook in all_hooks:
         if isinstance(hook, type) or not hasattr(hook, "before_run"):
             hint = " It goes in `handlers`." if isinstance(hook, Handler) else ""
@@ -89,33 +88,39 @@ def train(
         check_count("validation_max_iter", validation_max_iter, minimum=1)
         if not (isinstance(validation, Mapping) or callable(validation)):
             raise TypeError(f"validation must be a dict of tensors or a function of the session, not {validation!r}.")
-        for handler in handlers:
-            if isinstance(handler, ScoreHandler) and isinstance(validation, Mapping):
-                handler._pick(validation)  # A misspelt score is refused before any step.
-    elif any(isinstance(handler, ScoreHandler) for handler in handlers):
-        raise ValueError('EarlyStopping and BestCheckpoint need scores. Pass validation={"loss": held_out_loss}.')
-    loop = Loop(
+        if isinstance(validation, Mapping):
+            check_metric_names(handlers, validation)
+    elif any(isinstance(handler, HistoryHandler) for handler in handlers):
+        raise ValueError('EarlyStopping and BestCheckpoint need scores. Pass metrics, as in validation={"loss": loss}.')
+    if not is_chief:
+        logdir, handlers, validation = None, [], None
+    return Loop(
         train_op,
         all_hooks,
         run_metadata,
-        validation if is_chief else None,
+        validation,
         save_summaries_steps,
         scaffold=scaffold,
         connection={"master": master, "is_chief": is_chief, "config": config, "max_wait_secs": max_wait_secs},
-        model_dir=logdir if is_chief else None,
-        handlers=handlers if is_chief else (),
-        validation_every_n=validation_every_n if is_chief and validation is not None else 0,
+        model_dir=logdir,
+        handlers=handlers,
+        validation_every_n=0 if validation is None else validation_every_n,
         validation_max_iter=validation_max_iter,
         save_secs=save_checkpoint_secs or None,
-    )
-    return loop.run()
+    ).run()
 
 
 class Loop(SessionRun):
     """Plugs in a step that runs a train op among its hooks."""
 
     def __init__(
-        self, train_op: Any, hooks: list[Any], run_metadata: Any, validation: Any, summary_steps: Any, **options: Any
+        self,
+        train_op: Fetches,
+        hooks: list[Any],
+        run_metadata: tf.RunMetadata,
+        validation: Any,
+        summary_steps: Any,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
         self._hooks, self._validation, self._summary_steps = hooks, validation, summary_steps
@@ -134,7 +139,7 @@ class Loop(SessionRun):
                 "Call tf.compat.v1.train.get_or_create_global_step()."
             )
         if validation is not None:
-            self.handlers.insert(0, _ScoreLog())
+            self.handlers.insert(0, MetricLog())
         if isinstance(validation, Mapping):
             self._refuse_training(dict(validation), stepper.train_ops, VALID)
             shared = ancestors(tensors_in(dict(validation))) & ancestors(tensors_in(stepper.train_ops))
@@ -195,10 +200,8 @@ class Loop(SessionRun):
 
     def _validation_output(self) -> dict[str, Any]:
         validation = self._validation
-        scores = self.session.run(dict(validation)) if isinstance(validation, Mapping) else validation(self.session)
-        if not isinstance(scores, Mapping):
-            raise TypeError(f"The validation function must return a dict of scores, not {scores!r}.")
-        shown = dict(scores)
+        given = self.session.run(dict(validation)) if isinstance(validation, Mapping) else validation(self.session)
+        shown = as_metrics(given)
         return {EXAMPLES: shown.pop(EXAMPLES, None), CONSOLE: shown}
 
     def _should_stop(self) -> bool:
@@ -211,13 +214,3 @@ class Loop(SessionRun):
 
     def _last_calls(self) -> list[Callable[[], None]]:
         return [self._stepper.finish, *(functools.partial(hook.end, self.session) for hook in self._hooks)]
-
-
-class _ScoreLog(Handler):
-    def begin(self, driver: SessionRun) -> None:
-        self._log = driver.event_log(VALID)
-
-    def after_validation(self, message: IterationMessage, scores: Mapping[str, float]) -> None:
-        logger.info("validation at step %d: %s", message.current_iter, dict(scores))
-        if self._log:
-            self._log.add_scalars(scores, message.current_iter)

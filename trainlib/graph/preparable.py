@@ -21,20 +21,20 @@ _PLACEMENT_SETTINGS = re.compile(
 )
 _CALLS = re.compile(r"(Stateful)?PartitionedCall|(Stateless)?(If|While|Case)")
 # Marked as stateful only so that they are not optimised away.
-_FORGETFUL = {"Assert", "CheckNumerics", "DeepCopy", "PrintV2"}
+_STATELESS = {"Assert", "CheckNumerics", "DeepCopy", "PrintV2"}
 _ON_A_VARIABLE = re.compile(r"VarHandleOp|Variable(V2|Shape)?|\w+VariableOp|Resource(Apply|Sparse|Scatter|Gather)\w*")
-_DRAWS = re.compile(r"Random\w+|TruncatedNormal|Multinomial")
+_RANDOM_OPS = re.compile(r"Random\w+|TruncatedNormal|Multinomial")
 
 
 class Preparable:
     """The questions about one run. Its fetches and feeds are tensors and ops of the session's graph."""
 
-    def __init__(self, session: _tf.Session, fetches: Sequence[Any], feeds: Sequence[_tf.Tensor]) -> None:
+    def __init__(self, session: tf.Session, fetches: Sequence[Any], feeds: Sequence[tf.Tensor]) -> None:
         self._session, self._graph = session, session.graph
         self._fetches, self._feeds = fetches, feeds
         self._ops = ancestors(fetches)
         self._definition = functools.lru_cache(maxsize=None)(functools.partial(_tf.op_def, self._graph))
-        self._function_forgets = functools.lru_cache(maxsize=None)(self._body_forgets)
+        self._function_is_stateless = functools.lru_cache(maxsize=None)(self._body_is_stateless)
 
     @property
     def is_same(self) -> bool:
@@ -48,7 +48,7 @@ class Preparable:
             and all(map(_is_number, fed.values()))
             and len(fed) == len(self._feeds)
             and fed.keys().isdisjoint(fetched)
-            and all(self._is_shared(op) or self._forgets(op.type, lambda op=op: op.node_def) for op in self._ops)
+            and all(self._is_shared(op) or self._is_stateless(op.type, lambda op=op: op.node_def) for op in self._ops)
         )
 
     @property
@@ -56,13 +56,13 @@ class Preparable:
         """Whether no op waits for another thread, as Python ops, queues and datasets may."""
         return all(
             not self._definition(kind).is_stateful
-            or kind in _FORGETFUL
+            or kind in _STATELESS
             or _ON_A_VARIABLE.fullmatch(kind)
-            or _DRAWS.fullmatch(kind)
+            or _RANDOM_OPS.fullmatch(kind)
             for kind in {op.type for op in self._ops}
         )
 
-    def _is_shared(self, op: _tf.Operation) -> bool:
+    def _is_shared(self, op: tf.Operation) -> bool:
         # A handle to a tensor is kept by the run that made it, not by a kernel.
         if not hasattr(tf.raw_ops, op.type) or _CALLS.fullmatch(op.type) or "Session" in op.type:
             return False
@@ -70,26 +70,26 @@ class Preparable:
         calls = any("func" in attr.type for attr in definition.attr)
         return bool(definition.is_stateful and (not calls or op.type == "OneShotIterator"))
 
-    def _forgets(self, kind: str, node: Any) -> bool:
+    def _is_stateless(self, kind: str, node: Any) -> bool:
         """Whether it is one of TensorFlow's own ops, and keeps nothing in its kernel. `node()` gives its NodeDef."""
         if not hasattr(tf.raw_ops, kind) or "Dataset" in kind:
             return False
         definition = self._definition(kind)
         if _CALLS.fullmatch(kind):
             called = [each.name for value in node().attr.values() for each in [value.func, *value.list.func]]
-            return all(map(self._function_forgets, filter(None, called)))
+            return all(map(self._function_is_stateless, filter(None, called)))
         if any(attr.name == "seed" for attr in definition.attr):
-            return bool(_DRAWS.fullmatch(kind)) and not (node().attr["seed"].i or node().attr["seed2"].i)
+            return bool(_RANDOM_OPS.fullmatch(kind)) and not (node().attr["seed"].i or node().attr["seed2"].i)
         if any("func" in attr.type for attr in definition.attr):
             return False
         # The state of an op that is given a resource is in that resource.
         given_state = any(argument.type == tf.resource.as_datatype_enum for argument in definition.input_arg)
-        return not definition.is_stateful or given_state or kind in _FORGETFUL
+        return not definition.is_stateful or given_state or kind in _STATELESS
 
-    def _body_forgets(self, function: str) -> bool:
+    def _body_is_stateless(self, function: str) -> bool:
         nodes = _tf.function_def(self._graph, function).node_def
-        return all(self._forgets(node.op, lambda node=node: node) for node in nodes)
+        return all(self._is_stateless(node.op, lambda node=node: node) for node in nodes)
 
 
-def _is_number(dtype: Any) -> bool:
+def _is_number(dtype: tf.DType) -> bool:
     return bool(dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool)

@@ -10,19 +10,17 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf
-from trainlib.core.arguments import as_path, graph_mode_only
-from trainlib.core.logdir.stored import check_is_prefix, readable_prefix
+from trainlib.core.arguments import Fetches, Path, as_path, graph_mode_only
+from trainlib.core.logdir.stored import check_is_prefix, contents_of, readable_prefix
 from trainlib.graph.structure import as_operation
 
 
-def check_fit(prefix: str, saver: Any) -> None:
+def check_fit(prefix: str, saver: tf.train.Saver) -> None:
     """Raise, naming the variables, unless the checkpoint holds all that `saver` restores.
 
     TensorFlow names only the first missing one, and lets a resource variable take on another shape.
     """
-    with readable_prefix(prefix) as readable:
-        reader = tf.train.NewCheckpointReader(readable)
-        shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+    shapes, dtypes = contents_of(prefix)
     variables = _tf.saved_variables(saver)
     if "_CHECKPOINTABLE_OBJECT_GRAPH" in shapes and not any(each.graph.finalized for each in variables.values()):
         return  # Written by tf.train.Checkpoint. The saver translates its names, but needs new ops for that.
@@ -48,14 +46,14 @@ def check_fit(prefix: str, saver: Any) -> None:
 
 
 class Restorer:
-    """Resumes from a checkpoint that fits, or from None. It stands in for the saver while a session is prepared.
+    """Resumes from a checkpoint that fits, or from None. It takes the saver's place while a session is prepared.
 
     A saved iterator can be restored only once it is initialised, and starts again whenever it is initialised after
     that. So it is left out at first, and `resume_input` follows whatever may have initialised it. Inference goes
     without: training's place in its input means nothing there.
     """
 
-    def __init__(self, saver: Any, checkpoint: str | None, with_input: bool = True) -> None:
+    def __init__(self, saver: tf.train.Saver, checkpoint: str | None, with_input: bool = True) -> None:
         self.checkpoint, self._with_input = checkpoint, with_input
         self._saver = saver
         if checkpoint is not None:
@@ -64,30 +62,32 @@ class Restorer:
         self.iterators = [op for op in ops if op.type == "DeserializeIterator"]
         self._rest = [op for op in ops if op.type != "DeserializeIterator"]
 
-    def restore(self, session: _tf.Session, checkpoint: str) -> None:
+    def restore(self, session: tf.Session, checkpoint: str) -> None:
         if self.iterators:
             session = _Substituting(session, self._saver.saver_def.restore_op_name, self._rest)
         with readable_prefix(checkpoint) as readable:
             self._saver.restore(session, readable)
 
-    def resume_input(self, session: _tf.Session, last_chance: bool = False) -> None:
-        for op in self.iterators if self.checkpoint and self._with_input else []:
-            uninitialised = () if last_chance else (tf.errors.FailedPreconditionError,)
-            with readable_prefix(str(self.checkpoint)) as readable, contextlib.suppress(*uninitialised):
+    def resume_input(self, session: tf.Session, last_chance: bool = False) -> None:
+        if not (self.checkpoint and self._with_input):
+            return
+        uninitialised = () if last_chance else (tf.errors.FailedPreconditionError,)
+        for op in self.iterators:
+            with readable_prefix(self.checkpoint) as readable, contextlib.suppress(*uninitialised):
                 session.run(op, {self._saver.saver_def.filename_tensor_name: readable})
 
 
-def _grouped_by(op: _tf.Operation) -> list[_tf.Operation]:
+def _grouped_by(op: tf.Operation) -> list[tf.Operation]:
     return [leaf for inner in op.control_inputs for leaf in _grouped_by(inner)] if op.type == "NoOp" else [op]
 
 
 class _Substituting:
     """A session that runs other ops in place of the one of a given name."""
 
-    def __init__(self, session: _tf.Session, name: str, ops: list[_tf.Operation]) -> None:
+    def __init__(self, session: tf.Session, name: str, ops: list[tf.Operation]) -> None:
         self._session, self._name, self._ops = session, name, ops
 
-    def run(self, fetches: Any, *args: Any, **kwargs: Any) -> Any:
+    def run(self, fetches: Fetches, *args: Any, **kwargs: Any) -> Any:
         replaced = isinstance(fetches, str) and fetches == self._name
         return self._session.run(self._ops if replaced else fetches, *args, **kwargs)
 
@@ -97,8 +97,8 @@ class _Substituting:
 
 @graph_mode_only
 def assign_from_checkpoint_fn(
-    model_path: Any,
-    var_list: Iterable[_tf.Variable] | Mapping[str, Any],
+    model_path: Path,
+    var_list: Iterable[tf.Variable] | Mapping[str, Any],
     ignore_missing_vars: bool = False,
     reshape_variables: bool = False,
 ) -> Callable[..., None] | None:
@@ -121,17 +121,15 @@ def assign_from_checkpoint_fn(
         raise ValueError("var_list is empty.")
     if ignore_missing_vars:
         check_is_prefix(prefix)
-        with readable_prefix(prefix) as readable:
-            stored = tf.train.NewCheckpointReader(readable).get_variable_to_shape_map()
+        stored, _ = contents_of(prefix)
         missing = sorted(set(wanted) - set(stored))
         if missing:
             warnings.warn(f"The checkpoint {prefix} lacks {', '.join(missing)}.", stacklevel=3)
         wanted = {name: variable for name, variable in wanted.items() if name in stored}
         if not wanted:
             return None
-    reshaped = {
-        name: item for name, item in wanted.items() if reshape_variables and isinstance(item, _tf.VARIABLE_TYPE)
-    }
+    whole = {name: item for name, item in wanted.items() if isinstance(item, _tf.VARIABLE_TYPE)}
+    reshaped = whole if reshape_variables else {}
     exact = {name: item for name, item in wanted.items() if name not in reshaped}
     saver = tf.train.Saver(exact, allow_empty=True)
 

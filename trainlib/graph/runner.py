@@ -7,12 +7,13 @@ import functools
 import math
 import statistics
 import time
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf
+from trainlib.core.arguments import Feeds
 from trainlib.graph.preparable import Preparable
 from trainlib.graph.servers import watched
 from trainlib.graph.structure import leaves
@@ -32,14 +33,14 @@ _PLAIN_VALUES = (np.ndarray, np.generic, int, float, list, tuple)
 class Runner:
     """Runs fetches on a session, through a callable prepared once when the same ones keep coming."""
 
-    def __init__(self, session: _tf.Session, *, prepare: bool = True, max_wait_secs: float = 7200) -> None:
+    def __init__(self, session: tf.Session, *, prepare: bool = True, max_wait_secs: float = 7200) -> None:
         self.session = session
         self.max_wait_secs = max_wait_secs
         self._prepare = prepare and not session.sess_str
         self._plans: dict[tuple[int, ...], _Plan] = {}
 
     def run(
-        self, fetches: Sequence[Any], feeds: Mapping[Any, Any], options: Any = None, run_metadata: Any = None
+        self, fetches: Sequence[Any], feeds: Feeds, options: tf.RunOptions | None = None, run_metadata: Any = None
     ) -> list[Any]:
         """Like `Session.run` on a list of fetches."""
         if options is not None or run_metadata is not None or not self._prepare:
@@ -63,7 +64,7 @@ class Runner:
 class _Plan:
     """One combination of fetches and feeds. It holds on to them, so that their ids stay theirs."""
 
-    def __init__(self, session: _tf.Session, fetches: list[Any], feed_keys: list[Any]) -> None:
+    def __init__(self, session: tf.Session, fetches: list[Any], feed_keys: list[Any]) -> None:
         self._session = session
         self._fetches = fetches
         self._feed_keys = feed_keys
@@ -75,7 +76,7 @@ class _Plan:
         self._feed_types: list[tuple[Any, Any]] = []
         self._valid_shapes: list[tuple[int, ...]] = []
 
-    def run(self, feeds: Mapping[Any, Any]) -> list[Any]:
+    def run(self, feeds: Feeds) -> list[Any]:
         if self._callable is not None:
             arrays = self._as_arrays(feeds) if feeds else []
             if arrays is not None:
@@ -93,7 +94,7 @@ class _Plan:
             self._prepare()
         return values
 
-    def _as_arrays(self, feeds: Mapping[Any, Any]) -> list[Any] | None:
+    def _as_arrays(self, feeds: Feeds) -> list[Any] | None:
         """The feeds as arrays; None for any that `Session.run` has to convert, or to word an error for."""
         arrays = []
         for (dtype, _), value in zip(self._feed_types, feeds.values()):
@@ -136,17 +137,17 @@ class _Plan:
         else:
             self._callable = self._trial([prepare(inline=True), prepare(inline=False)])
 
-    def _trial(self, rivals: list[Callable[..., list[Any]]]) -> Callable[..., list[Any]]:
-        """A callable that uses each rival for a while, and then puts the fastest in its own place."""
-        times: list[list[float]] = [[] for _ in rivals]
+    def _trial(self, candidates: list[Callable[..., list[Any]]]) -> Callable[..., list[Any]]:
+        """A callable that uses each candidate for a while, and then puts the fastest in its own place."""
+        times: list[list[float]] = [[] for _ in candidates]
 
         def run(*arrays: Any) -> list[Any]:
             turn = sum(map(len, times)) // _TRIAL_RUNS
             started = time.perf_counter()
-            values = rivals[turn](*arrays)
+            values = candidates[turn](*arrays)
             times[turn].append(time.perf_counter() - started)
             if len(times[-1]) == _TRIAL_RUNS:
-                self._callable = rivals[times.index(min(times, key=statistics.median))]
+                self._callable = candidates[times.index(min(times, key=statistics.median))]
             return values
 
         return run

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf
 from trainlib.core.logdir import files
-from trainlib.core.logdir.checkpoints import BASENAME, Checkpoints, Saving, is_sound
+from trainlib.core.logdir.checkpoints import BASENAME, Checkpoints, Saving, is_saveable
 from trainlib.core.logdir.stored import basename_of, stem_of
 from trainlib.graph.structure import ancestors, private_key
 
@@ -29,8 +29,14 @@ class SessionSaving(Saving):
     """
 
     def __init__(
-        self, logdir: str, saver: Any, session: Callable[[], _tf.Session], saver_hooks: Iterable[Any], keep: int | None
+        self,
+        logdir: str,
+        saver: tf.train.Saver,
+        session: Callable[[], tf.Session],
+        saver_hooks: Iterable[Any],
+        keep: int | None,
     ) -> None:
+        self._graph_path = os.path.join(logdir, "graph.pbtxt")
         self._logdir, self._saver, self._session, self._keep = logdir, saver, session, keep
         destinations = [_tf.destination_of(hook) for hook in saver_hooks]
         self._hooks_here = [(os.path.basename(prefix), own) for prefix, own in destinations if self._is_here(prefix)]
@@ -43,7 +49,7 @@ class SessionSaving(Saving):
         limits[BASENAME] = keep or limits[BASENAME]
         self.checkpoints = Checkpoints(logdir, limits, 3600 * hours, shared=len(settings[BASENAME]) > 1)
         self.has_other_writers = bool(self._hooks_here)
-        self._soundness: dict[str, _tf.Tensor] = {}
+        self._checks: dict[str, tf.Tensor] = {}
         self._graph_text, self._meta_graph = "", b""
 
     def take_over(self) -> None:
@@ -56,15 +62,15 @@ class SessionSaving(Saving):
         self._share_history()
 
     def prepare(self) -> None:
-        """Write the graph, and mend the state file."""
+        """Write the graph, and repair the state file."""
         saved = {op.name for op in ancestors([self._saver.saver_def.save_tensor_name])}
-        self._soundness = {name: check for name, check in soundness_checks().items() if name in saved}
+        self._checks = {name: check for name, check in finiteness_checks().items() if name in saved}
         super().prepare()
         meta_graph = self._saver.export_meta_graph()
         # str() gives the text format too, from C, and many times as fast as text_format does.
         self._graph_text, self._meta_graph = str(meta_graph.graph_def), meta_graph.SerializeToString()
         with files.writing(self._logdir):
-            files.write_atomically(os.path.join(self._logdir, "graph.pbtxt"), self._graph_text)
+            files.write_atomically(self._graph_path, self._graph_text)
             for entry in self.checkpoints.listed(BASENAME)[-1:]:
                 if not files.gfile.exists(_meta_path(entry.path)):
                     files.write_atomically(_meta_path(entry.path), self._meta_graph)
@@ -78,10 +84,9 @@ class SessionSaving(Saving):
             files.write_atomically(_meta_path(path), self._meta_graph)
             return str(path)
 
-        with files.writing(self._logdir):
-            path = self.checkpoints.save(step, write, states, self._written_by_others())
-            if not files.gfile.exists(os.path.join(self._logdir, "graph.pbtxt")):  # The logdir was removed.
-                files.write_atomically(os.path.join(self._logdir, "graph.pbtxt"), self._graph_text)
+        path = self.checkpoints.save(step, write, states, self._written_by_others())
+        if not files.gfile.exists(self._graph_path):  # The logdir was removed.
+            files.write_atomically(self._graph_path, self._graph_text)
         self._share_history()
         return path
 
@@ -112,7 +117,7 @@ class SessionSaving(Saving):
         return self._is_here(path) and basename_of(stem_of(path)) == BASENAME
 
     def _unsound(self) -> set[str]:
-        return {name for name, sound in self._session().run(self._soundness).items() if not sound}
+        return {name for name, is_fine in self._session().run(self._checks).items() if not is_fine}
 
 
 def _limit(limits: list[int]) -> int:
@@ -124,7 +129,7 @@ def _meta_path(checkpoint: str) -> str:
     return os.path.join(os.path.dirname(checkpoint), f"{stem_of(checkpoint)}.meta")
 
 
-def _warn_of_shared_keys(saver: Any) -> None:
+def _warn_of_shared_keys(saver: tf.train.Saver) -> None:
     """TensorFlow refuses two variables of one name, but of two tables or iterators it silently saves the last."""
     # A mirrored variable builds an op to answer hasattr, and the graph is final by now.
     distinct = {id(item): item for item in _tf.saved_objects(saver) if "specs" in dir(item)}
@@ -137,14 +142,15 @@ def _warn_of_shared_keys(saver: Any) -> None:
         )
 
 
-def soundness_checks() -> dict[str, _tf.Tensor]:
+def finiteness_checks() -> dict[str, tf.Tensor]:
     """For each floating variable, whether it is fit to save. Built before a graph is finalized, and kept."""
     graph, key = tf.get_default_graph(), private_key("soundness")
     checks = dict(graph.get_collection(key))
-    for variable in [] if graph.finalized else tf.global_variables():
+    if graph.finalized:
+        return checks
+    for variable in tf.global_variables():
         if variable.dtype.is_floating and variable.op.name not in checks:
             with tf.name_scope("soundness/"), tf.device(variable.device):
-                sound = is_sound(variable)
-            checks[variable.op.name] = sound
-            graph.add_to_collection(key, (variable.op.name, sound))
+                checks[variable.op.name] = is_saveable(variable)
+            graph.add_to_collection(key, (variable.op.name, checks[variable.op.name]))
     return checks

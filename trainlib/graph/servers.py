@@ -36,7 +36,7 @@ def attempt(master: str, action: Callable[[], Any], max_wait_secs: float = 0) ->
     return not thread.is_alive()
 
 
-def wait_for_servers(master: str, config: Any, max_wait_secs: float) -> None:
+def wait_for_servers(master: str, config: tf.ConfigProto, max_wait_secs: float) -> None:
     """Return once every server that a session on `master` would use has answered. That session reports any error."""
 
     def connect() -> None:
@@ -50,7 +50,7 @@ def wait_for_servers(master: str, config: Any, max_wait_secs: float) -> None:
         )
 
 
-def watched(session: _tf.Session, run: Callable[[], Any], max_wait_secs: float) -> Any:
+def watched(session: tf.Session, run: Callable[[], Any], max_wait_secs: float) -> Any:
     """The result of `run`, which may take any time as long as the session's servers still answer."""
     if not (session.sess_str and _tf.RUNS_WAIT_FOR_DEAD_SERVERS):
         return run()

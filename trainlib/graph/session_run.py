@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from typing import Any, Iterator, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf
-from trainlib.core.logdir.events import EventLog
+from trainlib.core.arguments import Fetches
 from trainlib.core.outline import Run
 from trainlib.graph.restore import Restorer
-from trainlib.graph.saving import SessionSaving, soundness_checks
+from trainlib.graph.saving import SessionSaving, finiteness_checks
 from trainlib.graph.sessions import open_session
 from trainlib.graph.structure import ancestors, tensors_in
 
@@ -20,24 +19,15 @@ from trainlib.graph.structure import ancestors, tensors_in
 class SessionRun(Run):
     """`connection` holds keywords for `open_session`. The other keywords are those of `Run`."""
 
-    _saver_hooks: Sequence[_tf.Hook] = ()
+    _saver_hooks: Sequence[tf.train.SessionRunHook] = ()
     _is_training = True
 
-    def __init__(self, scaffold: Any, connection: dict[str, Any], **outline: Any) -> None:
+    def __init__(self, scaffold: tf.train.Scaffold, connection: dict[str, Any], **outline: Any) -> None:
         super().__init__(**outline)
         self.scaffold = scaffold or tf.train.Scaffold()
-        self.session: _tf.Session = None
+        self.session: tf.Session = None
         self._connection = connection
-        self._logs: dict[str, EventLog] = {}
-        self._harmless: set[_tf.Operation] = set()
-        self._resumed_at = 0
-
-    def event_log(self, folder: str) -> EventLog | None:
-        """The writer for a folder of `model_dir`; None without one."""
-        if self.model_dir and folder not in self._logs:
-            self._logs[folder] = EventLog(os.path.join(self.model_dir, folder))
-            self._logs[folder].mark_start(self._resumed_at + 1)
-        return self._logs.get(folder)
+        self._harmless: set[tf.Operation] = set()
 
     def saving_in(self, folder: str, keep: int | None) -> SessionSaving:
         # An iterator's buffers hold examples. Only a resume needs them, and other checkpoints get handed on.
@@ -48,7 +38,7 @@ class SessionRun(Run):
     def _opened(self) -> Iterator[None]:
         with _tf.graph_left_open():
             if self._is_training and self.model_dir:
-                soundness_checks()
+                finiteness_checks()
             self.scaffold.finalize()
             yield
 
@@ -67,7 +57,6 @@ class SessionRun(Run):
             self._flush()
 
     def _begin(self, states: Mapping[str, Any] | None) -> None:
-        self._resumed_at = self.iteration
         super()._begin(states)
         self._restorer.resume_input(self.session, last_chance=True)  # A handler may be what initialises it.
 
@@ -82,7 +71,7 @@ class SessionRun(Run):
         for log in self._logs.values():
             log.flush()
 
-    def _refuse_training(self, fetches: Any, train_ops: Any, phase: str) -> None:
+    def _refuse_training(self, fetches: Fetches, train_ops: Fetches, phase: str) -> None:
         """A train op evaluates to the loss, which makes it an easy thing to show on the console by mistake."""
         unchecked = _operations_in(fetches) - self._harmless
         if unchecked and ancestors(unchecked) & _operations_in(train_ops):
@@ -90,5 +79,5 @@ class SessionRun(Run):
         self._harmless |= unchecked
 
 
-def _operations_in(fetches: Any) -> set[_tf.Operation]:
+def _operations_in(fetches: Fetches) -> set[tf.Operation]:
     return {getattr(leaf, "op", leaf) for leaf in tensors_in(fetches) if isinstance(leaf, (tf.Tensor, tf.Operation))}

@@ -24,15 +24,15 @@ class _Coordinator(tf.train.Coordinator):
 
 @contextlib.contextmanager
 def open_session(
-    scaffold: Any,
+    scaffold: tf.train.Scaffold,
     restorer: Restorer,
     *,
     master: str = "",
     is_chief: bool = True,
-    config: Any = None,
+    config: tf.ConfigProto | None = None,
     max_wait_secs: float = 7200,
-    closing_ops: Sequence[_tf.Operation] = (),
-) -> Iterator[tuple[_tf.Session, Any]]:
+    closing_ops: Sequence[tf.Operation] = (),
+) -> Iterator[tuple[tf.Session, Any]]:
     """Yield a ready session and its coordinator.
 
     The chief restores its checkpoint, or initialises the model, and runs `closing_ops` when it leaves. Other

@@ -8,7 +8,9 @@ from typing import Any, Callable, Sequence
 import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf
+from trainlib.core.arguments import Fetches
 from trainlib.core.endings import END_OF_INPUT, StallWatch
+from trainlib.core.spelling import overrides
 from trainlib.graph.hooks import RunTrainOpsHook
 from trainlib.graph.runner import Runner
 from trainlib.graph.structure import check_input, leaves
@@ -17,15 +19,11 @@ from trainlib.graph.sync import Replica, rejoin
 from trainlib.graph.train_op import update_behind
 
 _SessionRunValues = tf.train.SessionRunValues
+_EACH_STEP = ("before_run", "after_run")
 
 
-def _keeps(hook: _tf.Hook, base: type, method: str) -> bool:
-    """Whether the hook's method is still the one that `base` defines."""
-    return getattr(getattr(hook, method), "__func__", None) is getattr(base, method)
-
-
-def _only_stops(hook: _tf.Hook) -> bool:
-    return all(_keeps(hook, tf.train.StopAtStepHook, method) for method in ("before_run", "after_run"))
+def _only_stops(hook: tf.train.SessionRunHook) -> bool:
+    return not overrides(hook, tf.train.StopAtStepHook, *_EACH_STEP)
 
 
 class _Context(tf.train.SessionRunContext):
@@ -38,29 +36,29 @@ class _Context(tf.train.SessionRunContext):
         take_steps_of: Runs such a hook's ops, with the feeds and summaries of this step.
     """
 
-    def __init__(self, train_op: Any, session: _tf.Session, take_steps_of: Callable[[RunTrainOpsHook], None]) -> None:
+    def __init__(
+        self, train_op: Fetches, session: tf.Session, take_steps_of: Callable[[RunTrainOpsHook], None]
+    ) -> None:
         super().__init__(tf.train.SessionRunArgs(train_op), session)
         self.step = 0
         self.last_step: int | None = None
-        self.losses: dict[_tf.Hook, list[Any]] = {}
+        self.losses: dict[tf.train.SessionRunHook, list[Any]] = {}
         self.take_steps_of = take_steps_of
 
 
 class Stepper:
     """Runs steps with the semantics of a `MonitoredSession`. Create it before the graph is finalized."""
 
-    def __init__(self, train_op: Any, hooks: Sequence[_tf.Hook], run_metadata: Any) -> None:
+    def __init__(
+        self, train_op: Fetches, hooks: Sequence[tf.train.SessionRunHook], run_metadata: tf.RunMetadata
+    ) -> None:
         self.train_op = train_op
         self._run_metadata = run_metadata
         self._stoppers = [hook for hook in hooks if isinstance(hook, tf.train.StopAtStepHook)]
         self.trainers = [hook for hook in hooks if isinstance(hook, RunTrainOpsHook)]
         # The loop compares steps itself, and a hook that overrides neither callback has nothing to say.
-        self._hooks = [
-            hook
-            for hook in hooks
-            if not _only_stops(hook)
-            and not all(_keeps(hook, tf.train.SessionRunHook, method) for method in ("before_run", "after_run"))
-        ]
+        active = [hook for hook in hooks if overrides(hook, tf.train.SessionRunHook, *_EACH_STEP)]
+        self._hooks = [hook for hook in active if not _only_stops(hook)]
         if self.trainers:
             first = self._hooks.index(self.trainers[0])
             later = sorted(self._hooks[first:], key=lambda hook: not isinstance(hook, tf.train.FeedFnHook))
@@ -76,7 +74,7 @@ class Stepper:
         self.closing_ops = [replica.release_workers for replica in self.replicas]
 
         self.global_step = tf.train.get_global_step()
-        self._step_after: list[_tf.Tensor] = []
+        self._step_after: list[tf.Tensor] = []
         # Read in the same run, after the train op, if all of that is something that an op can wait for.
         plain = all(isinstance(fetch, _tf.GRAPH_ELEMENTS) for fetch in leaves(train_op))
         if self.global_step is not None and plain and not self._replica and not tf.get_default_graph().finalized:
@@ -84,7 +82,7 @@ class Stepper:
             with tf.control_dependencies(done), tf.device(self.global_step.device):
                 self._step_after = [getattr(self.global_step, "read_value", lambda: tf.identity(self.global_step))()]
         self._feeders: set[int] = set()
-        self._riding: list[Any] = []
+        self._hook_summaries: list[Any] = []
         self.train_ops = [train_op, *(trainer.fetches for trainer in self.trainers)]
         self._no_options, self._no_metadata = tf.RunOptions(), tf.RunMetadata()
 
@@ -108,8 +106,8 @@ class Stepper:
         """Run one step and return the train op's value."""
         context, fetches = self.context, [self.train_op, *self._step_after]
         summaries = self._summaries if self._summaries and self._summaries.are_due(context.step) else None
-        self._riders = dict(summaries.by_host) if summaries else {}
-        self._ridden: list[Any] = []
+        self._due_summaries = dict(summaries.by_host) if summaries else {}
+        self._summary_values: list[Any] = []
         feeds: dict[Any, Any] = {}
         self._feeds = feeds
         options = None
@@ -119,7 +117,7 @@ class Stepper:
                 request = hook.before_run(context)
             except END_OF_INPUT as error:
                 if not isinstance(hook, tf.train.FeedFnHook):
-                    self._check_input(error, hook, self._riding if isinstance(hook, RunTrainOpsHook) else None)
+                    self._check_input(error, hook, self._hook_summaries if isinstance(hook, RunTrainOpsHook) else None)
                 raise
             positions.append(len(fetches) if request is not None and request.fetches is not None else 0)
             if request is None:
@@ -135,7 +133,7 @@ class Stepper:
                 options = _merge_options(options, request.options)
 
         if summaries:
-            fetches.append(self._riders.get(None, []))
+            fetches.append(self._due_summaries.get(None, []))
         metadata = self._run_metadata
         if metadata is None and options is not None:
             metadata = tf.RunMetadata()
@@ -151,7 +149,7 @@ class Stepper:
         if self._stoppers:
             self._stall.see(context.step)
         if summaries:
-            summaries.write(context.step, values[-1] + self._ridden)
+            summaries.write(context.step, values[-1] + self._summary_values)
 
         options, metadata = options or self._no_options, metadata or self._no_metadata
         for hook, position in zip(self._hooks, positions):
@@ -171,18 +169,18 @@ class Stepper:
             self._stall.end(self.read_step())
 
     def _take_steps_of(self, hook: RunTrainOpsHook) -> None:
-        self._riding = self._riders.pop(hook, [])
-        losses, ridden = hook.take_steps(self._runner, self._feeds, self._riding)
-        self._ridden += ridden
+        self._hook_summaries = self._due_summaries.pop(hook, [])
+        losses, summary_values = hook.take_steps(self._runner, self._feeds, self._hook_summaries)
+        self._summary_values += summary_values
         if losses:
             self.context.losses[hook] = losses[-1]
 
-    def _check_input(self, error: Exception, hook: _tf.Hook, fetches: Any) -> None:
+    def _check_input(self, error: Exception, hook: tf.train.SessionRunHook, fetches: Fetches) -> None:
         reader = type(hook).__name__ if fetches is None else "a summary or a hook's fetch"
         check_input(error, self.train_ops, fetches, reader, id(hook) in self._feeders, bool(self._stoppers))
 
 
-def _merge_options(merged: Any, requested: Any) -> Any:
+def _merge_options(merged: tf.RunOptions, requested: tf.RunOptions) -> Any:
     merged = merged or tf.RunOptions()
     greater = ("trace_level", "timeout_in_ms", "inter_op_thread_pool")
     stronger = {name: max(getattr(merged, name), getattr(requested, name)) for name in greater}

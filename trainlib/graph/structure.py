@@ -8,7 +8,7 @@ from typing import Any, Iterable
 import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf
-from trainlib.core._tf import Operation
+from trainlib.core.arguments import Fetches
 from trainlib.core.endings import OtherInputEnded
 
 _MAY_READ = re.compile(r"^(Stateful)?PartitionedCall$|^(If|While|Case|PyFunc|EagerPyFunc)$")
@@ -19,12 +19,12 @@ def private_key(name: str) -> tuple[str, str]:
     return ("trainlib", name)
 
 
-def as_operation(element: Any) -> Operation:
+def as_operation(element: Any) -> tf.Operation:
     element = getattr(element, "graph", tf.get_default_graph()).as_graph_element(element)
     return element if isinstance(element, tf.Operation) else element.op
 
 
-def ancestors(elements: Iterable[Any]) -> set[Operation]:
+def ancestors(elements: Iterable[Any]) -> set[tf.Operation]:
     """The ops that run when `elements` are fetched, themselves included."""
     found = {as_operation(element) for element in elements}
     pending = list(found)
@@ -37,14 +37,16 @@ def ancestors(elements: Iterable[Any]) -> set[Operation]:
     return found
 
 
-def check_input(error: Exception, train_ops: Any, fetches: Any, reader: str, feeds: bool, has_limit: bool) -> None:
+def check_input(
+    error: Exception, train_ops: Fetches, fetches: Fetches, reader: str, feeds: bool, has_limit: bool
+) -> None:
     """Raise unless it is the training input that ended. A reader that `feeds` the step has an input of its own."""
     is_ours = is_training_input(error, train_ops, fetches)
     if not is_ours:
         raise OtherInputEnded(reader, error, has_limit, is_sure=is_ours is not None and not feeds)
 
 
-def is_training_input(error: Exception, train_ops: Any, fetches: Any = None) -> bool | None:
+def is_training_input(error: Exception, train_ops: Fetches, fetches: Fetches = None) -> bool | None:
     """Whether what ran out is what a train op reads, or None if that cannot be told.
 
     `fetches` are those of the run that raised, if it was a training step.
@@ -52,7 +54,7 @@ def is_training_input(error: Exception, train_ops: Any, fetches: Any = None) -> 
     upstream = ancestors(tensors_in([train_ops, tf.get_collection(tf.GraphKeys.TRAIN_OP)]))
     op, message = getattr(error, "op", None), getattr(error, "message", "")
     # An op inside a function is not in the graph, where another may have its name.
-    in_a_function = "function_node" in message or ("[[" in message if op is None else _tf.may_be_a_namesake(op))
+    in_a_function = "function_node" in message or ("[[" in message if op is None else _tf.may_be_misnamed(op))
     if fetches is not None and (in_a_function or op is None):
         readers = (op for op in ancestors(tensors_in(fetches)) - upstream if _MAY_READ.search(op.type))
         return None if any(readers) else True
@@ -84,7 +86,7 @@ def done_or_skipped(update: Any) -> Any:
     return tf.raw_ops.Merge(inputs=[done, *skipped]).output
 
 
-def tensors_in(fetches: Any) -> list[Any]:
+def tensors_in(fetches: Fetches) -> list[Any]:
     """The tensors, ops, variables and names in a structure of fetches, those inside sparse tensors too."""
     found = []
     for leaf in leaves(fetches):

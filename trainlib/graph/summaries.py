@@ -5,7 +5,9 @@ from __future__ import annotations
 import time
 from typing import Any, Sequence
 
-from trainlib.core import _tf
+import tensorflow.compat.v1 as tf
+
+from trainlib.core.arguments import Fetches
 from trainlib.core.logdir.events import EventLog
 from trainlib.graph.hooks import RunTrainOpsHook
 from trainlib.graph.structure import ancestors, leaves, tensors_in
@@ -18,15 +20,15 @@ class Summaries:
     """The scaffold's summaries and the speed, for the first step and every `interval` steps or `seconds` from there.
 
     Attributes:
-        by_host: What to fetch, by the `RunTrainOpsHook` whose run it rides along with, or None for the loop's own.
+        by_host: What to fetch, by the `RunTrainOpsHook` whose run fetches it, or None for the loop's own.
     """
 
     def __init__(
         self,
         log: EventLog,
-        summary_op: Any,
+        summary_op: Fetches,
         interval: float,
-        train_op: Any,
+        train_op: Fetches,
         trainers: Sequence[RunTrainOpsHook],
         seconds: float = 0,
     ) -> None:
@@ -50,15 +52,17 @@ class Summaries:
         self._last = (step, now)
 
 
-def _changes_state(op: _tf.Operation) -> bool:
+def _changes_state(op: tf.Operation) -> bool:
     # An assignment to a ref variable is not marked as stateful.
     return op.type not in _READS and (op.op_def.is_stateful or op.type.startswith(("Assign", "Scatter", "Apply")))
 
 
-def _assign_hosts(summary_op: Any, train_op: Any, trainers: Sequence[RunTrainOpsHook]) -> dict[Any, list[_tf.Tensor]]:
+def _assign_hosts(
+    summary_op: Fetches, train_op: Fetches, trainers: Sequence[RunTrainOpsHook]
+) -> dict[Any, list[tf.Tensor]]:
     """Choose, for each summary, the run to fetch it in: a `RunTrainOpsHook`'s, or the loop's own (None).
 
-    A summary that reads a batch or a random draw must ride along with a run that reads the same one.
+    A summary that reads a batch or a random sample must be fetched in a run that reads the same one.
     Fetched apart, it would use up what training was to get.
     """
     summaries = [] if summary_op is None else leaves(summary_op)
@@ -68,7 +72,7 @@ def _assign_hosts(summary_op: Any, train_op: Any, trainers: Sequence[RunTrainOps
         return {None: summaries}
     sources = {host: {op for op in ancestors(fetches) if _changes_state(op)} for host, fetches in hosts.items()}
     trained_on = set().union(*sources.values())
-    by_host: dict[Any, list[_tf.Tensor]] = {}
+    by_host: dict[Any, list[tf.Tensor]] = {}
     for merged in summaries:
         for summary in merged.op.inputs if merged.op.type == "MergeSummary" else [merged]:
             needs = ancestors([summary]) & trained_on

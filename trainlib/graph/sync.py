@@ -8,21 +8,22 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf
+from trainlib.core.arguments import Feeds
 from trainlib.graph.runner import Runner
 
 
-def is_sync(optimizer: Any) -> bool:
+def is_sync(optimizer: tf.train.Optimizer) -> bool:
     return isinstance(optimizer, tf.train.SyncReplicasOptimizer)
 
 
 class _Receipt(NamedTuple):
     """For one variable: the last update for which each worker's gradient has arrived. `write` sends this worker's."""
 
-    write: _tf.Operation
-    read: list[_tf.Tensor]
+    write: tf.Operation
+    read: list[tf.Tensor]
 
 
-def _receipt(send: _tf.Operation, worker: _tf.Tensor) -> _Receipt:
+def _receipt(send: tf.Operation, worker: tf.Tensor) -> _Receipt:
     accumulator, update = send.inputs[0], send.inputs[1]
     name = accumulator.op.get_attr("shared_name") + b"/senders"
     # On the accumulator's server, where a worker's death does not come between the two. A table needs no initialiser.
@@ -44,7 +45,7 @@ class Replica:
     that had not arrived.
     """
 
-    def __init__(self, optimizer: Any, counter: _tf.Variable) -> None:
+    def __init__(self, optimizer: tf.train.Optimizer, counter: tf.Variable) -> None:
         aggregated, self.workers = _tf.replica_counts(optimizer)
         # Backup workers, and several gradients from each worker, are inexact by design.
         self.in_lockstep = aggregated == self.workers
@@ -69,9 +70,9 @@ class Replica:
         self,
         runner: Runner,
         fetches: Sequence[Any],
-        feeds: Mapping[Any, Any],
-        options: Any = None,
-        metadata: Any = None,
+        feeds: Feeds,
+        options: tf.RunOptions | None = None,
+        metadata: tf.RunMetadata | None = None,
     ) -> list[Any]:
         """Run `fetches`, which hold the train op, and return once the update has been applied."""
         session = runner.session
@@ -98,7 +99,7 @@ class Replica:
             time.sleep(0.001)
         return values
 
-    def check_servers(self, session: _tf.Session) -> None:
+    def check_servers(self, session: tf.Session) -> None:
         """Before any hook starts the chief's thread, which would apply the gradients that a killed run has left."""
         if self._name or not self._receipts:
             return
@@ -111,7 +112,7 @@ class Replica:
                 "killed. Restart them and the workers: training resumes from the checkpoint.",
             )
 
-    def join(self, session: _tf.Session) -> int:
+    def join(self, session: tf.Session) -> int:
         """Look for what this worker sent before it was killed. Return the count of updates."""
         updates, self._unfinished = int(session.run(self.counter)), None
         if self._receipts and not self._name:
@@ -122,7 +123,7 @@ class Replica:
                 self._unfinished = updates, [receipt for receipt, is_sent in zip(self._receipts, sent) if not is_sent]
         return updates
 
-    def _senders(self, session: _tf.Session) -> list[dict[bytes, int]]:
+    def _senders(self, session: tf.Session) -> list[dict[bytes, int]]:
         return [dict(zip(*table)) for table in session.run([receipt.read for receipt in self._receipts])]
 
     def skip_if_missed(self) -> bool:
@@ -130,7 +131,7 @@ class Replica:
         self._missed -= 1
         return self._missed >= 0
 
-    def _check_queue_is_open(self, session: _tf.Session) -> None:
+    def _check_queue_is_open(self, session: tf.Session) -> None:
         """A closed queue looks like the end of the input, so a second run would end silently, having done nothing."""
         if session.run(self._chief_has_left):
             raise tf.errors.FailedPreconditionError(
@@ -150,7 +151,7 @@ class Replica:
         )
 
 
-def rejoin(session: _tf.Session, step: int, updates_per_step: Mapping[Replica, int]) -> None:
+def rejoin(session: tf.Session, step: int, updates_per_step: Mapping[Replica, int]) -> None:
     """Find how far into this iteration the other workers are. They wait there for a worker that restarts."""
     missed = {
         replica: replica.join(session) - per_step * step

@@ -8,8 +8,8 @@ from typing import Any, Callable, Iterable, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf, gradients
-from trainlib.core._tf import Tensor, Variable, as_variable
-from trainlib.core.arguments import graph_mode_only
+from trainlib.core._tf import as_variable
+from trainlib.core.arguments import Fetches, Gradient, distinct, graph_mode_only
 from trainlib.core.gradients import Pairs, Transform
 from trainlib.graph import keras_checks
 from trainlib.graph.structure import ancestors, done_or_skipped, private_key
@@ -27,30 +27,33 @@ class Update(NamedTuple):
     the rest. `replica` is set for a synchronous optimizer.
     """
 
-    train_op: Tensor
-    handover: list[Tensor]
+    train_op: tf.Tensor
+    handover: list[tf.Tensor]
     replica: Replica | None
 
 
-def update_behind(train_op: Any) -> Update | None:
+def update_behind(train_op: Fetches) -> Update | None:
     return next((update for update in tf.get_collection(_UPDATES) if update.train_op is train_op), None)
 
 
 @graph_mode_only
 def create_train_op(
-    total_loss: Tensor,
-    optimizer: Any,
-    global_step: Variable = _GRAPH_STEP,
-    update_ops: Iterable[Any] | None = None,
-    variables_to_train: Iterable[Variable] | None = None,
+    total_loss: tf.Tensor,
+    optimizer: tf.train.Optimizer,
+    global_step: tf.Variable = _GRAPH_STEP,
+    update_ops: Iterable[Fetches] | None = None,
+    variables_to_train: Iterable[tf.Variable] | None = None,
     transform_grads_fn: Transform | None = None,
     summarize_gradients: bool = False,
     gate_gradients: int = tf.train.Optimizer.GATE_OP,
     aggregation_method: Any = None,
     colocate_gradients_with_ops: bool = False,
     check_numerics: bool = True,
-) -> Tensor:
+) -> tf.Tensor:
     """Return a tensor that applies one update when it runs, and evaluates to the loss before that update.
+
+    Example:
+        train_op = create_train_op(loss, tf.compat.v1.train.AdamOptimizer(1e-3))
 
     Args:
         total_loss: The loss to minimise.
@@ -63,8 +66,8 @@ def create_train_op(
         gate_gradients: Passed to `optimizer.compute_gradients`, as are the next two.
         aggregation_method: How gradient terms are summed.
         colocate_gradients_with_ops: Place each gradient with its forward op.
-        check_numerics: Raise `InvalidArgumentError`, with weights, slots and step untouched, if the loss or a
-            gradient is not finite.
+        check_numerics: Raise `InvalidArgumentError`, with weights, optimizer state and step untouched, if the loss
+            or a gradient is not finite.
     """
     check_optimizer(optimizer)
     if global_step is _GRAPH_STEP:
@@ -93,41 +96,39 @@ def create_train_op(
     return train_op
 
 
-def check_optimizer(optimizer: Any) -> None:
+def check_optimizer(optimizer: tf.train.Optimizer) -> None:
     keras_checks.refuse_keras_optimizer(optimizer)
     if isinstance(optimizer, type) or not hasattr(optimizer, "compute_gradients"):
         raise TypeError(f"optimizer must be an instance of tf.compat.v1.train.Optimizer, not {optimizer!r}.")
 
 
-def distinct_variables(variables: Iterable[Variable] | None) -> list[Variable]:
+def distinct_variables(variables: Iterable[tf.Variable] | None) -> list[tf.Variable]:
     """The given variables, or all trainable ones, each once."""
     if variables is None:
         variables = tf.trainable_variables()
     elif isinstance(as_variable(variables), _tf.VARIABLE_TYPE):
         variables = [variables]
-    distinct = list(
-        {id(variable): variable for variable in map(as_variable, tf.nest.flatten(list(variables)))}.values()
-    )
-    if not distinct:
+    found = distinct(map(as_variable, tf.nest.flatten(list(variables))))
+    if not found:
         raise ValueError("There are no variables to train.")
-    for variable in distinct:
+    for variable in found:
         if not isinstance(variable, _tf.VARIABLE_TYPE):
             raise TypeError(f"Only variables can be trained, not {variable!r}.")
-    return distinct
+    return found
 
 
 def assemble_update(
-    loss: Tensor,
+    loss: tf.Tensor,
     pairs: Pairs,
-    optimizer: Any,
-    global_step: Variable,
-    update_ops: Iterable[Any] | None,
+    optimizer: tf.train.Optimizer,
+    global_step: tf.Variable,
+    update_ops: Iterable[Fetches] | None,
     check_numerics: bool,
     name: str | None = None,
-) -> Tensor:
+) -> tf.Tensor:
     """Order one step: update ops, loss and gradients; then the checks; then the optimizer."""
     update_ops = list(tf.get_collection(tf.GraphKeys.UPDATE_OPS) if update_ops is None else update_ops)
-    keras_checks.warn_of_stranded_layer_state([loss, *update_ops])
+    keras_checks.warn_of_lost_layer_updates([loss, *update_ops])
 
     with tf.name_scope("train_op") as scope:
         with tf.control_dependencies([done_or_skipped(op) for op in update_ops]):
@@ -154,7 +155,7 @@ def assemble_update(
         replica = Replica(synchronous, global_step)
     else:
         known = {id(variable) for variable in tf.global_variables() + tf.local_variables()}
-        # Gating the gradients alone is not enough: sparse Adam decays its slots without them.
+        # Gating the gradients alone is not enough: sparse Adam decays its moments without them.
         with tf.control_dependencies([gate]):
             applied = optimizer.apply_gradients(pairs, global_step=global_step, name=name)
         # An optimizer may make variables as it goes, and their initial values must not wait for a loss.
@@ -169,13 +170,13 @@ def assemble_update(
     return train_op
 
 
-def _parts(gradient: Any) -> list[Tensor]:
+def _parts(gradient: Gradient) -> list[tf.Tensor]:
     if isinstance(gradient, tf.IndexedSlices):
         return [gradient.values, gradient.indices]
     return [] if gradient is None else [gradient]
 
 
-def _forward(gradient: Any, through: Callable[[Tensor], Tensor] = tf.identity) -> Any:
+def _forward(gradient: Gradient, through: Callable[[tf.Tensor], tf.Tensor] = tf.identity) -> Any:
     """The gradient in tensors of its own, on its own device."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(_forward(gradient.values, through), _forward(gradient.indices), gradient.dense_shape)
@@ -186,11 +187,11 @@ def _forward(gradient: Any, through: Callable[[Tensor], Tensor] = tf.identity) -
         return through(tf.convert_to_tensor(gradient))
 
 
-def _check(gradient: Any, variable: Variable) -> Any:
+def _check(gradient: Gradient, variable: tf.Variable) -> Any:
     """As `_forward`, but it raises if an entry is not finite."""
     message = f"The gradient of {variable.op.name} is inf or nan"
 
-    def checked(values: Tensor) -> Tensor:
+    def checked(values: tf.Tensor) -> tf.Tensor:
         if (values.shape.num_elements() or 0) <= _CHECK_DIRECTLY_UP_TO:
             return tf.check_numerics(values, message)
         # A finite sum clears every entry, far sooner than check_numerics would. Then none is left to check.

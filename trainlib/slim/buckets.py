@@ -8,7 +8,6 @@ from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core._tf import Tensor
 from trainlib.core.arguments import graph_mode_only
 
 _CLOSED = (tf.errors.OutOfRangeError, tf.errors.CancelledError)
@@ -29,7 +28,7 @@ def bucket_by_sequence_length(
     keep_input: Any = True,
     shared_name: str | None = None,
     name: str | None = None,
-) -> tuple[Tensor, Any]:
+) -> tuple[tf.Tensor, Any]:
     """Return a batch's lengths and tensors, all from one bucket. Queue runners fill the buckets.
 
     Args:
@@ -50,16 +49,16 @@ def bucket_by_sequence_length(
     _check_boundaries(bucket_boundaries)
     count = len(bucket_boundaries) + 1
     sizes = _for_each_bucket("batch_size", batch_size, count)
-    capacities = _for_each_bucket(
-        "bucket_capacities", capacity if bucket_capacities is None else bucket_capacities, count
-    )
+    limits = capacity if bucket_capacities is None else bucket_capacities
+    capacities = _for_each_bucket("bucket_capacities", limits, count)
     given = [tensors[key] for key in sorted(tensors)] if isinstance(tensors, dict) else list(tensors)
     with tf.name_scope(name, "bucket_by_sequence_length"):
         length = tf.convert_to_tensor(input_length, tf.int32)
-        row = [length, *(tf.serialize_sparse(one) if _is_sparse(one) else tf.convert_to_tensor(one) for one in given)]
-        row_shapes = _shapes(row, shapes, dynamic_pad)
-        kind = functools.partial(tf.PaddingFIFOQueue if dynamic_pad else tf.FIFOQueue, shapes=row_shapes)
-        dtypes = [tensor.dtype for tensor in row]
+        dense = [tf.serialize_sparse(one) if _is_sparse(one) else tf.convert_to_tensor(one) for one in given]
+        example = [length, *dense]
+        example_shapes = _shapes(example, shapes, dynamic_pad)
+        kind = functools.partial(tf.PaddingFIFOQueue if dynamic_pad else tf.FIFOQueue, shapes=example_shapes)
+        dtypes = [tensor.dtype for tensor in example]
         buckets = [
             kind(most, dtypes, shared_name=shared_name and f"{shared_name}_{index}", name=f"bucket_queue_{index}")
             for index, most in enumerate(capacities)
@@ -67,7 +66,7 @@ def bucket_by_sequence_length(
         batches = tf.FIFOQueue(capacity, dtypes, shared_name=shared_name, name="top_queue")
 
         chosen = tf.QueueBase.from_list(tf.reduce_sum(tf.cast(length >= list(bucket_boundaries), tf.int32)), buckets)
-        sort = tf.cond(tf.convert_to_tensor(keep_input, tf.bool), lambda: chosen.enqueue(row), tf.no_op)
+        sort = tf.cond(tf.convert_to_tensor(keep_input, tf.bool), lambda: chosen.enqueue(example), tf.no_op)
         _add_runner([sort] * num_threads, buckets)
         taken = [(one.dequeue_up_to if allow_smaller_final_batch else one.dequeue_many) for one in buckets]
         _add_runner([batches.enqueue(take(size)) for take, size in zip(taken, sizes)], [batches])
@@ -75,9 +74,9 @@ def bucket_by_sequence_length(
 
         lengths, *batch = batches.dequeue()
         is_fixed = not allow_smaller_final_batch and not isinstance(batch_size, (list, tuple))
-        rows = tf.get_static_value(tf.convert_to_tensor(batch_size)) if is_fixed else None
-        for tensor, shape in zip([lengths, *batch], row_shapes):
-            tensor.set_shape(tf.TensorShape([rows]).concatenate(shape))
+        size_if_known = tf.get_static_value(tf.convert_to_tensor(batch_size)) if is_fixed else None
+        for tensor, shape in zip([lengths, *batch], example_shapes):
+            tensor.set_shape(tf.TensorShape([size_if_known]).concatenate(shape))
         batch = [
             tf.deserialize_many_sparse(new, old.dtype) if _is_sparse(old) else new for old, new in zip(given, batch)
         ]
@@ -102,12 +101,12 @@ def _for_each_bucket(name: str, value: Any, count: int) -> Sequence[Any]:
     return values
 
 
-def _shapes(row: list[Tensor], given: Sequence[Any] | None, dynamic_pad: bool) -> list[Any]:
-    shapes = [tensor.shape for tensor in row] if given is None else [[], *given]
-    if len(shapes) != len(row):
-        raise ValueError(f"shapes needs {len(row) - 1} entries, one for each tensor, and has {len(shapes) - 1}.")
-    shapes = [tf.TensorShape([] if tensor is row[0] else shape) for tensor, shape in zip(row, shapes)]
-    for tensor, shape in zip(row, shapes):
+def _shapes(example: list[tf.Tensor], given: Sequence[Any] | None, dynamic_pad: bool) -> list[Any]:
+    shapes = [tensor.shape for tensor in example] if given is None else [[], *given]
+    if len(shapes) != len(example):
+        raise ValueError(f"shapes needs {len(example) - 1} entries, one for each tensor, and has {len(shapes) - 1}.")
+    shapes = [tf.TensorShape([] if tensor is example[0] else shape) for tensor, shape in zip(example, shapes)]
+    for tensor, shape in zip(example, shapes):
         if shape.ndims is None or not (dynamic_pad or shape.is_fully_defined()):
             raise ValueError(
                 f"{tensor.name} has the shape {shape}. Give `shapes`, or for a known rank, dynamic_pad=True."

@@ -6,8 +6,7 @@ from typing import Any, Callable, Iterable
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core import _tf
-from trainlib.core.arguments import graph_mode_only
+from trainlib.core.arguments import Feeds, Fetches, Path, graph_mode_only
 from trainlib.slim import train_eval
 from trainlib.slim.learning import USE_DEFAULT, is_default
 from trainlib.slim.train_eval import (
@@ -34,20 +33,20 @@ __all__ = [
 @graph_mode_only
 def evaluate_once(
     master: str,
-    checkpoint_path: Any,
-    logdir: Any,
+    checkpoint_path: Path,
+    logdir: Path,
     num_evals: int | None = 1,
-    initial_op: Any = None,
-    initial_op_feed_dict: Any = None,
-    eval_op: Any = None,
-    eval_op_feed_dict: Any = None,
-    final_op: Any = None,
-    final_op_feed_dict: Any = None,
-    summary_op: Any = USE_DEFAULT,
-    summary_op_feed_dict: Any = None,
+    initial_op: Fetches = None,
+    initial_op_feed_dict: Feeds | None = None,
+    eval_op: Fetches = None,
+    eval_op_feed_dict: Feeds | None = None,
+    final_op: Fetches = None,
+    final_op_feed_dict: Feeds | None = None,
+    summary_op: Fetches = USE_DEFAULT,
+    summary_op_feed_dict: Feeds | None = None,
     variables_to_restore: Any = None,
-    session_config: Any = None,
-    hooks: Iterable[_tf.Hook] | None = None,
+    session_config: tf.ConfigProto | None = None,
+    hooks: Iterable[tf.train.SessionRunHook] | None = None,
 ) -> Any:
     """Restore a checkpoint, run `eval_op` `num_evals` times, write summaries, and return `final_op`'s value.
 
@@ -63,25 +62,25 @@ def evaluate_once(
 @graph_mode_only
 def evaluation_loop(
     master: str,
-    checkpoint_dir: Any,
-    logdir: Any,
+    checkpoint_dir: Path,
+    logdir: Path,
     num_evals: int | None = 1,
-    initial_op: Any = None,
-    initial_op_feed_dict: Any = None,
+    initial_op: Fetches = None,
+    initial_op_feed_dict: Feeds | None = None,
     init_fn: Any = None,
-    eval_op: Any = None,
-    eval_op_feed_dict: Any = None,
-    final_op: Any = None,
-    final_op_feed_dict: Any = None,
-    summary_op: Any = USE_DEFAULT,
-    summary_op_feed_dict: Any = None,
+    eval_op: Fetches = None,
+    eval_op_feed_dict: Feeds | None = None,
+    final_op: Fetches = None,
+    final_op_feed_dict: Feeds | None = None,
+    summary_op: Fetches = USE_DEFAULT,
+    summary_op_feed_dict: Feeds | None = None,
     variables_to_restore: Any = None,
     eval_interval_secs: float = 60,
     max_number_of_evaluations: int | None = None,
-    session_config: Any = None,
+    session_config: tf.ConfigProto | None = None,
     timeout: float | None = None,
     timeout_fn: Callable[[], Any] | None = None,
-    hooks: Iterable[_tf.Hook] | None = None,
+    hooks: Iterable[tf.train.SessionRunHook] | None = None,
 ) -> Any:
     """As `evaluate_once`, for each new checkpoint, with the waiting of `evaluate_repeatedly`.
 
@@ -90,16 +89,18 @@ def evaluation_loop(
     hooks = _with_own_hooks(hooks, num_evals, logdir, summary_op, summary_op_feed_dict)
     scaffold = tf.train.Scaffold(initial_op, initial_op_feed_dict, init_fn, saver=_saver_of(variables_to_restore))
     ops = eval_op, eval_op_feed_dict, final_op, final_op_feed_dict
-    ending = max_number_of_evaluations, timeout, timeout_fn
-    return evaluate_repeatedly(
-        checkpoint_dir, master, scaffold, *ops, eval_interval_secs, hooks, session_config, *ending
-    )
+    ends = max_number_of_evaluations, timeout, timeout_fn
+    return evaluate_repeatedly(checkpoint_dir, master, scaffold, *ops, eval_interval_secs, hooks, session_config, *ends)
 
 
-def _with_own_hooks(hooks: Any, num_evals: int | None, logdir: Any, summary_op: Any, feeds: Any) -> list[_tf.Hook]:
+def _with_own_hooks(
+    hooks: Any, num_evals: int | None, logdir: Path, summary_op: Fetches, feeds: Feeds | None
+) -> list[tf.train.SessionRunHook]:
     summary_op = tf.summary.merge_all() if is_default(summary_op) else summary_op
-    writing = [] if summary_op is None else [SummaryAtEndHook(logdir, summary_op=summary_op, feed_dict=feeds)]
-    return [StopAfterNEvalsHook(num_evals), *writing, *(hooks or ())]
+    own = [StopAfterNEvalsHook(num_evals)]
+    if summary_op is not None:
+        own.append(SummaryAtEndHook(logdir, summary_op=summary_op, feed_dict=feeds))
+    return [*own, *(hooks or ())]
 
 
 def _saver_of(variables: Any) -> Any:

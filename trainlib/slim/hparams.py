@@ -6,21 +6,14 @@ import difflib
 import json
 import numbers
 import re
-from typing import Any, Iterator, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
 
 _NAME, _EQUALS, _COMMA = re.compile(r"[a-zA-Z][\w.]*"), re.compile(r"\s*=\s*"), re.compile(r",\s*|\Z")
 _LIST, _SCALAR, _ITEM = re.compile(r"\[[^\]]*\]"), re.compile(r"[^,\[]*"), re.compile(r"[^ ,]+")
-_TRUTHS = {"true": True, "True": True, "false": False, "False": False}
+_BOOLS = {"true": True, "True": True, "false": False, "False": False}
 _SHOWN = 30
-
-
-class _Type(NamedTuple):
-    """That of a hyperparameter's first value, or of its first item."""
-
-    of: type
-    is_list: bool
 
 
 class HParams:
@@ -33,8 +26,8 @@ class HParams:
 
     def __init__(self, hparam_def: Any = None, model_structure: Any = None, **kwargs: Any) -> None:
         if hparam_def is not None:
-            raise ValueError("HParams takes keywords, as in HParams(rate=0.1) or HParams(**values), and no HParamDef.")
-        self._hparam_types: dict[str, _Type] = {}
+            raise ValueError("HParams takes keywords, as in HParams(epochs=3) or HParams(**values), and no HParamDef.")
+        self._hparam_types: dict[str, tuple[type, bool]] = {}  # Of the value or its items, and if it is a list.
         self._model_structure = model_structure
         for name, value in kwargs.items():
             self.add_hparam(name, value)
@@ -45,7 +38,7 @@ class HParams:
         is_list = isinstance(value, (list, tuple))
         if is_list and not value:
             raise ValueError(f"{name} cannot be empty: a list takes its type from its first item.")
-        self._hparam_types[name] = _Type(type(value[0] if is_list else value), is_list)
+        self._hparam_types[name] = type(value[0] if is_list else value), is_list
         setattr(self, name, value)
 
     def set_hparam(self, name: str, value: Any) -> None:
@@ -66,7 +59,7 @@ class HParams:
         return self.override_from_dict(values_map)
 
     def parse(self, values: str) -> HParams:
-        """Set values from text such as "rate=0.1,layers=[64,64],name=run 1,shuffle=true".
+        """Set values from text such as "learning_rate=0.1,layers=[64,64],name=run 1,shuffle=true".
 
         A text's value runs to the next comma, without quotes. A mistake is a `ValueError` that gives its column, and
         then nothing is set.
@@ -119,11 +112,11 @@ class HParams:
     def _fitted(self, name: str, value: Any) -> Any:
         if name not in self:
             raise KeyError(_unknown(name, self))
-        kind = self._hparam_types[name]
-        if kind.is_list != isinstance(value, list):
-            raise ValueError(f"{name} takes {'a list' if kind.is_list else 'a single value'}, not {value!r}.")
-        items = [_as_type(name, kind.of, item) for item in (value if kind.is_list else [value])]
-        return items if kind.is_list else items[0]
+        kind, is_list = self._hparam_types[name]
+        if is_list != isinstance(value, list):
+            raise ValueError(f"{name} takes {'a list' if is_list else 'a single value'}, not {value!r}.")
+        items = [_as_type(name, kind, item) for item in (value if is_list else [value])]
+        return items if is_list else items[0]
 
 
 def _unknown(name: str, hparams: HParams) -> str:
@@ -132,7 +125,7 @@ def _unknown(name: str, hparams: HParams) -> str:
 
 
 def _as_type(name: str, kind: type, value: Any) -> Any:
-    """A conversion must lose nothing: an int may become a float, but no float an int, and no number a truth."""
+    """A conversion must lose nothing: an int may become a float, but no float an int, and no number a bool."""
     if type(value) is kind or kind is type(None):
         return value
     families = (bool, numbers.Integral, numbers.Number, (str, bytes))
@@ -157,12 +150,11 @@ class _Overrides:
             if name in found or name not in self._hparams:
                 raise self._mistake(f"{name} is set twice." if name in found else _unknown(name, self._hparams), start)
             is_indexed = self._text.startswith("[", self._at)
-            self._take(
-                _EQUALS, f"Set the whole of {name}, not one item." if is_indexed else f"Expected = after {name}."
-            )
-            kind = self._hparams._hparam_types[name]
-            items = [self._value(name, kind.of, *item) for item in self._items(name, kind.is_list)]
-            found[name] = items if kind.is_list else items[0]
+            problem = f"Set the whole of {name}, not one item." if is_indexed else f"Expected = after {name}."
+            self._take(_EQUALS, problem)
+            kind, is_list = self._hparams._hparam_types[name]
+            items = [self._value(name, kind, *item) for item in self._items(name, is_list)]
+            found[name] = items if is_list else items[0]
             self._take(_COMMA, f"Expected a comma after the value of {name}. A text cannot hold [.")
         return found
 
@@ -179,7 +171,7 @@ class _Overrides:
     def _value(self, name: str, kind: type, text: str, at: int) -> Any:
         try:
             if kind is bool:
-                return _TRUTHS[text] if text in _TRUTHS else bool(int(text))
+                return _BOOLS[text] if text in _BOOLS else bool(int(text))
             return kind(text)
         except (TypeError, ValueError):
             wanted = {bool: "true, false or a whole number", type(None): "no text, as its first value was None"}
@@ -194,7 +186,5 @@ class _Overrides:
         return match[0]
 
     def _mistake(self, problem: str, at: int) -> ValueError:
-        rest = self._text[at : at + _SHOWN]
-        return ValueError(
-            f"Cannot parse hyperparameters at column {at + 1}, {repr(rest) if rest else 'the end'}. {problem}"
-        )
+        rest = repr(self._text[at : at + _SHOWN]) if at < len(self._text) else "the end"
+        return ValueError(f"Cannot parse hyperparameters at column {at + 1}, {rest}. {problem}")

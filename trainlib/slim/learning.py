@@ -7,10 +7,17 @@ from typing import Any, Callable, Iterable, Iterator, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core import _tf
-from trainlib.core._tf import Tensor
-from trainlib.core.arguments import as_path, check_count, check_non_negative, graph_mode_only, is_number
-from trainlib.core.gradients import Pairs, clip_gradient_norms, gradient_summaries, multiply_gradients
+from trainlib.core.arguments import (
+    Feeds,
+    Fetches,
+    Path,
+    as_path,
+    check_count,
+    check_non_negative,
+    graph_mode_only,
+    is_number,
+)
+from trainlib.core.gradients import Pair, Pairs, clip_gradient_norms, gradient_summaries, multiply_gradients
 from trainlib.graph import train_op as train_ops
 from trainlib.graph.sync import is_sync
 from trainlib.slim.supervised import Supervised, train_step
@@ -33,26 +40,26 @@ def is_default(value: Any) -> bool:
 
 
 @graph_mode_only
-def add_gradients_summaries(grads_and_vars: Iterable[Any]) -> list[Tensor]:
+def add_gradients_summaries(grads_and_vars: Iterable[Pair]) -> list[tf.Tensor]:
     """Add the summaries NAME/gradient and NAME/gradient_norm for each gradient, and return them."""
     return gradient_summaries(grads_and_vars, "/")
 
 
 @graph_mode_only
 def create_train_op(
-    total_loss: Tensor,
-    optimizer: Any,
+    total_loss: tf.Tensor,
+    optimizer: tf.train.Optimizer,
     global_step: Any = USE_DEFAULT,
-    update_ops: Iterable[Any] | None = None,
+    update_ops: Iterable[Fetches] | None = None,
     variables_to_train: Iterable[Any] | None = None,
-    clip_gradient_norm: Any = 0,
+    clip_gradient_norm: float | tf.Tensor | None = 0,
     summarize_gradients: bool = False,
     gate_gradients: int = tf.train.Optimizer.GATE_OP,
     aggregation_method: Any = None,
     colocate_gradients_with_ops: bool = False,
     gradient_multipliers: Mapping[Any, Any] | None = None,
     check_numerics: bool = True,
-) -> Tensor:
+) -> tf.Tensor:
     """As `trainlib.create_train_op`. Gradients are multiplied, and then each is clipped, if the limit is above 0."""
 
     def transform(pairs: Pairs) -> Pairs:
@@ -66,30 +73,30 @@ def create_train_op(
 
 
 def train(
-    train_op: Any,
-    logdir: Any,
+    train_op: Fetches,
+    logdir: Path,
     train_step_fn: Callable[..., tuple[Any, Any]] = train_step,
     train_step_kwargs: Any = USE_DEFAULT,
     log_every_n_steps: int | None = 1,
-    graph: Any = None,
+    graph: tf.Graph | None = None,
     master: str = "",
     is_chief: bool = True,
     global_step: Any = None,
     number_of_steps: int | None = None,
-    init_op: Any = USE_DEFAULT,
-    init_feed_dict: Any = None,
-    local_init_op: Any = USE_DEFAULT,
-    init_fn: Callable[[_tf.Session], Any] | None = None,
-    ready_op: Any = USE_DEFAULT,
-    summary_op: Any = USE_DEFAULT,
+    init_op: Fetches = USE_DEFAULT,
+    init_feed_dict: Feeds | None = None,
+    local_init_op: Fetches = USE_DEFAULT,
+    init_fn: Callable[[tf.Session], Any] | None = None,
+    ready_op: Fetches = USE_DEFAULT,
+    summary_op: Fetches = USE_DEFAULT,
     save_summaries_secs: float | None = 600,
     summary_writer: Any = USE_DEFAULT,
     startup_delay_steps: int | None = 0,
-    saver: Any = None,
+    saver: tf.train.Saver | None = None,
     save_interval_secs: float | None = 600,
     sync_optimizer: Any = None,
-    session_config: Any = None,
-    session_wrapper: Callable[[_tf.Session], Any] | None = None,
+    session_config: tf.ConfigProto | None = None,
+    session_wrapper: Callable[[tf.Session], Any] | None = None,
     trace_every_n_steps: int | None = None,
     ignore_live_threads: bool = False,
 ) -> Any:
@@ -178,7 +185,7 @@ def train(
 
 
 @contextlib.contextmanager
-def _counting_with(graph: Any, step: Any) -> Iterator[Any]:
+def _counting_with(graph: tf.Graph, step: Any) -> Iterator[Any]:
     """Make the graph the default, and the variable its global step."""
     with graph.as_default() if graph else contextlib.nullcontext():
         step = graph_mode_only(tf.train.get_or_create_global_step)() if step is None else step
@@ -195,11 +202,11 @@ def _for_scaffold(op: Any, nothing: Callable[[], Any]) -> Any:
     return None if is_default(op) else nothing() if op is None else op
 
 
-def _nothing_missing() -> Tensor:
+def _nothing_missing() -> tf.Tensor:
     return tf.constant([], tf.string)
 
 
-def _signals(step: Any, last_step: int | None, log_every: int, trace_every: int | None, logdir: Any) -> dict[str, Any]:
+def _signals(step: Any, last_step: int | None, log_every: int, trace_every: int | None, logdir: Path) -> dict[str, Any]:
     signals = {"should_stop": tf.cast(step, tf.float64) >= (last_step or float("inf"))}
     if log_every:
         signals["should_log"] = tf.equal(step % log_every, 0)

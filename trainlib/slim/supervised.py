@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf
+from trainlib.core.arguments import Fetches
 from trainlib.core.endings import END_OF_INPUT
 from trainlib.core.logdir import files
 from trainlib.core.logdir.events import EventLog
@@ -24,7 +25,7 @@ from trainlib.graph.summaries import Summaries
 _DUE = "due_summaries"
 
 
-def train_step(sess: _tf.Session, train_op: Any, global_step: Any, train_step_kwargs: Any) -> Any:
+def train_step(sess: tf.Session, train_op: Fetches, global_step: tf.Variable, train_step_kwargs: Any) -> Any:
     """Run `train_op` once, and return its value and whether to stop.
 
     `train_step_kwargs` may hold the tensors `should_stop`, `should_log` and `should_trace`. A trace needs `logdir`,
@@ -64,7 +65,7 @@ class Supervised(Loop):
 
     def __init__(
         self,
-        train_op: Any,
+        train_op: Fetches,
         hooks: list[Any],
         own_step: Any,
         last_step: int | None,
@@ -72,15 +73,14 @@ class Supervised(Loop):
         log_every: int,
         writes_events: bool,
         summary_secs: float,
-        summary_writer: Any,
+        summary_writer: tf.summary.FileWriter,
         **options: Any,
     ) -> None:
         self._own_step, self._log_every = own_step, log_every
         self._first_step = min(first_step, last_step or math.inf)
         self._writes_events, self._summary_secs, self._summary_writer = writes_events, summary_secs, summary_writer
         stopping = [tf.train.StopAtStepHook(last_step=math.ceil(last_step))] if last_step else []
-        no_validation = {"handlers": (), "validation_every_n": 0, "validation_max_iter": 0}
-        super().__init__(train_op, [*hooks, *stopping], None, None, None, **no_validation, **options)
+        super().__init__(train_op, [*hooks, *stopping], None, None, None, **options)
 
     def _summaries(self) -> Summaries | None:
         self._timed = None

@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterable, Iterator
 import tensorflow.compat.v1 as tf
 
 from trainlib.core import _tf
-from trainlib.core.arguments import as_path, check_count, graph_mode_only
+from trainlib.core.arguments import Feeds, Fetches, Path, as_path, check_count, graph_mode_only
 from trainlib.core.logdir.events import EventLog
 from trainlib.core.logdir.stored import check_is_prefix, readable_prefix
 
@@ -29,7 +29,7 @@ wait_for_new_checkpoint = _tf.wait_for_new_checkpoint
 
 
 def checkpoints_iterator(
-    checkpoint_dir: Any,
+    checkpoint_dir: Path,
     min_interval_secs: float = 0,
     timeout: float | None = None,
     timeout_fn: Callable[[], Any] | None = None,
@@ -61,7 +61,11 @@ class SummaryAtEndHook(tf.train.SessionRunHook):
     """
 
     def __init__(
-        self, log_dir: Any = None, summary_writer: Any = None, summary_op: Any = None, feed_dict: Any = None
+        self,
+        log_dir: Path = None,
+        summary_writer: tf.summary.FileWriter | None = None,
+        summary_op: Fetches = None,
+        feed_dict: Any = None,
     ) -> None:
         if log_dir is None and summary_writer is None:
             raise ValueError("SummaryAtEndHook needs a log_dir or a summary_writer.")
@@ -72,7 +76,7 @@ class SummaryAtEndHook(tf.train.SessionRunHook):
         self._summaries = tf.summary.merge_all() if self._given is None else self._given
         self._step = tf.train.get_or_create_global_step()
 
-    def end(self, session: _tf.Session) -> None:
+    def end(self, session: tf.Session) -> None:
         writer = self._writer or (self._log_dir and EventLog(self._log_dir))
         if writer:
             if self._summaries is not None:
@@ -82,15 +86,15 @@ class SummaryAtEndHook(tf.train.SessionRunHook):
 
 @graph_mode_only
 def evaluate_once(
-    checkpoint_path: Any,
+    checkpoint_path: Path,
     master: str = "",
-    scaffold: Any = None,
-    eval_ops: Any = None,
-    feed_dict: Any = None,
-    final_ops: Any = None,
-    final_ops_feed_dict: Any = None,
-    hooks: Iterable[_tf.Hook] | None = None,
-    config: Any = None,
+    scaffold: tf.train.Scaffold | None = None,
+    eval_ops: Fetches = None,
+    feed_dict: Feeds | None = None,
+    final_ops: Fetches = None,
+    final_ops_feed_dict: Feeds | None = None,
+    hooks: Iterable[tf.train.SessionRunHook] | None = None,
+    config: tf.ConfigProto | None = None,
 ) -> Any:
     """Restore a checkpoint, run `eval_ops` until a hook stops them or the input ends, and return `final_ops`' values.
 
@@ -118,16 +122,16 @@ def evaluate_once(
 
 @graph_mode_only
 def evaluate_repeatedly(
-    checkpoint_dir: Any,
+    checkpoint_dir: Path,
     master: str = "",
-    scaffold: Any = None,
-    eval_ops: Any = None,
-    feed_dict: Any = None,
-    final_ops: Any = None,
-    final_ops_feed_dict: Any = None,
+    scaffold: tf.train.Scaffold | None = None,
+    eval_ops: Fetches = None,
+    feed_dict: Feeds | None = None,
+    final_ops: Fetches = None,
+    final_ops_feed_dict: Feeds | None = None,
     eval_interval_secs: float = 60,
-    hooks: Iterable[_tf.Hook] | None = None,
-    config: Any = None,
+    hooks: Iterable[tf.train.SessionRunHook] | None = None,
+    config: tf.ConfigProto | None = None,
     max_number_of_evaluations: int | None = None,
     timeout: float | None = None,
     timeout_fn: Callable[[], Any] | None = None,

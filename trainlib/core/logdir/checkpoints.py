@@ -14,6 +14,7 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Seque
 
 import tensorflow.compat.v1 as tf
 
+from trainlib.core import _tf
 from trainlib.core.logdir import files, notes, stored
 from trainlib.core.logdir.lock import Lock
 from trainlib.core.logdir.stored import STATE, Stored, basename_of, stem_of, step_of
@@ -66,7 +67,6 @@ class Checkpoints:
         self._half_merged: list[Stored] = []
         self._last_preserved = time.time()
         self._state: bytes | None = None
-        self._lines = ""  # Those of `_listed`, or nothing if they have not been joined yet.
         self._lock: Lock | None = None
 
     @contextlib.contextmanager
@@ -88,7 +88,6 @@ class Checkpoints:
         self._state = files.read(self._path(STATE)) if STATE in names else None
         state = stored.parse_state(self._state)
         retired, counted = self._history(state, on_disk)
-        self._lines = ""
         self._listed, self._damaged = {}, {STATE: [self._path(STATE)]} if self._state and state is None else {}
         if state is not None and not on_disk.get(stem_of(state.model_checkpoint_path), Stored("", "")).was_finished:
             # It points at a model elsewhere: an old way to warm-start, or to go back to the best one.
@@ -138,7 +137,7 @@ class Checkpoints:
         return basename_of(stem) == BASENAME and step_of(stem) == step and files.gfile.exists(self._path(STATE))
 
     def tidy(self) -> None:
-        """Once the run has resumed: set aside what `newest` passed over, and mend what a killed save left."""
+        """Once the run has resumed: set aside what `newest` passed over, and repair what a killed save left."""
         for name, paths in self._damaged.items():
             folders = (self._path(_DAMAGED, f"{name}.{number}") for number in itertools.count(1))
             if paths:
@@ -161,10 +160,10 @@ class Checkpoints:
     def finish_replacing(self) -> None:
         """Move a spare that was written whole into its place. This can be repeated after a kill at any point."""
         with files.writing(self.logdir):
-            is_whole = files.gfile.exists(self._path(_SPARE, _WHOLE))
-            for checkpoint in stored.scan(self._path(_SPARE)).values() if is_whole else ():
-                files.flush_to_disk(checkpoint.paths)
-                files.move_into(self.logdir, checkpoint.paths)
+            if files.gfile.exists(self._path(_SPARE, _WHOLE)):
+                for checkpoint in stored.scan(self._path(_SPARE)).values():
+                    files.flush_to_disk(checkpoint.paths)
+                    files.move_into(self.logdir, checkpoint.paths)
             files.remove(self._path(_SPARE))
 
     def save(self, step: int, write: Callable[[str], str], states: Mapping[str, Any], others: Sequence[str]) -> str:
@@ -204,15 +203,13 @@ class Checkpoints:
             self._warn_of_another_writer(stored.parse_state(state), names)
         if undisturbed and len(names) == 1 and not self._limits[BASENAME]:
             # Nothing is pruned, so the directory, which only grows, need not be read.
-            is_new = self._lines and stem_of(names[0]) not in self._listed
-            entry = self._add(names[0], time.time())
-            self._write_state(entry if is_new else None)
+            self._add(names[0], time.time())
+            self._write_state()
             return
         on_disk = stored.scan(self.logdir)
         self._listed = {stem: entry for stem, entry in self._listed.items() if stem in on_disk}
         self._list(on_disk[stem] for stem in map(stem_of, names) if stem in on_disk)
         if not self._listed:
-            self._lines = ""
             return
         self._write_state()
         *older, newest = self._listed
@@ -228,7 +225,7 @@ class Checkpoints:
                     files.remove(self._states_path(step_of(stem)))
             self._write_state()
 
-    def _warn_of_another_writer(self, state: Any, ours: Sequence[str]) -> None:
+    def _warn_of_another_writer(self, state: _tf.CheckpointState | None, ours: Sequence[str]) -> None:
         stem = stem_of(state.model_checkpoint_path) if state else ""
         if basename_of(stem) == BASENAME and stem not in {*self._listed, *map(stem_of, ours)}:
             warnings.warn(
@@ -241,11 +238,10 @@ class Checkpoints:
         for checkpoint in checkpoints:
             self._add(checkpoint.name, stored.written_at(checkpoint.paths[0]))
 
-    def _add(self, name: str, written_at: float) -> Listed:
+    def _add(self, name: str, written_at: float) -> None:
         stem, line = stem_of(name), stored.state_line("all_model_checkpoint_paths", name)
         self._listed.pop(stem, None)
         self._listed[stem] = Listed(self._path(name), basename_of(stem), written_at, line)
-        return self._listed[stem]
 
     def _preserve(self, entry: Listed) -> bool:
         """Whether this checkpoint is the first of a new period, which then starts with it."""
@@ -254,7 +250,7 @@ class Checkpoints:
         self._last_preserved = entry.written_at
         return True
 
-    def _history(self, state: Any, on_disk: Mapping[str, Stored]) -> tuple[list[str], list[str]]:
+    def _history(self, state: _tf.CheckpointState | None, on_disk: Mapping[str, Stored]) -> tuple[list[str], list[str]]:
         """The checkpoints that are kept for good, and those that count toward the limit, oldest first."""
         paths = [*state.all_model_checkpoint_paths, state.model_checkpoint_path] if state else []
         listed = list(reversed(list(dict.fromkeys(map(stem_of, reversed(paths))))))
@@ -279,12 +275,11 @@ class Checkpoints:
         older = sorted(forgotten - set(newer), key=step_of)
         return [stem for stem in unlisted if stem not in forgotten], [*older, *listed, *newer]
 
-    def _write_state(self, added: Listed | None = None) -> None:
-        """`added` is the only change since the last time. A run may list thousands, so their text is kept."""
-        newest = added or list(self._listed.values())[-1]
-        self._lines = self._lines + added.line if added else "".join(entry.line for entry in self._listed.values())
-        first = stored.state_line("model_checkpoint_path", os.path.basename(newest.path))
-        self._state = f"{first}{self._lines}last_preserved_timestamp: {self._last_preserved!r}\n".encode()
+    def _write_state(self) -> None:
+        listed = list(self._listed.values())
+        first = stored.state_line("model_checkpoint_path", os.path.basename(listed[-1].path))
+        lines = "".join([entry.line for entry in listed])
+        self._state = f"{first}{lines}last_preserved_timestamp: {self._last_preserved!r}\n".encode()
         files.write_atomically(self._path(STATE), self._state)
 
     def _states_path(self, step: int) -> str:
@@ -308,25 +303,26 @@ class Saving(abc.ABC):
 
     def prepare(self) -> None:
         """Once, before the first save."""
-        self._never_sound = self._unsound()
+        self._non_finite_at_start = self._unsound()
 
     def save(self, step: int, states: Mapping[str, Any]) -> str | None:
         """Save with the handlers' states, and return the path. A model that has turned non-finite is not saved."""
-        unsound = sorted(self._unsound() - self._never_sound)
-        if unsound:
-            warnings.warn(f"Step {step} is not saved: inf or nan in {', '.join(unsound)}.", stacklevel=2)
+        non_finite = sorted(self._unsound() - self._non_finite_at_start)
+        if non_finite:
+            warnings.warn(f"Step {step} is not saved: inf or nan in {', '.join(non_finite)}.", stacklevel=2)
             return None
-        return self._write(step, states)
+        with files.writing(self.checkpoints.logdir):
+            return self._write(step, states)
 
     @abc.abstractmethod
     def _unsound(self) -> set[str]:
-        """The names of the variables that fail `is_sound`."""
+        """The names of the variables that fail `is_saveable`."""
 
     @abc.abstractmethod
     def _write(self, step: int, states: Mapping[str, Any]) -> str: ...
 
 
-def is_sound(variable: Any) -> Any:
+def is_saveable(variable: tf.Variable) -> Any:
     """Whether a floating variable is fit to save. An untrained scalar may be infinite, as a best-so-far is."""
     value = tf.convert_to_tensor(variable)
     may_be_infinite = not variable.trainable and variable.shape.ndims == 0

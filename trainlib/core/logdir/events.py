@@ -16,7 +16,7 @@ from trainlib.core.logdir import files
 class EventLog:
     """One directory's event writer. Unless given, it is from TensorFlow's cache, which users' hooks share."""
 
-    def __init__(self, directory: str, writer: Any = None) -> None:
+    def __init__(self, directory: str, writer: tf.summary.FileWriter | None = None) -> None:
         self._directory, self._given = directory, writer
         self._open()
 
@@ -27,7 +27,7 @@ class EventLog:
         values = [tf.Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self.add_summary(tf.Summary(value=values), step)
 
-    def add_trace(self, run_metadata: Any, step: int) -> None:
+    def add_trace(self, run_metadata: tf.RunMetadata, step: int) -> None:
         tagged = {"tag": f"step_{step}", "run_metadata": run_metadata.SerializeToString()}
         self._write("add_event", tf.Event(wall_time=time.time(), step=step, tagged_run_metadata=tagged))
 

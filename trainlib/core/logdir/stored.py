@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import tempfile
-from typing import Any, Iterator, NamedTuple
+from typing import Iterator, NamedTuple
 
 import tensorflow.compat.v1 as tf
 from google.protobuf import text_encoding, text_format
@@ -85,7 +85,7 @@ def written_at(path: str) -> float:
         return 0.0
 
 
-def parse_state(content: bytes | None) -> Any:
+def parse_state(content: bytes | None) -> _tf.CheckpointState | None:
     """The `CheckpointState`, or None if the file is missing or damaged."""
     state = _tf.CheckpointState()
     try:
@@ -125,6 +125,13 @@ def readable_prefix(prefix: str) -> Iterator[str]:
             else:
                 gfile.copy(source, link)
         yield os.path.join(alias, "model" + os.path.basename(prefix)[len(stem) :])
+
+
+def contents_of(prefix: str) -> tuple[dict[str, list[int]], dict[str, tf.DType]]:
+    """The shape and the dtype of each tensor in a checkpoint, by name."""
+    with readable_prefix(prefix) as readable:
+        reader = tf.train.NewCheckpointReader(readable)
+        return reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
 
 
 def damage_in(checkpoint: Stored) -> str | None:

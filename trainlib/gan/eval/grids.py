@@ -8,12 +8,10 @@ from typing import Any, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from trainlib.core._tf import Tensor
-
 
 def image_grid(
-    input_tensor: Tensor, grid_shape: Sequence[int], image_shape: Sequence[int] = (32, 32), num_channels: int = 3
-) -> Tensor:
+    input_tensor: tf.Tensor, grid_shape: Sequence[int], image_shape: Sequence[int] = (32, 32), num_channels: int = 3
+) -> tf.Tensor:
     """Lay out a batch of images, which may be flattened, as [1, height, width, channels]. Shapes are (down, across)."""
     images, image = tf.convert_to_tensor(input_tensor), [*map(int, image_shape), int(num_channels)]
     if not any(images.shape[1:].is_compatible_with(shape) for shape in (image, [int(np.prod(image))])):
@@ -29,7 +27,7 @@ def python_image_grid(input_array: np.ndarray, grid_shape: Sequence[int]) -> np.
     return np.asarray(_tiled(np, input_array, count, grid_shape, image))
 
 
-def image_reshaper(images: Any, num_cols: int | None = None) -> Tensor:
+def image_reshaper(images: Any, num_cols: int | None = None) -> tf.Tensor:
     """As `image_grid`, for a batch or a list of images with 1 or 3 channels. Places left over are black.
 
     By default the grid is about square.

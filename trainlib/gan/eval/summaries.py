@@ -7,7 +7,6 @@ from typing import Any, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core._tf import Tensor
 from trainlib.gan.eval.grids import image_grid, image_reshaper
 from trainlib.gan.scopes import split_by_owner
 from trainlib.gan.tuples import CycleGANModel
@@ -59,7 +58,9 @@ def add_stargan_image_summaries(stargan_model: Any, num_images: int = 2, display
     for image in tf.unstack(_first(inputs, num_images)):
         with tf.variable_scope(stargan_model.generator_scope, reuse=True), _without_update_ops():
             moved = stargan_model.generator_fn(tf.stack([image] * domains), tf.eye(domains))
-        cells = [image[None], moved, *([tf.zeros_like(image)[None], moved - image] if display_diffs else [])]
+        cells = [image[None], moved]
+        if display_diffs:
+            cells += [tf.zeros_like(image)[None], moved - image]
         sheets.append(image_reshaper(tf.concat(cells, 0), domains + 1))
     tf.summary.image("stargan_image_generation", tf.concat(sheets, 0), max_outputs=num_images)
 
@@ -74,13 +75,13 @@ def add_gan_model_summaries(gan_model: Any) -> None:
 
 
 def add_regularization_loss_summaries(gan_model: Any) -> None:
-    """The sum of each network's regularizers."""
+    """The sum of each network's regularization losses."""
     for model in _pairs(gan_model, "regularization_loss_summaries"):
         scopes = [getattr(model, f"{network}_scope") for network in _NETWORKS]
         owned, _ = split_by_owner(tf.losses.get_regularization_losses(), scopes)
-        for network, scope, penalties in zip(_NETWORKS, scopes, owned):
+        for network, scope, losses in zip(_NETWORKS, scopes, owned):
             if scope:
-                tf.summary.scalar(f"{network}_regularization_loss", tf.add_n(penalties) if penalties else 0.0)
+                tf.summary.scalar(f"{network}_regularization_loss", tf.add_n(losses) if losses else 0.0)
 
 
 def _pairs(model: Any, purpose: str) -> Iterator[Any]:
@@ -101,14 +102,14 @@ def _without_update_ops() -> Iterator[None]:
     tf.get_collection_ref(tf.GraphKeys.UPDATE_OPS)[:] = updates
 
 
-def _images(model: Any, field: str) -> Tensor:
+def _images(model: Any, field: str) -> tf.Tensor:
     images = getattr(model, field)
     if images.shape.ndims != 4 or not images.shape[1:].is_fully_defined():
         raise ValueError(f"{field} must be a batch of images of a known shape, but has the shape {images.shape}.")
     return images
 
 
-def _first(images: Tensor, count: int) -> Tensor:
+def _first(images: tf.Tensor, count: int) -> tf.Tensor:
     """At most `count`. Where the batch's size is not known until it is run, a short one is filled up with black."""
     size, *image = images.shape.as_list()
     count = min(count, size or count)
@@ -116,5 +117,5 @@ def _first(images: Tensor, count: int) -> Tensor:
     return tf.ensure_shape(filled[:count], [count, *image])
 
 
-def _show(tag: str, grid: Tensor) -> None:
+def _show(tag: str, grid: tf.Tensor) -> None:
     tf.summary.image(tag, grid, max_outputs=1)

@@ -7,16 +7,16 @@ from typing import Any, Iterable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core._tf import Variable, as_variable
-from trainlib.core.arguments import is_number
+from trainlib.core._tf import as_variable
+from trainlib.core.arguments import Scalar, is_number
 
 
-def clip_discriminator_weights(optimizer: Any, model: Any, weight_clip: Any) -> Any:
+def clip_discriminator_weights(optimizer: tf.train.Optimizer, model: Any, weight_clip: Scalar) -> Any:
     """`clip_variables`, for a GAN model's discriminator."""
     return clip_variables(optimizer, model.discriminator_variables, weight_clip)
 
 
-def clip_variables(optimizer: Any, variables: Iterable[Variable], weight_clip: Any) -> Any:
+def clip_variables(optimizer: tf.train.Optimizer, variables: Iterable[tf.Variable], weight_clip: Scalar) -> Any:
     """Wrap an optimizer, so that each update leaves every entry of these variables within ±`weight_clip`."""
     entrywise: dict[Any, list[int]] = {one.ref() if hasattr(one, "ref") else one: [] for one in variables}
     return VariableClippingOptimizer(optimizer, entrywise, weight_clip, True, colocate_clip_ops_with_vars=True)
@@ -36,9 +36,9 @@ class VariableClippingOptimizer(tf.train.Optimizer):
 
     def __init__(
         self,
-        opt: Any,
+        opt: tf.train.Optimizer,
         vars_to_clip_dims: Mapping[Any, Sequence[int]],
-        max_norm: Any,
+        max_norm: Scalar,
         use_locking: bool = False,
         colocate_clip_ops_with_vars: bool = False,
         name: str = "VariableClipping",
@@ -61,17 +61,17 @@ class VariableClippingOptimizer(tf.train.Optimizer):
     def variables(self) -> Any:
         return self._opt.variables()
 
-    def apply_gradients(self, grads_and_vars: Any, global_step: Variable = None, name: str | None = None) -> Any:
+    def apply_gradients(
+        self, grads_and_vars: Any, global_step: tf.Variable | None = None, name: str | None = None
+    ) -> Any:
         pairs = list(grads_and_vars)
         with tf.name_scope(name, self.get_name()) as scope:
             update = self._opt.apply_gradients(pairs, global_step=global_step)
             with tf.control_dependencies([update]):
-                clips = [
-                    self._clip(g, variable) for g, variable in pairs if g is not None and id(variable) in self._axes
-                ]
+                clips = [self._clip(g, v) for g, v in pairs if g is not None and id(v) in self._axes]
             return tf.group(update, *clips, name=scope)
 
-    def _clip(self, gradient: Any, variable: Variable) -> Any:
+    def _clip(self, gradient: tf.Tensor | tf.IndexedSlices, variable: tf.Variable) -> Any:
         axes, rank = self._axes[id(variable)], variable.shape.ndims
         # Of a table, only the rows that have a gradient are read.
         is_by_row = isinstance(gradient, tf.IndexedSlices) and all(axis % rank for axis in axes)

@@ -1,4 +1,4 @@
-"""Normalisation in which a row does not depend on the rest of its batch."""
+"""Normalisation in which an example does not depend on the rest of its batch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core._tf import Tensor
+from trainlib.gan.scopes import Scope
 
 _ZEROS, _ONES = tf.zeros_initializer(), tf.ones_initializer()
 
@@ -16,15 +16,15 @@ def instance_norm(
     center: bool = True,
     scale: bool = True,
     epsilon: float = 1e-6,
-    activation_fn: Callable[[Tensor], Tensor] | None = None,
+    activation_fn: Callable[[tf.Tensor], tf.Tensor] | None = None,
     param_initializers: Mapping[str, Any] | None = None,
     reuse: Any = None,
     outputs_collections: Any = None,
     trainable: bool = True,
     data_format: str = "NHWC",
-    scope: Any = None,
-) -> Tensor:
-    """Normalise each channel of each row over its positions (Ulyanov et al., arXiv:1607.08022).
+    scope: Scope | None = None,
+) -> tf.Tensor:
+    """Normalise each channel of each example over its positions (Ulyanov et al., arXiv:1607.08022).
 
     `center` and `scale` add the variables `beta` and `gamma`, whose names are the keys of `param_initializers`.
     `data_format` is "NHWC" or "NCHW", for any rank. The result is added to `outputs_collections`.
@@ -49,14 +49,14 @@ def group_norm(
     center: bool = True,
     scale: bool = True,
     epsilon: float = 1e-6,
-    activation_fn: Callable[[Tensor], Tensor] | None = None,
+    activation_fn: Callable[[tf.Tensor], tf.Tensor] | None = None,
     param_initializers: Mapping[str, Any] | None = None,
     reuse: Any = None,
     outputs_collections: Any = None,
     trainable: bool = True,
-    scope: Any = None,
+    scope: Scope | None = None,
     mean_close_to_zero: bool = False,
-) -> Tensor:
+) -> tf.Tensor:
     """Normalise each group of channels over `reduction_axes` (Wu and He, arXiv:1803.08494).
 
     `mean_close_to_zero` takes the variance in one pass, which loses digits if the mean is large. The other arguments
@@ -84,15 +84,15 @@ def group_norm(
 
 
 class VBN:
-    """Virtual batch norm (Salimans et al., arXiv:1606.03498): each row is normalised as if it joined a fixed batch.
+    """Virtual batch norm (Salimans et al., arXiv:1606.03498): each example is normalised as if it joined a fixed batch.
 
-    Call the object on inputs whose shape is that of `reference_batch`, but for the number of rows. `axis` is that of
+    Call the object on inputs whose shape is that of `reference_batch`, but for the batch size. `axis` is that of
     the channels, and `center` and `scale` add the variables `beta` and `gamma`.
     """
 
     def __init__(
         self,
-        reference_batch: Tensor,
+        reference_batch: tf.Tensor,
         axis: int = -1,
         epsilon: float = 1e-3,
         center: bool = True,
@@ -106,31 +106,29 @@ class VBN:
         batch_axis: int = 0,
     ) -> None:
         self._reference = reference = tf.convert_to_tensor(reference_batch)
-        channels, self._rows, self._epsilon = _axis(reference, axis), _axis(reference, batch_axis), epsilon
-        if channels == self._rows:
-            raise ValueError(
-                f"Axis {channels} is given both for the channels (`axis`) and for the rows (`batch_axis`)."
-            )
-        self._positions = [one for one in range(reference.shape.ndims) if one not in (channels, self._rows)]
+        channels, self._batch_axis, self._epsilon = _axis(reference, axis), _axis(reference, batch_axis), epsilon
+        if channels == self._batch_axis:
+            raise ValueError(f"Axis {channels} is given both for the channels (`axis`) and as `batch_axis`.")
+        self._positions = [one for one in range(reference.shape.ndims) if one not in (channels, self._batch_axis)]
         with tf.variable_scope(name, "VBN"):
             initializers = {"beta": beta_initializer, "gamma": gamma_initializer}
             regularizers = {"beta": beta_regularizer, "gamma": gamma_regularizer}
             self._affine = _Affine(reference, channels, center, scale, initializers, trainable, regularizers)
-            self._statistics = _mean_and_square(reference, [self._rows, *self._positions])
+            self._statistics = _mean_and_square(reference, [self._batch_axis, *self._positions])
 
-    def reference_batch_normalization(self) -> Tensor:
+    def reference_batch_normalization(self) -> tf.Tensor:
         """The reference batch, under plain batch norm."""
         return self._normalised(self._reference, *self._statistics)
 
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: tf.Tensor) -> tf.Tensor:
         inputs, expected = tf.convert_to_tensor(inputs), self._reference.shape.as_list()
-        expected[self._rows] = None
+        expected[self._batch_axis] = None
         inputs.shape.assert_is_compatible_with(expected)
-        share = 1 / (tf.cast(tf.shape(self._reference)[self._rows], inputs.dtype) + 1)
+        share = 1 / (tf.cast(tf.shape(self._reference)[self._batch_axis], inputs.dtype) + 1)
         own = _mean_and_square(inputs, self._positions)
         return self._normalised(inputs, *(share * one + (1 - share) * all_ for one, all_ in zip(own, self._statistics)))
 
-    def _normalised(self, inputs: Tensor, mean: Tensor, square: Tensor) -> Tensor:
+    def _normalised(self, inputs: tf.Tensor, mean: tf.Tensor, square: tf.Tensor) -> tf.Tensor:
         return self._affine(_standardised(inputs, mean, square - tf.square(mean), self._epsilon))
 
 
@@ -139,7 +137,7 @@ class _Affine:
 
     def __init__(
         self,
-        like: Tensor,
+        like: tf.Tensor,
         channels: int,
         center: bool,
         scale: bool,
@@ -147,7 +145,7 @@ class _Affine:
         trainable: bool,
         regularizers: Mapping[str, Any] = {},
     ) -> None:
-        def variable(name: str, usual: Any) -> Tensor:
+        def variable(name: str, usual: Any) -> tf.Tensor:
             settings = initializers.get(name, usual), regularizers.get(name), trainable
             return tf.get_variable(name, [_size(like, channels)], like.dtype.base_dtype, *settings)
 
@@ -155,37 +153,37 @@ class _Affine:
         self._beta = variable("beta", _ZEROS) if center else None
         self._gamma = variable("gamma", _ONES) if scale else None
 
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def __call__(self, inputs: tf.Tensor) -> tf.Tensor:
         scaled = inputs if self._gamma is None else inputs * tf.reshape(self._gamma, self._shape)
         return scaled if self._beta is None else scaled + tf.reshape(self._beta, self._shape)
 
 
-def _axis(tensor: Tensor, axis: int) -> int:
+def _axis(tensor: tf.Tensor, axis: int) -> int:
     rank = tensor.shape.ndims
     if rank is None or not -rank <= axis < rank:
         raise ValueError(f"Axis {axis} is out of range for the shape {tensor.shape}, or that has an undefined rank.")
     return int(axis % rank)
 
 
-def _size(tensor: Tensor, channels: int) -> int:
+def _size(tensor: tf.Tensor, channels: int) -> int:
     size = tensor.shape.as_list()[channels]
     if size is None:
         raise ValueError(f"The shape {tensor.shape} has an undefined number of channels, on axis {channels}.")
     return int(size)
 
 
-def _mean_and_square(values: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _mean_and_square(values: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor, tf.Tensor]:
     """Summed in float32 at least."""
     wide = tf.cast(values, tf.float32) if values.dtype.size < 4 else values
     mean, square = (tf.cast(tf.reduce_mean(one, axes, keepdims=True), values.dtype) for one in (wide, tf.square(wide)))
     return mean, square
 
 
-def _standardised(inputs: Tensor, mean: Tensor, variance: Tensor, epsilon: float) -> Tensor:
+def _standardised(inputs: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, epsilon: float) -> tf.Tensor:
     return (inputs - mean) * tf.rsqrt(variance + epsilon)
 
 
-def _finished(outputs: Tensor, activation_fn: Any, collections: Any) -> Tensor:
+def _finished(outputs: tf.Tensor, activation_fn: Any, collections: Any) -> tf.Tensor:
     outputs = activation_fn(outputs) if activation_fn else outputs
     tf.add_to_collections(collections or [], outputs)
     return outputs

@@ -7,7 +7,6 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core._tf import Tensor
 from trainlib.core.arguments import check_count, check_non_negative, graph_mode_only, is_number
 
 _VECTOR = "spectral_norm_u"
@@ -16,8 +15,8 @@ _KERNELS = {f"{prefix}{noun}" for prefix in ("", "depthwise_", "pointwise_") for
 
 @graph_mode_only
 def compute_spectral_norm(
-    w_tensor: Tensor, power_iteration_rounds: int = 1, training: bool = True, name: str | None = None
-) -> Tensor:
+    w_tensor: tf.Tensor, power_iteration_rounds: int = 1, training: bool = True, name: str | None = None
+) -> tf.Tensor:
     """Estimate the largest singular value of a weight, as a matrix whose columns are its last axis.
 
     The power iteration starts from a variable. With `training`, each evaluation stores where it got to.
@@ -33,17 +32,18 @@ def compute_spectral_norm(
         for _ in range(power_iteration_rounds):
             right = tf.nn.l2_normalize(tf.matmul(matrix, left, transpose_a=True))
             left = tf.nn.l2_normalize(tf.matmul(matrix, right))
-        with tf.control_dependencies([stored.assign(left, name="update_u")] if training else []):
+        updates = [stored.assign(left, name="update_u")] if training else []
+        with tf.control_dependencies(updates):
             return tf.reduce_sum(tf.stop_gradient(left) * tf.matmul(matrix, tf.stop_gradient(right)))
 
 
 def spectral_normalize(
-    w: Tensor,
+    w: tf.Tensor,
     power_iteration_rounds: int = 1,
     equality_constrained: bool = True,
     training: bool = True,
     name: str | None = None,
-) -> Tensor:
+) -> tf.Tensor:
     """Divide a weight by its spectral norm. Unless `equality_constrained`, only if that is above 1."""
     with tf.variable_scope(name, "spectral_normalize"):
         norm = compute_spectral_norm(w, power_iteration_rounds, training)
@@ -58,7 +58,7 @@ def spectral_norm_regularizer(
         raise ValueError(f"Write the scale as a float: {scale}.0, not {scale}.")
     check_non_negative("scale", scale)
 
-    def regularize(weights: Tensor, name: str | None = None) -> Tensor:
+    def regularize(weights: tf.Tensor, name: str | None = None) -> tf.Tensor:
         if is_number(scale) and not scale:
             return None
         with tf.name_scope(scope, "SpectralNormRegularizer") as named:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import inspect
 from typing import Any, Callable
 
-from trainlib.core._tf import Tensor
-from trainlib.gan.losses import wargs
-from trainlib.gan.tuples import CycleGANModel, GANLoss, StarGANModel
+import tensorflow.compat.v1 as tf
 
-Loss = Callable[..., Tensor]
+from trainlib.core.arguments import Scalar
+from trainlib.gan.losses import wargs
+from trainlib.gan.losses.wargs import Loss
+from trainlib.gan.tuples import CycleGANModel, GANLoss, StarGANModel
 
 
 def _on_model(loss_fn: Loss, fields_of: Callable[[Any], dict[str, Any]] = lambda model: model._asdict()) -> Loss:
@@ -18,7 +19,7 @@ def _on_model(loss_fn: Loss, fields_of: Callable[[Any], dict[str, Any]] = lambda
     parameters = signature.parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
 
-    def loss_of_model(gan_model: Any, **kwargs: Any) -> Tensor:
+    def loss_of_model(gan_model: Any, **kwargs: Any) -> tf.Tensor:
         fields = fields_of(gan_model)
         missing = [name for name in required if name not in fields and name not in kwargs]
         if missing:
@@ -57,7 +58,7 @@ wasserstein_hinge_discriminator_loss = _on_model(wargs.wasserstein_hinge_discrim
 wasserstein_hinge_generator_loss = _on_model(wargs.wasserstein_hinge_generator_loss)
 
 
-def cycle_consistency_loss(cyclegan_model: Any, scope: str | None = None, add_summaries: bool = False) -> Tensor:
+def cycle_consistency_loss(cyclegan_model: Any, scope: str | None = None, add_summaries: bool = False) -> tf.Tensor:
     """The mean absolute error of a round trip, averaged over the two domains."""
     if not isinstance(cyclegan_model, CycleGANModel):
         raise ValueError(f"Expected a CycleGANModel, not a {type(cyclegan_model).__name__}.")
@@ -70,9 +71,9 @@ def cycle_consistency_loss(cyclegan_model: Any, scope: str | None = None, add_su
 def combine_adversarial_loss(
     gan_loss: GANLoss,
     gan_model: Any,
-    non_adversarial_loss: Tensor,
-    weight_factor: Any = None,
-    gradient_ratio: Any = None,
+    non_adversarial_loss: tf.Tensor,
+    weight_factor: Scalar | None = None,
+    gradient_ratio: Scalar | None = None,
     gradient_ratio_epsilon: float = 1e-6,
     scalar_summaries: bool = True,
     gradient_summaries: bool = True,

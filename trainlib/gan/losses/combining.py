@@ -2,35 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
-from trainlib.core._tf import Tensor, Variable
-from trainlib.core.arguments import as_dtype, is_number
+from trainlib.core.arguments import Scalar, as_dtype, is_number
 from trainlib.core.gradients import global_norm
 
 
-def _gradient_norm(loss: Tensor, variables: Sequence[Variable]) -> Tensor:
+def _gradient_norm(loss: tf.Tensor, variables: Sequence[tf.Variable]) -> tf.Tensor:
     gradients = [gradient for gradient in tf.gradients(loss, variables) if gradient is not None]
     return tf.cast(global_norm(gradients), loss.dtype) if gradients else tf.zeros([], loss.dtype)
 
 
-def _mean_per_example(loss: Tensor) -> Tensor:
+def _mean_per_example(loss: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(loss, list(range(1, loss.shape.ndims)))
 
 
 def combine_adversarial_loss(
-    main_loss: Tensor,
-    adversarial_loss: Tensor,
-    weight_factor: Any = None,
-    gradient_ratio: Any = None,
+    main_loss: tf.Tensor,
+    adversarial_loss: tf.Tensor,
+    weight_factor: Scalar | None = None,
+    gradient_ratio: Scalar | None = None,
     gradient_ratio_epsilon: float = 1e-6,
-    variables: Sequence[Variable] | None = None,
+    variables: Sequence[tf.Variable] | None = None,
     scalar_summaries: bool = True,
     gradient_summaries: bool = True,
     scope: str | None = None,
-) -> Tensor:
+) -> tf.Tensor:
     """main_loss + c * adversarial_loss, with no gradient through c.
 
     c is `weight_factor`, or else it makes the main loss's gradient `gradient_ratio` times as long as the
