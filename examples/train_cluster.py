@@ -32,8 +32,8 @@ def build(optimizer: Any = None, worker_index: int = 0, num_workers: int = 1) ->
     digits = load_digits()[0]
     # The step picks the batch, so a worker that restarts finds its place in the data.
     first = tf.train.get_or_create_global_step() * BATCH_SIZE
-    rows = (first + tf.range(worker_index, BATCH_SIZE, num_workers, dtype=tf.int64)) % len(digits["labels"])
-    inputs, labels = tf.gather(digits["inputs"], rows), tf.gather(digits["labels"], rows)
+    indices = (first + tf.range(worker_index, BATCH_SIZE, num_workers, dtype=tf.int64)) % len(digits["labels"])
+    inputs, labels = tf.gather(digits["inputs"], indices), tf.gather(digits["labels"], indices)
 
     kernel = tf.get_variable("kernel", [inputs.shape[1], 10], inputs.dtype, tf.zeros_initializer())
     bias = tf.get_variable("bias", [10], inputs.dtype, tf.zeros_initializer())

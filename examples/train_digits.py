@@ -39,11 +39,11 @@ def classify(images: Any, is_training: bool) -> Any:
 
 def build() -> Any:
     step = tf.train.get_or_create_global_step()
-    # The batch depends on the step alone, so a resumed run sees the same data as an unbroken one.
-    draws = tf.random.stateless_uniform([BATCH_SIZE], tf.stack([step, 0]))
-    rows = tf.cast(draws * len(TRAINING["labels"]), tf.int32)
-    logits = classify(tf.gather(TRAINING["inputs"], rows), is_training=True)
-    loss = tf.losses.sparse_softmax_cross_entropy(tf.gather(TRAINING["labels"], rows), logits)
+    # The batch depends on the step alone, so a resumed run sees the same data as an uninterrupted one.
+    samples = tf.random.stateless_uniform([BATCH_SIZE], tf.stack([step, 0]))
+    indices = tf.cast(samples * len(TRAINING["labels"]), tf.int32)
+    logits = classify(tf.gather(TRAINING["inputs"], indices), is_training=True)
+    loss = tf.losses.sparse_softmax_cross_entropy(tf.gather(TRAINING["labels"], indices), logits)
     decay = trainlib.create_learning_rate_decay_fn("exponential_decay", 300, 0.5, min_learning_rate=1e-4)
     return trainlib.optimize_loss(loss, step, 0.01, "Adam", clip_gradients=1.0, learning_rate_decay_fn=decay)
 

@@ -51,9 +51,10 @@ def build(iterations: int = 4000) -> tfgan.GANTrainOps:
     loss = tfgan.gan_loss(
         model, tfgan.losses.least_squares_generator_loss, tfgan.losses.least_squares_discriminator_loss
     )
-    # At a constant rate the two networks circle each other for ever.
-    rate = tf.train.polynomial_decay(0.01, tf.train.get_or_create_global_step(), iterations, end_learning_rate=1e-4)
-    return tfgan.gan_train_ops(model, loss, *(tf.train.AdamOptimizer(rate, beta1=0.5) for _ in range(2)))
+    # At a constant learning rate the two networks circle each other for ever.
+    step = tf.train.get_or_create_global_step()
+    learning_rate = tf.train.polynomial_decay(0.01, step, iterations, end_learning_rate=1e-4)
+    return tfgan.gan_train_ops(model, loss, *(tf.train.AdamOptimizer(learning_rate, beta1=0.5) for _ in range(2)))
 
 
 def sample(logdir: str, count: int = 4000) -> tuple[Any, Any]:

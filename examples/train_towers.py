@@ -67,8 +67,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("model_dir", help="for checkpoints and summaries; a run that is there is resumed")
     parser.add_argument("--epochs", type=int, default=20)
     arguments = parser.parse_args(argv)
-    for name, scores in train(arguments.model_dir, arguments.epochs).items():
-        print(f"{name}: loss {scores['loss']:.4f}, accuracy {scores['accuracy']:.3f}")
+    for name, metrics in train(arguments.model_dir, arguments.epochs).items():
+        print(f"{name}: loss {metrics['loss']:.4f}, accuracy {metrics['accuracy']:.3f}")
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def test_a_keras_callback_is_no_handler():
 
 
 def test_layers_train_on_two_towers_as_on_one():
-    """A layer adds its regulariser once, inside the first tower's name scope, yet it belongs to every tower."""
+    """A layer adds its regularizer once, inside the first tower's name scope, yet it belongs to every tower."""
     try:
         layers = tf.layers
         layers.dense  # noqa: B018

@@ -73,7 +73,7 @@ class Gan:
         kind: One of `KINDS`.
         data: A batch of tensors.
         resource: The kind of variable.
-        regularized: Give each network's `w` a regulariser.
+        regularized: Give each network's `w` a regularizer.
         counted: Make each call of a network add an update op, which adds one to its variable `updates`.
         patches: Spread each logit over a grid.
         wrap: Applied to both network functions.
@@ -147,13 +147,14 @@ class Gan:
 
     def loss(self, family: str | None = None, **options: Any) -> Any:
         build = getattr(self.api, f"{self.kind}_loss" if self.kind in ("cyclegan", "stargan") else "gan_loss")
-        for role in ("generator", "discriminator") if family else ():
-            name = f"{family}_{role}_loss"
-            if self.kind == "stargan":
-                wrapper = getattr(self.api.losses, f"stargan_{role}_loss_wrapper")
-                options[f"{role}_loss_fn"] = wrapper(getattr(self.api.losses.wargs, name))
-            else:
-                options[f"{role}_loss_fn"] = getattr(self.api.losses, name)
+        if family:
+            for role in ("generator", "discriminator"):
+                name = f"{family}_{role}_loss"
+                if self.kind == "stargan":
+                    wrapper = getattr(self.api.losses, f"stargan_{role}_loss_wrapper")
+                    options[f"{role}_loss_fn"] = wrapper(getattr(self.api.losses.wargs, name))
+                else:
+                    options[f"{role}_loss_fn"] = getattr(self.api.losses, name)
         if "reduction" in options:
             need_parameter(self.api.gan_loss, "reduction")
         return build(self.model, **options)

@@ -55,10 +55,12 @@ def stored_in(path: Any) -> dict[str, Any]:
 def summaries_in(directory: Any) -> dict[str, dict[int, float]]:
     """The values in a directory's event files, by tag and step. A histogram gives its sum."""
     found: dict[str, dict[int, float]] = {}
-    for name in sorted(os.listdir(directory)) if os.path.isdir(directory) else ():
+    if not os.path.isdir(directory):
+        return found
+    for name in sorted(name for name in os.listdir(directory) if "tfevents" in name):
         # A writer that is still open may have written half a record.
         with contextlib.suppress(tf.errors.DataLossError):
-            for event in tf.train.summary_iterator(os.path.join(directory, name)) if "tfevents" in name else ():
+            for event in tf.train.summary_iterator(os.path.join(directory, name)):
                 for tag, value in summary_values(event.summary).items():
                     found.setdefault(tag, {})[event.step] = value
     return found

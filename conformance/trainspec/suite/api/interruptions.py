@@ -113,7 +113,7 @@ def _live_until(run: Run, kill: Kill, log: Path) -> None:
 
 
 def check_survives(run: Run, kills: list[Kill], report: Callable[[str], Any] = str) -> int:
-    """Restart `run` after each kill, finish it, and compare it with an unbroken run. Return the last step."""
+    """Restart `run` after each kill, finish it, and compare it with an uninterrupted run. Return the last step."""
     certain = reached = 0  # The next start is from a step between these two.
 
     def check_start(steps: list[int]) -> None:
@@ -142,7 +142,7 @@ def check_survives(run: Run, kills: list[Kill], report: Callable[[str], Any] = s
 
 
 def assert_no_leftovers(logdir: Any, unbroken_logdir: Any) -> None:
-    """`logdir` holds whole checkpoints, and otherwise only what an unbroken run leaves."""
+    """`logdir` holds whole checkpoints, and otherwise only what an uninterrupted run leaves."""
     names = set(contents_of(logdir))
     whole = [name[: -len("index")] for name in names if name.endswith(".index") and os.sep not in name]
     parts = {prefix + part for prefix in whole for part in ("index", "meta", "data-00000-of-00001")}

@@ -36,7 +36,7 @@ def test_no_type_no_decay(api, kind):
     ],
 )
 def test_worked_example(api, evaluate, floor, step, rate):
-    """With 10 decay steps, rate 0.9, start 100 and stop 1000, the rate is 0.9 ** ((step - 100) / 10) in between."""
+    """Decay by 0.9 per 10 steps from 100 to 1000 scales the learning rate by 0.9 ** ((step - 100) / 10) there."""
     decay = api.create_learning_rate_decay_fn("exponential_decay", 10, 0.9, 100, 1000, floor)
     assert_close(evaluate(decay(1.0, step)), rate, f"the rate at step {step}")
 
@@ -68,7 +68,7 @@ def test_formulas(api, evaluate, kind, staircase, decay_steps, decay_rate, start
 @table("stop", [("int", 40), ("float", 40.0)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_rate_holds_after_stop(api, evaluate, kind, stop):
-    """From `stop_decay_at` on, which may be a float, the rate no longer changes."""
+    """From `stop_decay_at` on, which may be a float, the learning rate no longer changes."""
     decay = api.create_learning_rate_decay_fn(kind, decay_steps=10, decay_rate=0.9, stop_decay_at=stop)
     before, at_stop, later = evaluate([decay(1.0, step) for step in (39, 40, 5000)])
     assert before > at_stop == later
@@ -155,7 +155,7 @@ def test_any_graph(api, evaluate):
 @requirement("DECAY-011", SAFETY, sources.OURS)
 @table("staircase periods", [("smooth", False, 2.8), ("staircase", True, 2)])
 def test_float64_and_fractional_periods(api, evaluate, staircase, periods):
-    """A float64 rate stays float64, and `decay_steps` need not be whole."""
+    """A float64 learning rate stays float64, and `decay_steps` need not be whole."""
     decay = api.create_learning_rate_decay_fn("exponential_decay", 2.5, 0.5, staircase=staircase)
     rate = evaluate(decay(tf.constant(1.0, tf.float64), 7))
     assert rate.dtype == np.float64

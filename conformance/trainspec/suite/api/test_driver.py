@@ -132,7 +132,7 @@ def test_validation_schedule(api, options, calls):
 
 @requirement("DRIVER-006", SAFETY, sources.OURS)
 def test_validation_changes_nothing(api):
-    """Validation changes no weight, slot, statistic or step: training is the same with it on or off."""
+    """Validation changes no weight, statistic, optimizer state or step: training is the same with it on or off."""
     plain = Run(api, final_iter=5)
     validated = Run(api, final_iter=5, validation_every_n=1, validation_max_iter=2)
     assert_close(validated.state, plain.state, "with validation", EXACT)
@@ -157,7 +157,7 @@ def test_validation_cannot_reach_the_train_op(api, route):
 
 @requirement("DRIVER-008", SAFETY, sources.OURS)
 def test_validation_scores_are_weighted_means(api):
-    """A round's scores are the means of its own numeric console values, weighted by any "examples" output."""
+    """A round's metrics are the means of its own numeric console values, weighted by any "examples" output."""
     value, size = tf.placeholder(tf.float64), tf.placeholder(tf.int32)
     shown = {api.CONSOLE: {"value": value * 1, "note": tf.constant("text")}}
     weighted = {**shown, "examples": size * 1}

@@ -154,7 +154,7 @@ def test_driver_knows_whose_input_ended(api, logdir, ending):
 
 @requirement("TOWER-026", SAFETY, sources.OURS)
 def test_trainer_notices_an_uncounted_step(api):
-    """A trainer whose optimizer does not count steps, so that the rate never decays, says so."""
+    """A trainer whose optimizer does not count steps, so that the learning rate never decays, says so."""
     data = {"x": np.ones(2, np.float32)}
     tower = api.Tower(lambda batch, _: tf.reduce_mean(batch["x"] * variable("w", 0)), data)
     complaints = complaints_of(api.ModelTrainer([tower], data, batch_size=1, epochs=2, optimizer=Uncounted).train)

@@ -219,7 +219,7 @@ def normalised(features, kind, **options):
     "kind", ["instance", "instance_channels_first", "group", "group_channels_first", "group_by_row", "group_one_pass"]
 )
 def test_norms(features, evaluate, kind):
-    """Instance and group norm standardise each row over its own axes, and then apply `gamma` and `beta` by channel."""
+    """Instance and group norm standardise each example over its own axes, then apply `gamma` and `beta` by channel."""
     outputs, expected = normalised(features, kind, epsilon=0.5, param_initializers=AFFINE)
     assert_close(evaluate(outputs), expected * [4, 3, 2, 1] + [1, 2, 3, 4], tolerance=FLOAT32)
     scope = "InstanceNorm" if kind.startswith("instance") else "GroupNorm"
@@ -242,7 +242,7 @@ def test_norm_options(features, evaluate, kind, off, kept):
 @requirement("FEATURE-013", CORE, sources.TF_GAN)
 @table("order", [("channels_last", (0, 1, 2, 3)), ("channels_first", (0, 3, 1, 2)), ("batch_second", (1, 0, 2, 3))])
 def test_virtual_batch_norm(features, evaluate, order):
-    """`VBN` gives each row what batch norm would give it in the reference batch, with that row added."""
+    """`VBN` gives each example what batch norm would give it in the reference batch, with that example added."""
     options = {f"{name}_initializer": value for name, value in AFFINE.items()}
     norm = features.VBN(tf.transpose(IMAGES, order), order.index(3), 0.5, batch_axis=order.index(0), **options)
     outputs = evaluate([norm(tf.transpose(OTHERS, order)), norm.reference_batch_normalization()])
@@ -301,7 +301,7 @@ def test_usual_epsilon(features, evaluate, kind, epsilon):
 
 @requirement("FEATURE-017", CORE, sources.TF_GAN)
 def test_one_condition_for_all_rows(features, evaluate):
-    """A condition of one row is added to every row of a matrix."""
+    """A condition of one example is added to every example of a matrix."""
     rows = evaluate(
         features.condition_tensor(tf.placeholder_with_default(tf.zeros([2, 3]), [None, 3]), tf.ones([1, 4]))
     )
@@ -356,7 +356,7 @@ def test_norms_keep_float64(features, evaluate, kind):
 
 @requirement("FEATURE-022", CORE, sources.TF_GAN)
 def test_condition_of_another_batch_size(features):
-    """A condition with several rows, but not as many as the tensor, is a `ValueError`, whatever its width."""
+    """A condition with several examples, but not as many as the tensor, is a `ValueError`, whatever its width."""
     for rows, width in [(1, 1), (1, 4), (3, 1), (3, 4)]:
         with tf.Graph().as_default(), pytest.raises(ValueError):
             features.condition_tensor(tf.zeros([rows, 2]), tf.zeros([2, width]))

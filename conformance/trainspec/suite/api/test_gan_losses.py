@@ -139,13 +139,13 @@ def assert_regularized(api, evaluate, kind):
 @requirement("GANLOSS-006", CORE, sources.TF_GAN, quick=None)
 @pytest.mark.parametrize("kind", KINDS[:4])
 def test_own_regularizers(api, evaluate, kind):
-    """Each loss includes its own scope's regularisers, once, and no others."""
+    """Each loss includes its own scope's regularizers, once, and no others."""
     assert_regularized(api, evaluate, kind)
 
 
 @requirement("GANLOSS-007", SAFETY, sources.OURS, quick=None)
 def test_stargan_regularizers(api, evaluate):
-    """A StarGAN's losses include their scopes' regularisers too."""
+    """A StarGAN's losses include their scopes' regularizers too."""
     assert_regularized(api, evaluate, "stargan")
 
 
@@ -159,7 +159,7 @@ def test_stargan_regularizers(api, evaluate):
     ],
 )
 def test_regularizers_match_whole_components(api, evaluate, outer, scopes):
-    """A regulariser goes to its own network even where one scope's name begins with the other's, or under a tower."""
+    """A regularizer goes to its own network even where one scope's name begins with the other's, or under a tower."""
     with tf.name_scope(outer):
         gan = Gan(api, generator_scope=scopes[0], discriminator_scope=scopes[1])
         for scope, strength in zip((gan.model.generator_scope, gan.model.discriminator_scope), (1.0, 10.0)):

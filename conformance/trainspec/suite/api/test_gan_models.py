@@ -249,7 +249,7 @@ def test_pool_returns_history_once_full(api, size):
 )
 def test_pool_is_used_with_its_probability(api, options, low, high):
     """A full pool stores every input, and returns an earlier one with pooling_probability, by default a half."""
-    # With 600 draws, the default's bounds are 7 standard deviations away.
+    # With 600 samples, the default's bounds are 7 standard deviations away.
     outputs = pool_outputs(api, 600 if high else 30, **{"pool_size": 1, **options})
     ages = np.arange(len(outputs)) - outputs
     assert set(ages) <= {0, 1}

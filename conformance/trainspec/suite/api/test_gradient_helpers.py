@@ -17,7 +17,7 @@ from trainspec.suite.api.helpers import initialized_session, summary_values, var
 from trainspec.suite.api.updates import ENTRIES, state_after, train_op_by
 from trainspec.suite.drawing import briefly
 
-# Eighths, so that no draw is so small that its square underflows.
+# Eighths, so that no sample is so small that its square underflows.
 ARRAYS = npst.arrays(np.int64, (3, 2), elements=st.integers(-80, 80)).map(lambda eighths: eighths / 8)
 
 

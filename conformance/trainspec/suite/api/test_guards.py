@@ -63,11 +63,11 @@ def test_nan_loss_changes_nothing(api, entry, gradient):
 @pytest.mark.parametrize("gradient", ["dense", "sparse"])
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_nan_gradient_changes_nothing(api, entry, gradient, resource):
-    """When a gradient is NaN, the op raises, names the variable, and leaves weights, slots and step untouched."""
+    """At a NaN gradient the op raises, names the variable, and changes no weight, optimizer state or step."""
     loss = loss_with_nan_gradient(gradient == "sparse", resource)
     optimizer = tf.train.AdamOptimizer()
     train_op = train_op_by(api, entry, loss, optimizer)
-    # Slots that are not zero, so that their decay would show.
+    # Optimizer state that is not zero, so that its decay would show.
     fill_slots = [tf.assign_add(slot, tf.ones_like(slot)) for slot in optimizer.variables() if slot.shape.ndims]
     assert_raises_untouched(train_op, names="culprit", prepare=fill_slots)
 

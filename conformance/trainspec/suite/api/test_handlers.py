@@ -21,7 +21,7 @@ from trainspec.suite.api.tables import table
 
 
 def scored(api, model_dir, scores, *handlers, **options):
-    """A run that validates after each iteration, with these scores."""
+    """A run that validates after each iteration, with these metrics."""
     options = {"final_iter": len(scores), "validation_every_n": 1, **options}
     return Run(api, model_dir, scores=scores, handlers=handlers, **options)
 
@@ -61,7 +61,7 @@ def test_early_stopping_on_nan(api, mode, scores):
 
 @requirement("DRIVER-032", SAFETY, sources.OURS)
 def test_early_stopping_across_a_resume(api, logdir):
-    """After a resume `EarlyStopping` knows the best score and the wait up to the checkpoint. A stopped run stays so."""
+    """After a resume `EarlyStopping` knows the best value and the wait up to the checkpoint. A stopped run stays so."""
 
     def resume(**options):
         return scored(
@@ -77,7 +77,7 @@ def test_early_stopping_across_a_resume(api, logdir):
 @requirement("DRIVER-033", SAFETY, sources.OURS, quick=None)
 @table("options step", [("min", {}, 2), ("max", {"mode": "max"}, 3)])
 def test_best_checkpoint(api, logdir, options, step):
-    """`BestCheckpoint` keeps the first checkpoint with the best score in "best", and leaves the others as they are."""
+    """`BestCheckpoint` keeps the first checkpoint with the best metric in "best", and leaves the others as they are."""
     scored(api, logdir, [3, 1, 5, 1, 5, 2], api.BestCheckpoint("score", **{"mode": "min", **options}))
     assert_best_is(step, logdir)
     assert saved_steps(logdir) == [6]
@@ -86,7 +86,7 @@ def test_best_checkpoint(api, logdir, options, step):
 @requirement("DRIVER-034", SAFETY, sources.OURS)
 @table("mode step", [("min", "min", 4), ("max", "max", 2)])
 def test_nan_is_never_best(api, logdir, mode, step):
-    """NaN never counts as the best score, and does not block later ones."""
+    """NaN never counts as the best metric, and does not block later ones."""
     saved_after_nan = []
     look = at("T2", lambda _: saved_after_nan.extend(saved_steps(os.path.join(logdir, "best"))))
     scored(api, logdir, [nan, 3, nan, 2, nan], api.BestCheckpoint("score", mode=mode), after=look)
@@ -96,7 +96,7 @@ def test_nan_is_never_best(api, logdir, mode, step):
 
 @requirement("DRIVER-035", SAFETY, sources.OURS, quick=None)
 def test_best_checkpoint_across_a_resume(api, logdir):
-    """After a resume only a better score replaces the best checkpoint, unless that has been deleted."""
+    """After a resume only a better metric replaces the best checkpoint, unless that has been deleted."""
     scores = [3, 1, 4, 2, 0.5, 7]
     for final_iter, step in [(3, 2), (4, 2), (5, 5)]:
         scored(api, logdir, scores, api.BestCheckpoint("score", mode="min"), final_iter=final_iter)
@@ -108,7 +108,7 @@ def test_best_checkpoint_across_a_resume(api, logdir):
 
 @requirement("DRIVER-036", SAFETY, sources.OURS, quick=None)
 def test_several_best_checkpoints(api, logdir):
-    """Each `BestCheckpoint` follows its own score, "loss" by default, in its own folder. Sharing one is refused."""
+    """Each `BestCheckpoint` follows its own metric, "loss" by default, in its own folder. Sharing one is refused."""
     with pytest.raises(ValueError):
         scored(api, logdir, [0], api.BestCheckpoint(), api.BestCheckpoint("score", mode="min"))
     # Validation's loss only grows.
@@ -151,7 +151,7 @@ def test_bad_handler_arguments(api, handler, name, value):
 
 @requirement("DRIVER-039", SAFETY, sources.OURS, quick=None)
 def test_handlers_that_cannot_work(api):
-    """A score that validation does not give, or a `BestCheckpoint` with no `model_dir`, is a `ValueError`."""
+    """A metric that validation does not give, or a `BestCheckpoint` with no `model_dir`, is a `ValueError`."""
     with pytest.raises(ValueError, match="accuracy"):
         scored(api, None, [1], api.EarlyStopping("accuracy"))
     with pytest.raises(ValueError, match="model_dir"):
@@ -190,7 +190,7 @@ each_loop = pytest.mark.parametrize("entry", ["train", "gan_train"])
 @requirement("LOOP-029", SAFETY, sources.OURS)
 @each_loop
 def test_score_handlers_in_the_loop(target, entry, logdir):
-    """`EarlyStopping` and `BestCheckpoint` work in `train` and `gan_train`, and remember their scores on a resume."""
+    """`EarlyStopping` and `BestCheckpoint` work in `train` and `gan_train`, and remember their metrics on a resume."""
 
     def arguments():
         score = tf.gather([nan, 3, 1, 4, 2, 5, 0, 0, 0], tf.train.get_global_step())

@@ -109,9 +109,10 @@ def test_no_false_warning(api, keras, use):
         outputs = layer(inputs, training=use == "updates-collected")
         if use == "weights-assigned":
             layer.moving_mean.assign(np.ones(2, np.float32))
-        for op in tf.get_default_graph().get_operations() if use == "updates-collected" else ():
-            if op.type == "AssignVariableOp" and not op.name.endswith("/Assign"):
-                tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, op)
+        if use == "updates-collected":
+            for op in tf.get_default_graph().get_operations():
+                if op.type == "AssignVariableOp" and not op.name.endswith("/Assign"):
+                    tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, op)
         return outputs
 
     with caught_warnings() as warnings:

@@ -87,7 +87,7 @@ def test_a_run_goes_back_to_its_best_checkpoint(api, tmp_path):
 
 @requirement("HANDLER-006", SAFETY, sources.OURS, quick=None)
 def test_a_best_checkpoint_of_another_run_or_score_is_named(api, tmp_path):
-    """A best checkpoint of an earlier run, or by another score, draws a warning."""
+    """A best checkpoint of an earlier run, or by another metric, draws a warning."""
     run_to(api, tmp_path, 3, api.BestCheckpoint(), save_checkpoint_secs=None)
     with pytest.warns(UserWarning, match="an earlier run's best"):
         run_to(api, tmp_path, 3, api.BestCheckpoint())
@@ -97,7 +97,7 @@ def test_a_best_checkpoint_of_another_run_or_score_is_named(api, tmp_path):
 
 @requirement("HANDLER-007", SAFETY, sources.OURS)
 def test_a_misspelt_score_is_refused_before_anything_is_written(api, tmp_path):
-    """A misspelt score is refused before anything is written."""
+    """A misspelt metric is refused before anything is written."""
     with pytest.raises(ValueError, match="no score called 'los'"):
         run_to(api, tmp_path, 3, api.EarlyStopping("los", mode="min"))
     assert not list(tmp_path.iterdir())
@@ -115,7 +115,7 @@ def test_a_state_that_cannot_be_saved_costs_no_checkpoint(api, tmp_path):
 
 @requirement("HANDLER-009", SAFETY, sources.OURS)
 def test_a_run_that_saves_only_scores_keeps_another_out(api, tmp_path):
-    """A run that saves only a handler's scores still keeps a second run out."""
+    """A run that saves only a handler's metrics still keeps a second run out."""
 
     def second(message):
         run_to(api, tmp_path, 1, api.EarlyStopping(), save_checkpoint_secs=None)
@@ -137,7 +137,7 @@ def test_states_go_back_to_their_own_handlers(api, tmp_path):
 
 @requirement("HANDLER-011", SAFETY, sources.OURS)
 def test_plateau_is_refused_in_a_graph(api, train_op):
-    """`train` refuses `ReduceRateOnPlateau`, which could not change a graph's rate."""
+    """`train` refuses `ReduceRateOnPlateau`, which could not change a graph's learning rate."""
     options = {"handlers": [api.ReduceRateOnPlateau()], "validation": lambda _: {"loss": 1.0}, "validation_every_n": 1}
     with pytest.raises(TypeError, match="fit"):
         api.train(train_op, "", hooks=[stop_at(1)], **options)
@@ -155,7 +155,7 @@ def test_defaults_of_validation_and_early_stopping(api, train_op):
 
 @requirement("HANDLER-013", SAFETY, sources.OURS)
 def test_a_rounds_scores_are_weighted_means(api, train_op):
-    """A round's score is the mean of any numbers or truth values, weighted by `examples`. Text is no score."""
+    """A round's metric is the mean of any numbers or booleans, weighted by `examples`. Text is no metric."""
     batches = iter(
         [
             {"right": [True, False], "count": 1, "note": "first", "examples": 1},
@@ -271,7 +271,7 @@ def test_the_best_checkpoint_holds_no_input(api, tmp_path):
 
 @requirement("HANDLER-019", SAFETY, sources.OURS)
 def test_a_validation_does_not_rewrite_earlier_scores(api, tmp_path):
-    """A validation adds its score to the file, and leaves the rest. A kill in the midst of that costs no resume."""
+    """A validation adds its metric to the file, and leaves the rest. A kill during that costs no resume."""
     path, contents = tmp_path / "early_stopping.loss.json", []
     watcher = Watcher(lambda _: contents.append(path.read_bytes() if path.exists() else b""))
     run_to(api, tmp_path, 4, [api.EarlyStopping(patience=4), watcher])

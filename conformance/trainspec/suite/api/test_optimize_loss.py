@@ -42,7 +42,7 @@ def test_optimizers_by_name(api, step, name):
 @requirement("OPTIMIZE-002", CORE, sources.TF_CONTRIB)
 @pytest.mark.parametrize("form", ["class", "instance", "function_of_rate", "function"])
 def test_optimizers_in_other_forms(api, step, form):
-    """The optimizer may be a class, an instance, or a function that takes the rate, or nothing if the rate is None."""
+    """The optimizer may be a class, an instance, or a function of the learning rate, or of nothing if that is None."""
     rate, optimizer = {
         "class": (0.5, tf.train.GradientDescentOptimizer),
         "instance": (None, sgd(0.5)),
@@ -97,7 +97,7 @@ def test_bad_arguments(api, fault):
 @requirement("OPTIMIZE-005", SAFETY, sources.OURS)
 @pytest.mark.parametrize("form", ["int", "numpy", "array", "variable", "int_tensor"])
 def test_numbers_in_any_form(api, step, form):
-    """The rate and the clipping limit may be ints, NumPy scalars, tensors or variables."""
+    """The learning rate and the clipping limit may be ints, NumPy scalars, tensors or variables."""
     forms = {
         "int": lambda name, value: value,
         "numpy": lambda name, value: np.float32(value),
@@ -113,7 +113,7 @@ def test_numbers_in_any_form(api, step, form):
 @requirement("OPTIMIZE-006", SAFETY, sources.OURS)
 @pytest.mark.parametrize("rate", [float("nan"), float("inf")])
 def test_non_finite_rate(api, step, rate):
-    """A rate that is not finite is a `ValueError`."""
+    """A learning rate that is not finite is a `ValueError`."""
     optimize_loss = api.optimize_loss
     with pytest.raises(ValueError):
         optimize_loss(3 * variable("w", 0), step, rate, "SGD")
@@ -167,7 +167,7 @@ SUMMARIES = {
 @requirement("OPTIMIZE-010", CORE, sources.TF_CONTRIB)
 @pytest.mark.parametrize("case", SUMMARIES)
 def test_summaries(api, evaluate, step, case):
-    """`summaries` chooses what is reported: the decayed rate, the loss, and norms before and after clipping."""
+    """`summaries` chooses what is reported: the learning rate, the loss, and norms before and after clipping."""
     chosen, expected = SUMMARIES[case]
     w = variable("w", [1, 1])
     variable("unused", 0)
@@ -180,7 +180,7 @@ def test_summaries(api, evaluate, step, case):
 
 @requirement("OPTIMIZE-011", CORE, sources.TF_CONTRIB)
 def test_no_summary_of_what_is_off(api, evaluate, step):
-    """Without decay or clipping there is no summary of the rate or of a clipped norm."""
+    """Without decay or clipping there is no summary of the learning rate or of a clipped norm."""
     api.optimize_loss(3 * variable("w", 2), step, 0.5, "SGD")
     found = summary_values(evaluate(tf.summary.merge_all()))
     assert_close(found, {"OptimizeLoss/loss": 6, "OptimizeLoss/global_norm/gradient_norm": 3}, "the summaries")
@@ -189,13 +189,13 @@ def test_no_summary_of_what_is_off(api, evaluate, step):
 @requirement("OPTIMIZE-012", CORE, sources.TF_CONTRIB)
 @pytest.mark.parametrize("gradient", ["dense", "sparse"])
 def test_gradient_noise(api, step, gradient):
-    """Gradient noise is a truncated normal times `gradient_noise_scale`, drawn anew at each step."""
+    """Gradient noise is a truncated normal times `gradient_noise_scale`, sampled anew at each step."""
     w = variable("w", np.zeros((4000, 1)))
     variable("unused", 0)
     loss = 10 * tf.reduce_sum(tf.gather(w, np.arange(4000)) if gradient == "sparse" else w)
     train_op = api.optimize_loss(loss, step, 1.0, "SGD", gradient_noise_scale=3.0)
     noise = -state_after(train_op, 2)["w"] - 20
-    # Two draws, each within ±6 and with a deviation of 3 × 0.88. The bounds are over eight standard errors wide.
+    # Two samples, each within ±6 and with a deviation of 3 × 0.88. The bounds are over eight standard errors wide.
     assert np.abs(noise).max() <= 12.001 and abs(noise.mean()) < 0.5
     assert 3.35 < noise.std() < 4.1
 

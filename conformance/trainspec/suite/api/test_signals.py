@@ -168,5 +168,5 @@ def test_users_saver_hook_saves_at_a_signal(run):
 @requirement("SIGNAL-009", SAFETY, sources.OURS, quick=None)
 @each_entry
 def test_killed_again_and_again(run):
-    """A run killed at random moments ends bit-identical to an unbroken one, and only SIGKILL costs it a step."""
+    """A run killed at random moments ends bit-identical to an uninterrupted one, and only SIGKILL costs a step."""
     check_survives(run, random_kills(3, seed=len(run.entry)))

@@ -150,7 +150,7 @@ def penalize_outside():
     ],
 )
 def test_regularizer_counts_once(api, model, setup):
-    """A regulariser counts once, in the gradient and in the loss, however many towers there are."""
+    """A regularizer counts once, in the gradient and in the loss, however many towers there are."""
     data, held_out = examples(5), examples(3, seed=1)
     run = TowerRun(api, [model] * 2, data, held_out, setup=setup)
     final = on_whole_batches(run, data, penalized=True)[-1]
@@ -250,7 +250,7 @@ def test_metrics_precede_the_update(api):
 
 @requirement("TOWER-010", SAFETY, sources.OURS, quick=None)
 def test_default_optimizer(api):
-    """By default a run is one epoch of Adam at rate 0.001, in batches of 32."""
+    """By default a run is one epoch of Adam at learning rate 0.001, in batches of 32."""
     data = examples(70)
     run = TowerRun(api, [regression], data, defaults=True)
     assert list(map(len, run.batches)) == [32, 32, 6]
@@ -274,7 +274,7 @@ def test_default_optimizer(api):
     ],
 )
 def test_schedule(api, options, by_epoch):
-    """The rate is cut to a tenth every `decay_every_epochs`, 10 by default, down to a floor, 1e-5 by default."""
+    """The learning rate is cut to a tenth every `decay_every_epochs` (default 10), down to a floor (1e-5)."""
     data, kernels = examples(3), [START["kernel"]]
     watcher = Watcher(lambda _: kernels.append(watcher.driver.session.run("kernel_now:0")))
 
@@ -286,7 +286,7 @@ def test_schedule(api, options, by_epoch):
 
     plain = {"optimizer": tf.train.GradientDescentOptimizer, "batch_size": 2, "epochs": len(by_epoch)}
     run = TowerRun(api, [model], data, defaults=True, setup=setup, handlers=[watcher], **plain, **options)
-    # The gradient is 1, so each step moves the kernel by the rate.
+    # The gradient is 1, so each step moves the kernel by the learning rate.
     rates = -np.diff(np.array(kernels)[:, 0])
     assert_close(rates / np.repeat(by_epoch, 2), np.ones(2 * len(by_epoch)), "the rate, over that expected, by step")
     assert_close(run.results["training"]["learning_rate"], by_epoch[-1], "the reported rate")
@@ -294,7 +294,7 @@ def test_schedule(api, options, by_epoch):
 
 @requirement("TOWER-012", SAFETY, sources.OURS, quick=None)
 def test_streaming_metrics(api, logdir, caplog):
-    """Training, validation and test scores are means per example, reset before each evaluation, in separate folders.
+    """Training, validation and test metrics are means per example, reset at each evaluation, in separate folders.
 
     Validation and test cover their whole set, and the test pass comes at the end. The console shows the same values.
     """
@@ -372,7 +372,7 @@ def test_examples_per_second(api):
 
 @requirement("TOWER-016", SAFETY, sources.OURS)
 def test_validation_leaves_training_alone(api):
-    """Validation and test change no weight, slot or statistic, and draw nothing from training's dropout."""
+    """Validation and test change no weight, optimizer state or statistic, and leave training's dropout alone."""
 
     def model(batch, is_training):
         track_mean(batch, resource=True)

@@ -14,7 +14,7 @@ HEAD_START_SECS = 0.3
 
 
 def train_op_by(api: Any, entry: str, loss: Any, optimizer: Any = None, variables: Any = None, **options: Any) -> Any:
-    """A train op from either function. The default optimizer is SGD at rate 1."""
+    """A train op from either function. The default optimizer is SGD at learning rate 1."""
     step = tf.train.get_or_create_global_step()
     if entry == "create_train_op":
         return api.create_train_op(loss, optimizer or sgd(), variables_to_train=variables, **options)

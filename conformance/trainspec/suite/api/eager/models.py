@@ -51,7 +51,7 @@ def step_for(api: Any, model: Any, optimizer: Any = None, **options: Any) -> Any
 
 
 def descent(api: Any, optimizer: Any = None, **options: Any) -> tuple[Any, Any]:
-    """A step and its weight, which is the loss and falls from 0 by the rate. Validation is best at -2."""
+    """A step and its weight, which is the loss and falls from 0 by the learning rate. Validation is best at -2."""
     weight = tf.Variable(0.0, name="weight")
 
     def loss_fn(batch: Any, training: bool) -> Any:

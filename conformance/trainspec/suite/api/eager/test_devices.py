@@ -1,4 +1,4 @@
-"""What replicas draw, where their gradients are summed, and what a GPU's ops are taken for."""
+"""What replicas sample, where their gradients are summed, and what a GPU's ops are taken for."""
 
 import warnings
 
@@ -13,7 +13,7 @@ from trainspec.suite.api.eager.models import mirrored, ones, sgd
 
 @requirement("FIT-060", SAFETY, sources.OURS, quick=None)
 def test_each_replica_draws_its_own_numbers(api):
-    """Each replica draws its own numbers in each step, from Keras' generators, TensorFlow's, and seeded ops."""
+    """Each replica has its own random numbers in each step, from Keras' generators, TensorFlow's, and seeded ops."""
     drawn, keras = [], tf.keras
     with mirrored(2).scope():
         weight, inside = tf.Variable(0.0), tf.random.Generator.from_seed(1)

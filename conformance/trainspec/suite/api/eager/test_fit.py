@@ -91,7 +91,7 @@ def test_resumes_exactly_around_an_epochs_end(api, pipeline, tmp_path):
             warnings.simplefilter("always", UserWarning)
             api.fit(step, PIPELINES[pipeline](), logdir, steps)
         said = [str(one.message) for one in caught if one.category is UserWarning]
-        assert ["cannot be saved" in one for one in said] == [True] * (pipeline == "generated")
+        assert ["cannot be saved" in one for one in said] == ([True] if pipeline == "generated" else [])
 
     run(tmp_path / "unbroken", 11)
     for steps in (4, 5, 6, 8, 11):
@@ -119,7 +119,7 @@ def test_a_gan_resumes_with_its_turn_and_its_noise(api, tmp_path):
 
 @requirement("FIT-005", SAFETY, sources.OURS, quick=None)
 def test_draws_that_cannot_be_saved_are_named_at_the_start(api, tmp_path):
-    """Random draws that no checkpoint can hold, in the step or in the dataset, draw a warning at the start."""
+    """Random ops whose state no checkpoint can hold, in the step or in the dataset, draw a warning at the start."""
     model = network()
     step = api.create_train_step(
         lambda b: tf.reduce_mean(tf.nn.dropout(model(b[0]), 0.5)), tf.keras.optimizers.SGD(), model
@@ -133,7 +133,7 @@ def test_draws_that_cannot_be_saved_are_named_at_the_start(api, tmp_path):
 
 @requirement("FIT-006", SAFETY, sources.OURS, quick=None)
 def test_validation_gives_metrics_and_changes_no_variable(api, tmp_path):
-    """Validation gives the loss in inference mode and each metric over all rows, and changes no variable."""
+    """Validation gives the loss in inference mode and each metric over all examples, and changes no variable."""
     weight, calls = tf.Variable(0.0), tf.Variable(0, trainable=False)
 
     def loss_fn(batch, training):
@@ -184,7 +184,7 @@ def test_a_layer_that_is_frozen_too_late_is_refused(api):
 
 @requirement("FIT-009", SAFETY, sources.OURS, quick=None)
 def test_a_second_try_in_one_process_does_not_keep_a_later_cut(api, tmp_path):
-    """A second try with the same step starts from the checkpoint's rate, not from a cut that came after it."""
+    """A second try with the same step starts from the checkpoint's learning rate, not from a later cut."""
 
     def rates(step, *more):
         handlers = [api.ReduceRateOnPlateau(patience=1), *more]
@@ -237,7 +237,7 @@ def test_a_synchronized_layer_on_uneven_shares_equals_one_device(api):
 @requirement("FIT-013", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("is_in_scope", [False, True])
 def test_a_keras_metric_counts_each_row_once_under_a_strategy(api, is_in_scope):
-    """Under a strategy, a Keras metric counts each row once, wherever it was made."""
+    """Under a strategy, a Keras metric counts each example once, wherever it was made."""
     with mirrored(2).scope():
         step, inside = step_for(api, network()), tf.keras.metrics.Mean()
     mean = inside if is_in_scope else tf.keras.metrics.Mean()
@@ -454,7 +454,7 @@ def test_summaries_follow_the_history(api, tmp_path):
 
 @requirement("FIT-026", SAFETY, sources.OURS, quick=None)
 def test_a_run_without_a_score_warns(api, tmp_path):
-    """A run that ends before its first validation warns, and so does a `restore_best` that finds no finite score."""
+    """A run that ends before its first validation warns, as does a `restore_best` that finds no finite metric."""
     step, weight = descent(api)
     options = {"validation": lambda: {"loss": np.nan}, "validate_every": 3, "handlers": [api.BestCheckpoint()]}
     with pytest.warns(UserWarning, match="before its first validation"):
@@ -466,7 +466,7 @@ def test_a_run_without_a_score_warns(api, tmp_path):
 
 @requirement("FIT-027", SAFETY, sources.OURS, quick=None)
 def test_a_fault_in_the_midst_of_a_run_is_named(api):
-    """Scores that are no dict, input that ends early, and a plateau on a schedule each raise an error that says so."""
+    """Metrics that are no dict, input that ends early, and a plateau on a schedule each raise a clear error."""
     step, _ = descent(api)
     with pytest.raises(TypeError, match="must return a dict"):
         api.fit(step, ones(1), None, validation=lambda: 1.0)
@@ -521,7 +521,7 @@ def test_the_bar_knows_the_last_step(api, monkeypatch):
     step, _ = descent(api, accumulate=2)
     for batches, epochs, steps, last in [(5, 2, None, 6), (5, 2, 4, 4), (5, 1, 4, 3), (1, 2, None, 2)]:
         monkeypatch.setattr(sys, "stderr", Terminal())
-        api.fit(step, ones(batches), None, steps, epochs, handlers=[api.ProgressHandler()] * (last == 3))
+        api.fit(step, ones(batches), None, steps, epochs, handlers=[api.ProgressHandler()] if last == 3 else [])
         shown = sys.stderr.getvalue()
         assert shown.count(f" 0/{last} ") == 1 and re.search(rf" {last}/{last} .*loss=-", shown)
 

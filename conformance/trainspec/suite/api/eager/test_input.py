@@ -59,7 +59,7 @@ RANDOM = {
 @requirement("FIT-054", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("pipeline", RANDOM)
 def test_random_ops_draw_anew_in_each_epoch(api, pipeline, tmp_path):
-    """Seeded random ops anywhere in a dataset draw anew in each epoch, and a resume draws as the uninterrupted run."""
+    """Seeded random ops anywhere in a dataset sample anew in each epoch, and a resume matches the uninterrupted run."""
 
     def run(logdir, steps):
         tf.keras.utils.set_random_seed(0)

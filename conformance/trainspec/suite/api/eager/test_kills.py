@@ -18,7 +18,7 @@ from trainspec.suite.api.isolation import free_addresses, isolated
 
 
 def run_until(target, logdir, steps, kill=None):
-    """Windows of 5 over 12 batches, so that saves fall inside windows, on their ends and on short ones."""
+    """Accumulation cycles of 5 over 12 batches, so that saves fall inside cycles, on their ends and on short ones."""
     api = target.api
     taken, timer = itertools.count(1), kill and threading.Timer(kill.delay, send, [kill.name])
     step = step_for(api, network(stateful=True), accumulate=5, learning_rate_decay_fn=api.with_warmup(None, 40))
@@ -33,7 +33,7 @@ def run_until(target, logdir, steps, kill=None):
 
 @requirement("FIT-031", SAFETY, sources.OURS, quick=None)
 def test_a_run_that_is_killed_again_and_again_ends_as_the_unbroken_one(target, tmp_path):
-    """A run that is killed at random moments, again and again, ends as the unbroken one, and leaves no stray file."""
+    """A run that is killed again and again at random ends as the uninterrupted one, and leaves no stray file."""
     killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
     count, seed = (int(os.environ.get(name, 3)) for name in ("TRAINSPEC_KILLS", "TRAINSPEC_KILLS_SEED"))
     for kill in random_kills(count, seed):
@@ -49,7 +49,7 @@ def test_a_run_that_is_killed_again_and_again_ends_as_the_unbroken_one(target, t
 
 
 def train(api, strategy, logdir, steps, handlers=(), seed=1):
-    """An epoch's last batch has one row, which leaves a worker nothing."""
+    """An epoch's last batch has one example, which leaves a worker nothing."""
     with strategy.scope():
         model = network()
         step = step_for(api, model, tf.keras.optimizers.Adam(0.01, global_clipnorm=0.5), accumulate=2)

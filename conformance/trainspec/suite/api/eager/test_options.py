@@ -43,7 +43,7 @@ def test_the_bar_can_be_turned_off(api, monkeypatch):
 
 @requirement("FIT-040", SAFETY, sources.OURS, quick=None)
 def test_plateau_defaults(api):
-    """By default a plateau halves the rate after three validations with no gain at all, and a new run starts afresh."""
+    """By default a plateau halves the learning rate after three validations with no gain. A new run starts afresh."""
     plateau = api.ReduceRateOnPlateau()
     for _ in range(2):
         scores = iter([2, 1, 1 - 1e-6, 1, 1, 1, 1, 1, 1, 1])
@@ -94,7 +94,7 @@ def test_an_interrupted_run_keeps_its_last_weights(target, tmp_path):
 
 @requirement("FIT-043", SAFETY, sources.OURS, quick=None)
 def test_a_generator_outside_the_model_is_saved(api, tmp_path):
-    """A `tf.random.Generator` that the step draws from resumes with it, though it is no part of the model."""
+    """A `tf.random.Generator` that the step samples from resumes with it, though it is no part of the model."""
 
     def run(logdir, steps):
         weight, draws = tf.Variable(0.0), tf.random.Generator.from_seed(1)

@@ -82,7 +82,7 @@ def test_fit(api, given, tmp_path, monkeypatch):
         steps=5,
         epochs=2,
         validation=ones(1),
-        handlers=[each(api, seen.append), *[api.BestCheckpoint()] * ("validation" in given)],
+        handlers=[each(api, seen.append), api.BestCheckpoint()] if "validation" in given else [each(api, seen.append)],
         metrics_fn=lambda batch: {"seven": 7 * batch},
         validate_every=2,
         save_every=1,

@@ -17,7 +17,7 @@ from trainspec.suite.api.helpers import caught_warnings
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_a_bad_batch_leaves_no_trace(api, accumulate, jit_compile):
-    """A batch whose loss is not finite raises, and leaves weights, statistics, slots and the window as they were."""
+    """A non-finite loss raises, and changes no weight, statistic, optimizer state or accumulated gradient."""
     ends = []
     for is_tried in (False, True):
         model, optimizer = network(stateful=True), tf.keras.optimizers.Adam()
@@ -77,7 +77,7 @@ def test_one_network_of_a_gan_cannot_be_skipped_for_ever(api):
 
 @requirement("TRAINSTEP-005", SAFETY, sources.OURS, quick=None)
 def test_endless_overflows_raise(api):
-    """With `skip_overflows`, the 201st skip in a row raises, and a sound update starts the count again."""
+    """With `skip_overflows`, the 201st skip in a row raises, and a finite update starts the count again."""
     step, weight = descent(api, skip_overflows=True)
     for value in [np.inf] * 200 + [1] + [np.nan] * 200:
         step(tf.constant([value], tf.float32))
@@ -112,7 +112,7 @@ def test_xla_and_a_fixed_scale_change_nothing(api, options):
 
 @requirement("TRAINSTEP-008", SAFETY, sources.OURS, quick=None)
 def test_noise_has_its_scale_and_is_new_for_each_variable_and_step(api):
-    """Gradient noise has its scale, and is drawn anew for each variable and each step."""
+    """Gradient noise has its scale, and is sampled anew for each variable and each step."""
     first, second = tf.Variable(tf.zeros(4000)), tf.Variable(tf.zeros(4000))
     loss_fn = lambda _: 0 * tf.reduce_sum(first + second)  # noqa: E731
     step = api.create_train_step(loss_fn, sgd(1.0), [first, second], gradient_noise_scale=0.5)
@@ -148,7 +148,7 @@ def test_a_module_brings_its_keras_layers(api):
 
 @requirement("TRAINSTEP-011", SAFETY, sources.OURS, quick=None)
 def test_a_batch_with_no_weight_counts_for_nothing(api):
-    """A batch of weight 0 counts for nothing, and `flush` closes a window once."""
+    """A batch of weight 0 counts for nothing, and `flush` ends an accumulation cycle once."""
     weight = tf.Variable(0.0)
     loss_fn = lambda mask: (tf.reduce_sum(mask * weight) / tf.reduce_sum(mask), tf.reduce_sum(mask))  # noqa: E731
     step = api.create_train_step(loss_fn, sgd(1.0), [weight], accumulate=3)
@@ -323,7 +323,7 @@ def test_a_penalty_has_the_plain_gradient_under_spectral_normalization(api):
 
 @requirement("TRAINSTEP-019", SAFETY, sources.OURS, quick=None)
 def test_a_shared_layers_penalty_counts_once(api):
-    """A layer that two of a step's models share is trained once, and its penalty counts once."""
+    """A layer that two of a step's models share is trained once, and its regularization loss counts once."""
     keras = tf.keras
     shared = keras.layers.Dense(
         1, use_bias=False, kernel_initializer="ones", kernel_regularizer=keras.regularizers.L2(1)

@@ -236,7 +236,7 @@ def test_buckets(api, given):
             pairs, sequences = session.run(batch)
             assert np.array_equal(sequences.sum(1), pairs[:, 0] * ("dynamic_pad" in given) + 1)
             rows += list(pairs[:, 0])
-    # The second bucket gets three rows, in an order that threads may change.
+    # The second bucket gets three examples, in an order that threads may change.
     assert sorted(row for row in rows if row < 4) == list(range(2 if "keep_input" in given else 0, 4))
     assert sum(row >= 4 for row in rows) == (3 if "allow_smaller_final_batch" in given else 2)
 

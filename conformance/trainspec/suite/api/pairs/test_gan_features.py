@@ -58,7 +58,7 @@ def assert_norm(norm, evaluate, given, default_scope, inputs, standardise, **own
     expected = np.logaddexp(0, expected) if "activation_fn" in given else expected
     assert_close(evaluate(outputs), expected, "the outputs", FLOAT32)
     assert_variables(options, options.get("scope", default_scope))
-    assert tf.get_collection("ends") == [outputs] * ("outputs_collections" in given)
+    assert tf.get_collection("ends") == ([outputs] if "outputs_collections" in given else [])
 
 
 @requirement("PAIR-029", CORE, sources.TF_GAN)

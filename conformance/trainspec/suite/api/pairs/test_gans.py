@@ -158,7 +158,7 @@ def test_stargan_loss(api, evaluate, given):
         classification_loss_fn=by_domain,
         classification_loss_weight=0.3,
         classification_one_hot=False,
-        # A StarGAN has one slope for all rows. One side hides the penalty if that is below the target.
+        # A StarGAN has one slope for all examples. One side hides the penalty if that is below the target.
         **{**PENALTY, "gradient_penalty_target": 0.25},
     )
     factors = {

@@ -1,4 +1,4 @@
-"""Options in pairs: `train`, `gan_train`, `slim.learning.train` and the score handlers."""
+"""Options in pairs: `train`, `gan_train`, `slim.learning.train` and the metric handlers."""
 
 import glob
 import logging

@@ -137,7 +137,7 @@ def test_decay(api, evaluate, given):
     """Each option of `create_learning_rate_decay_fn` has its effect, with and without each other one."""
     create, steps = api.create_learning_rate_decay_fn, np.arange(0, 40, 3)
     options = given.pick(create, start_decay_at=5, stop_decay_at=22, min_learning_rate=0.1, staircase=True)
-    # A floor would hide the stop of a falling rate, so there is a rising one too.
+    # A floor would hide the stop of a falling learning rate, so there is a rising one too.
     for first, factor in [(1.0, 0.5), (0.01, 2.0)]:
         start = options.get("start_decay_at", 0)
         periods = (np.clip(steps, start, options.get("stop_decay_at")) - start) / 4
