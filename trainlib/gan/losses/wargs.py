@@ -134,6 +134,7 @@ def minimax_generator_loss(
 
 _minimax_terms = inspect.unwrap(minimax_discriminator_loss)
 modified_discriminator_loss = _loss("discriminator_modified_loss", "discriminator_minimax_loss")(_minimax_terms)
+modified_discriminator_loss.__name__ = modified_discriminator_loss.__qualname__ = "modified_discriminator_loss"
 
 
 @_loss("generator_modified_loss", "generator_modified_loss")
