@@ -71,11 +71,11 @@ def state(top):
 
 
 def grow(top, seed):
-    draws = random.Random(seed)
+    rng = random.Random(seed)
     for folder in (top / "project", top / "store"):
         names = ["last.pt", "runs/last.pt", "runs/a/b", "runs/b", "a/a", "a/last.pt", "b"]
-        made(folder, {name: name * draws.randrange(3) for name in draws.sample(names, 5)})
-        (folder / "link").symlink_to(draws.choice(["runs", "last.pt", "../store/runs", top / "store/a"]))
+        made(folder, {name: name * rng.randrange(3) for name in rng.sample(names, 5)})
+        (folder / "link").symlink_to(rng.choice(["runs", "last.pt", "../store/runs", top / "store/a"]))
     for path in top.rglob("*"):
         os.utime(path, (1e9, 1e9), follow_symlinks=False)
 

@@ -195,3 +195,10 @@ def test_long_run_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr("trainspec.watch.runners.script.launch._PROGRESS_SECS", 0.2)
     refusal("import time; time.sleep(1)")
     assert re.search(r"trainspec: train.py, \d+ s, before its first update", capsys.readouterr().err)
+
+
+def test_archive_may_have_entries_of_any_name_and_kind():
+    text = "import numpy; numpy.savez('last', position=3, save=True, config={'shape': 2}); print('it was saved')"
+    with launcher(written(text)) as runs, pytest.raises(UsageError, match=r"\| it was saved") as caught:
+        runs.run(1, auditing=False, saves=1)
+    assert "The watch" not in str(caught.value)

@@ -19,19 +19,13 @@ ORIGINS: dict[tuple[str, int], tuple[str, int]] = {}
 @functools.lru_cache(maxsize=None)
 def is_users(filename: str) -> bool:
     installed = "site-packages" in filename or "dist-packages" in filename or filename.startswith(_LIBRARIES)
-    return not installed and not filename.startswith(_trainlib()) and "__autograph_generated" not in filename
+    trainlib = getattr(sys.modules.get("trainlib"), "__path__", ())  # It may be run from a checkout.
+    is_trainlibs = any(filename.startswith(folder + os.sep) for folder in trainlib)
+    return not installed and not is_trainlibs and "__autograph_generated" not in filename
 
 
-def _trainlib() -> tuple[str, ...]:
-    """It may be run from a checkout."""
-    return tuple(folder + os.sep for folder in getattr(sys.modules.get("trainlib"), "__path__", ()))
-
-
-def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
-    frame = frame or sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
+def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(innermost or sys._getframe(1)))
 
 
 def caller(*skipped: str) -> FrameType:
@@ -59,8 +53,3 @@ def describe(error: BaseException) -> str:
     where = place_of_error(error)
     cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200].rstrip(".: ")
     return f"{cause}, at {where}" if where else cause
-
-
-def is_in_declared_validation() -> bool:
-    """Whether a trainer is in the method that it validates with."""
-    return any(frame.f_code.co_name in ("validation_step", "test_step", "prediction_step") for frame in frames())

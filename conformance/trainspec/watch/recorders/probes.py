@@ -42,26 +42,19 @@ def _change(before: np.ndarray, after: np.ndarray) -> float:
 
 
 def _repeatable(ask: Ask, inputs: Arrays) -> Arrays:
-    pairs = zip(ask(inputs), ask(inputs))
-    return [one if np.array_equal(one, other) else np.zeros(()) for one, other in pairs]
-
-
-def _with_others_like(inputs: Arrays, kept: int, axis: int) -> Arrays:
-    return [np.take(x, [kept] * x.shape[axis], axis) if x.ndim > axis else x for x in inputs]
+    return [one if np.array_equal(one, other) else np.zeros(()) for one, other in zip(ask(inputs), ask(inputs))]
 
 
 def _dependence_along(ask: Ask, inputs: Arrays, outputs: Arrays, axis: int) -> list[float]:
     """For each output that has this axis: how far its first and last places move when the others are replaced."""
     count = inputs[0].shape[axis]
     # An output with two such axes is a table of pairs, as a contrastive loss needs.
-    fitting = [
-        n for n, y in enumerate(outputs) if y.ndim > axis and y.shape[axis] == count and y.shape.count(count) < 2
-    ]
+    fitting = [n for n, y in enumerate(outputs) if y.shape[axis : axis + 1] == (count,) and y.shape.count(count) < 2]
     if not fitting:
         return []
     changes = [0.0] * len(fitting)
     for kept in (0, count - 1):
-        others = ask(_with_others_like(inputs, kept, axis))
+        others = ask([np.take(x, [kept] * x.shape[axis], axis) if x.ndim > axis else x for x in inputs])
         moved = [_change(np.take(outputs[n], kept, axis), np.take(others[n], kept, axis)) for n in fitting]
         changes = list(map(max, changes, moved))
     return changes
@@ -83,10 +76,9 @@ def dependence_on_examples(ask: Ask, inputs: Arrays, is_batch: bool) -> tuple[fl
 
 def next_token_layout(inputs: Arrays, target: np.ndarray) -> TokenLayout | None:
     """If the targets are an input that is shifted by one position."""
-    candidates = [
-        (index, tokens) for index, tokens in enumerate(inputs) if tokens.ndim == 2 and tokens.dtype.kind in "iu"
-    ]
-    for index, tokens in candidates:
+    for index, tokens in enumerate(inputs):
+        if tokens.ndim != 2 or tokens.dtype.kind not in "iu":
+            continue
         for axis in (1, 0):
             size = tokens.shape[1 - axis]
             length = target.size // size
@@ -96,11 +88,8 @@ def next_token_layout(inputs: Arrays, target: np.ndarray) -> TokenLayout | None:
             examples = tokens if axis else tokens.T
             following, wanted = examples[:, 1:], wanted[:, : examples.shape[1] - 1]
             trained = wanted >= 0
-            if (
-                trained.sum() >= 8
-                and (following == wanted)[trained].all()
-                and (examples[:, :-1] != wanted)[trained].any()
-            ):
+            is_shifted = (following == wanted)[trained].all() and (examples[:, :-1] != wanted)[trained].any()
+            if is_shifted and trained.sum() >= 8:
                 return TokenLayout(index, axis, trained)
     return None
 

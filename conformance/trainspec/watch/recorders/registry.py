@@ -11,6 +11,7 @@ import numpy as np
 
 from trainspec.watch import summaries
 from trainspec.watch.events import LossInput, Parameter, Statistic, Tensors, Update
+from trainspec.watch.recorders.forwards import as_array
 from trainspec.watch.recorders.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -46,16 +47,11 @@ class Entry:
 
 
 class Registry:
-    """Attributes:
-    on_targets: What to call with the classes that a loss was given as its target.
-    sees_regularizers: Whether a regularization loss that was not seen being made was not made.
-    """
-
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self.entries: dict[int, Entry] = {}
-        self.on_targets: list[Callable[[np.ndarray], None]] = []
-        self.sees_regularizers = False
+        self.on_targets: list[Callable[[np.ndarray], None]] = []  # They get the classes that a loss was given.
+        self.sees_regularizers = False  # If so, a regularization loss that was not seen was not made.
         self._loss_calls: collections.Counter[object] = collections.Counter()
         watcher.closing.append(self._emit)
 
@@ -69,6 +65,17 @@ class Registry:
         inner = getattr(variable, "_value", None)
         key = inner if hasattr(inner, "handle") else variable
         return self.entry(key, getattr(variable, "path", None) or variable.name.partition(":")[0], variable)
+
+    def tapped(self, function: Callable[[list[np.ndarray]], None]) -> Callable[..., list[None]]:
+        """As a callback that a compiled step hands its tensors to."""
+
+        def callback(*tensors: object) -> list[None]:
+            if not self._watcher.is_over:
+                with self._watcher.guard():
+                    function(list(map(as_array, tensors)))
+            return []
+
+        return callback
 
     def summarised(self, names: Iterable[str], values: Iterable[np.ndarray]) -> Tensors:
         return {name: summaries.summary(value, not self._watcher.auditing) for name, value in zip(names, values)}

@@ -26,26 +26,7 @@ _MODEL_SAVERS = (
 )
 
 
-def install(watcher: Watcher) -> None:
-    saves = _Saves(watcher)
-
-    watcher.after(io, "open", saves.opened, builtins)
-    # PyTorch then imports it from there.
-    watcher.patch("torch.serialization", "save", functools.partial(saves.save, 1, "f"))
-    watcher.before(
-        "torch", "Tensor.__reduce_ex__", lambda call: saves.see(one for one in call.args[:1] if not one.is_nested)
-    )
-    for name in ("serialize", "serialize_file"):
-        watcher.after("safetensors", name, lambda call: saves.see(call.get(0, "tensor_dict").values()))
-    watcher.patch("safetensors", "serialize_file", functools.partial(saves.save, 1, "filename"))
-    for name in ("savez", "savez_compressed"):
-        watcher.after("numpy", name, lambda call: saves.see([*call.args, *call.kwargs.values()]))
-        watcher.patch("numpy", name, functools.partial(saves.save, 0, "file"))
-    for module, path in _MODEL_SAVERS:
-        watcher.after(module, path, lambda _: saves.emit())
-
-
-class _Saves:
+class Saves:
     """Tensors are also serialized to be sent to another rank, copied or logged. That is no checkpoint.
 
     A checkpoint may be serialized to a buffer first, as Lightning's is, or into an open file, as by `pickle.dump`.
@@ -54,24 +35,34 @@ class _Saves:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._forget()
+        watcher.after(io, "open", self._opened, builtins)
+        self._patch_saver("torch.serialization", "save", 1, "f")  # PyTorch then imports it from there.
+        watcher.before("torch", "Tensor.__reduce_ex__", self._pickled)
+        for name in ("serialize", "serialize_file"):
+            watcher.after("safetensors", name, self._serialized)
+        self._patch_saver("safetensors", "serialize_file", 1, "filename")
+        for name in ("savez", "savez_compressed"):
+            watcher.after("numpy", name, self._archived)
+            self._patch_saver("numpy", name, 0, "file")
+        for module, path in _MODEL_SAVERS:
+            watcher.after(module, path, lambda _: self._emit())
 
     def _forget(self) -> None:
         self._since = self._watcher.updates
         self._shapes: list[tuple[int, ...]] = []
         self._has_file = False
 
-    def emit(self) -> None:
+    def _emit(self) -> None:
         self._watcher.saved(Saved(user_line(), rng.states()))
 
-    def see(self, arrays: Iterable[object] = (), has_file: bool = False) -> None:
+    def _see(self, shapes: Iterable[Iterable[int]] = (), has_file: bool = False) -> None:
         if self._since != self._watcher.updates:
             self._forget()
-        shapes = (one.get("shape") if isinstance(one, dict) else getattr(one, "shape", None) for one in arrays)
-        self._shapes += [tuple(shape) for shape in shapes if shape is not None]
+        self._shapes += map(tuple, shapes)
         self._has_file |= has_file
         if self._has_file and self._shapes and self._are_weights():
             self._forget()
-            self.emit()
+            self._emit()
 
     def _are_weights(self) -> bool:
         """A loss or a batch of outputs may have a bias's shape. Sharded weights have other shapes when saved."""
@@ -81,20 +72,33 @@ class _Saves:
             return any(shape in trained for shape in shapes if len(shape) > 1)
         return sum(sizes[shape] for shape in shapes) >= max((sizes[shape] for shape in trained), default=math.inf)
 
-    def save(self, position: int, keyword: str, save: Original, *args: object, **kwargs: object) -> object:
+    def _patch_saver(self, module: str, name: str, position: int, keyword: str) -> None:
         """For a function that may be given a path. What was serialized before it does not go into that file."""
-        if not isinstance(Call(args, kwargs).get(position, keyword), (str, os.PathLike)):
-            return save(*args, **kwargs)
-        earlier = self._since, self._shapes, self._has_file
-        self._forget()
-        try:
-            result = save(*args, **kwargs)
-            self.see(has_file=True)
-        finally:
-            self._since, self._shapes, self._has_file = earlier
-        return result
 
-    def opened(self, call: Call) -> None:
+        def save(_original: Original, *args: object, **kwargs: object) -> object:
+            if not isinstance(Call(args, kwargs).get(position, keyword), (str, os.PathLike)):
+                return _original(*args, **kwargs)
+            earlier = self._since, self._shapes, self._has_file
+            self._forget()
+            try:
+                result = _original(*args, **kwargs)
+                self._see(has_file=True)
+            finally:
+                self._since, self._shapes, self._has_file = earlier
+            return result
+
+        self._watcher.patch(module, name, save)
+
+    def _opened(self, call: Call) -> None:
         mode = call.get(1, "mode", "r")
         if "b" in mode and set(mode) & set("wx+"):
-            self.see(has_file=True)
+            self._see(has_file=True)
+
+    def _pickled(self, call: Call) -> None:
+        self._see([] if call.get(0).is_nested else [call.get(0).shape])
+
+    def _serialized(self, call: Call) -> None:
+        self._see(one["shape"] if isinstance(one, dict) else one.shape for one in call.get(0, "tensor_dict").values())
+
+    def _archived(self, call: Call) -> None:
+        self._see(one.shape for one in [*call.args, *call.kwargs.values()] if hasattr(one, "shape"))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from wrapt import register_post_import_hook
 
-from trainspec.watch.recorders import children, endings, renames, saves
+from trainspec.watch.recorders import processes, renames, saves
 from trainspec.watch.recorders.config import Config
 from trainspec.watch.recorders.publishing import libraries, requests
 from trainspec.watch.recorders.watcher import Watcher
@@ -40,14 +40,14 @@ def start(config: Config) -> None:
     watcher.report_stacks()
     os.register_at_fork(after_in_child=watcher.forked)
     sys.dont_write_bytecode = True
-    recorders: list[Recorder] = [children, endings]
-    if config.saves:
-        recorders.append(saves)
-    if not config.publishes:
-        recorders += [requests, libraries]
-    for recorder in recorders:
-        recorder.install(watcher)
+    processes.watch_children(watcher)
+    processes.watch_endings(watcher)
     renames.install()
+    if config.saves:
+        saves.Saves(watcher)
+    if not config.publishes:
+        requests.install(watcher)
+        libraries.install(watcher)
     for library, name in _RECORDERS.items():
         register_post_import_hook(functools.partial(_install, watcher, name), library)
 
@@ -56,4 +56,5 @@ def _install(watcher: Watcher, name: str, library: ModuleType) -> None:
     if library.__name__ == "keras" and not getattr(library, "__version__", "").startswith("3"):
         return  # Its tapes and sessions are still seen.
     with watcher.guard():
-        importlib.import_module(f"{__package__}.{name}").install(watcher)
+        recorder: Recorder = importlib.import_module(f"{__package__}.{name}")
+        recorder.install(watcher)

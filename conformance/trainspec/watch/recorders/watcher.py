@@ -14,7 +14,7 @@ import signal
 import sys
 import threading
 import time
-from typing import Callable, TypeVar, cast
+from typing import Callable, Hashable, TypeVar, cast
 
 from trainspec.watch import events
 from trainspec.watch.recorders.config import MOST_UPDATES, Config
@@ -30,36 +30,28 @@ _INSPECTED_UPDATES, _MOST_MODELS = (0, 4), 16
 
 
 class Watcher(Patcher):
-    """`start.py` makes one, and hands it to each recorder.
-
-    Attributes:
-        closing: What recorders do when an audit is over, and nothing can change the run any more.
-        at_own_end: What they do if the script ends before the watch does.
-        epoch: That of the loader that gave the last batch since an update.
-        awaiting: Keras' forward calls that were made for a gradient which is yet to be taken.
-        loose_gradients: Those since Keras' last update, where it is not known which variables they are of.
-        is_validating: Whether Keras says that it is.
-        is_muted: Whether a model is being traced for export, which must hold nothing of ours.
-        has_keras_optimizer: Whether the script has made one. If it has no optimizer, it updates by hand.
-        has_trained: Whether this process has. A fork has not, whatever its parent did.
-        weight_shapes: Those of the weights that are trained.
-    """
+    """`start.py` makes one, and hands it to each recorder."""
 
     def __init__(self, config: Config, emit: Callable[[events.Event], None]) -> None:
         super().__init__(emit, config.debug)
         self.config, self.auditing = config, config.auditing
         self.updates = self._gradients = self._models = 0
         self.numbers = itertools.count(1)
-        self.closing: list[Callable[[], object]] = []
-        self.at_own_end: list[Callable[[], object]] = []
-        self.epoch: events.Epoch | None = None
-        self.awaiting: list[int] = []
-        self.loose_gradients: list[int] = []
-        self.is_validating = self.is_muted = self.is_over = self.has_keras_optimizer = self.has_trained = False
+        self.closing: list[Callable[[], object]] = []  # For when an audit is over, and nothing can change the run.
+        self.at_own_end: list[Callable[[], object]] = []  # For a script that ends before the watch does.
+        self.epoch: events.Epoch | None = None  # That of the loader that gave the last batch since an update.
+        self.awaiting: list[int] = []  # Keras' forward calls whose gradient is yet to be taken.
+        self.loose_gradients: list[int] = []  # Those since Keras' last update, whose variables are not known.
+        self.is_validating = False  # As Keras says.
+        self.is_muted = False  # While a model is traced for export, which must hold nothing of ours.
+        self.has_keras_optimizer = False  # A script that has no optimizer updates by hand.
+        self.has_trained = False  # A fork has not, whatever its parent did.
+        self.is_over = False
         self.training_threads: set[int] = set()
-        self.weight_shapes: set[tuple[int, ...]] = set()
+        self.weight_shapes: set[tuple[int, ...]] = set()  # Of the weights that are trained.
         self._parts: dict[object, object] = {}
         self._names: collections.Counter[str] = collections.Counter()
+        self._optimizer_names: dict[Hashable, str] = {}
         self._counts: collections.Counter[str] = collections.Counter()
         self._forwards: collections.Counter[bool] = collections.Counter()
         self._inspected = set(_INSPECTED_UPDATES)
@@ -92,14 +84,20 @@ class Watcher(Patcher):
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name} {self._names[name]}"
 
+    def optimizer_name(self, kind: str, weights: Hashable) -> str:
+        """An optimizer that is made anew for the same weights keeps its name."""
+        if weights not in self._optimizer_names:
+            self._optimizer_names[weights] = self.unique(kind)
+        return self._optimizer_names[weights]
+
     def is_fresh(self, optimizer: str) -> bool:
         """Whether its next update is the first of the run, or the first after a checkpoint."""
         return optimizer not in self._stepped_since_save
 
     @property
     def is_inspected(self) -> bool:
-        """Whether this is one of the few steps in which each operation is looked at."""
-        return self.updates in self._inspected
+        """Whether this is one of the few steps in which an audit looks at each operation."""
+        return self.auditing and self.updates in self._inspected
 
     def inspect_new_model(self, delay: int = 0) -> bool:
         """A model of a later stage or fold has first steps of its own. Return False if there have been too many."""

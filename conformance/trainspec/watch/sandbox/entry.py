@@ -8,20 +8,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from typing import Callable, Mapping, NamedTuple, Sequence
+from typing import Callable
 
 from trainspec.harness import supervisor
 from trainspec.watch.sandbox import overlay, write_ban
 from trainspec.watch.sandbox.paths import COPY, OVERLAY, Layout
-
-
-class Config(NamedTuple):
-    """The command runs in `folder`, once in each environment. `files` has texts by path, to write in the sandbox."""
-
-    command: Sequence[str]
-    folder: str
-    environments: Sequence[Mapping[str, str]]
-    files: Mapping[str, str]
 
 
 def command_for(function: Callable[[], object]) -> list[str]:
@@ -31,10 +22,10 @@ def command_for(function: Callable[[], object]) -> list[str]:
 
 
 def main() -> int:
-    """Reads a `Layout` and a `Config`. The supervisor stays outside, from where the sandbox can be removed."""
-    layout_fields, config_fields = json.loads(sys.stdin.readline())
-    layout, config = Layout(*layout_fields), Config(*config_fields)
-    return supervisor.supervise_ranks(lambda: _start_ranks(layout, config), clean_up=layout.remove)
+    """Reads the arguments of `_start_ranks`. The supervisor stays outside, from where the sandbox can be removed."""
+    fields, *others = json.loads(sys.stdin.readline())
+    layout = Layout(*fields)
+    return supervisor.supervise_ranks(lambda: _start_ranks(layout, *others), clean_up=layout.remove)
 
 
 def try_overlay() -> str | None:
@@ -46,22 +37,23 @@ def try_overlay() -> str | None:
     return None
 
 
-def _start_ranks(layout: Layout, config: Config) -> list[subprocess.Popen[bytes]]:
-    command = config.command
+def _start_ranks(
+    layout: Layout, command: list[str], folder: str, environments: list[dict[str, str]], files: dict[str, str]
+) -> list[subprocess.Popen[bytes]]:
     try:
         if layout.method == OVERLAY:
             overlay.enter(layout)
         elif layout.method == COPY:
             command = write_ban.apply(command, layout.unguarded)
-        for path, text in config.files.items():
+        for path, text in files.items():
             with contextlib.suppress(OSError):
                 Path(path).write_text(text)
         # Programs expect the user's cache folder to be there. If it is not, it is made in the sandbox alone.
         with contextlib.suppress(KeyError, OSError):
-            os.makedirs(config.environments[0]["XDG_CACHE_HOME"])
+            os.makedirs(environments[0]["XDG_CACHE_HOME"])
         return [
-            subprocess.Popen(command, cwd=config.folder, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
-            for env in config.environments
+            subprocess.Popen(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, start_new_session=True)
+            for env in environments
         ]
     except OSError as error:
         sys.exit(f"The sandbox could not be set up: {error}")

@@ -14,19 +14,9 @@ import stat
 import struct
 from pathlib import Path
 
+from trainspec.watch.sandbox import paths
 from trainspec.watch.sandbox.kernel import call
-from trainspec.watch.sandbox.paths import (
-    KERNEL_FOLDERS,
-    MOST_ENTRIES,
-    SHARED_MEMORY,
-    Layout,
-    entries,
-    is_real_folder,
-    is_under,
-    nearby,
-    parents,
-    with_parents,
-)
+from trainspec.watch.sandbox.paths import Layout, entries, is_real_folder, is_under, nearby, parents, with_parents
 
 _NEW_MOUNTS, _NEW_IPC, _NEW_USER = 0x20000, 0x8000000, 0x10000000
 _BIND, _MOVE, _RECURSIVE, _PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000
@@ -72,16 +62,16 @@ class _View:
         self._nearby: set[str] = set()
         if not self._is_privileged:
             tops = [layout.folder, *layout.named]
-            self._nearby = set(with_parents(*nearby(tops, [layout.scratch, *KERNEL_FOLDERS])))
+            self._nearby = set(with_parents(*nearby(tops, [layout.scratch, *paths.KERNEL_FOLDERS])))
             self._nearby.update(folder for path in tops for folder in parents(path))
         os.makedirs(self.root, exist_ok=True)
         self._show("/")
 
     def cover(self, path: str) -> None:
         """Make a folder that is shown read-only writable, with all that is mounted below it."""
-        if is_under(path, *KERNEL_FOLDERS) and path != SHARED_MEMORY:
+        if is_under(path, *paths.KERNEL_FOLDERS) and path != paths.SHARED_MEMORY:
             if path == "/dev" and self._layout.memory:
-                self.cover(SHARED_MEMORY)
+                self.cover(paths.SHARED_MEMORY)
             return
         if not is_real_folder(path):
             return
@@ -117,8 +107,8 @@ class _View:
     def _prepare(self, top: str, upper: str) -> None:
         """An unprivileged overlay cannot copy what belongs to another user or group, so that is copied in advance."""
         foreign = [path for path in self._nearby if is_under(path, top) and _is_foreign(path)]
-        paths = sorted(path for path in set(with_parents(top, *foreign)) if is_under(path, top))
-        copies = [(path, os.path.normpath(os.path.join(upper, os.path.relpath(path, top)))) for path in paths]
+        needed = sorted(path for path in set(with_parents(top, *foreign)) if is_under(path, top))
+        copies = [(path, os.path.normpath(os.path.join(upper, os.path.relpath(path, top)))) for path in needed]
         for path, place in copies:
             if is_real_folder(path):
                 os.mkdir(place)
@@ -130,8 +120,8 @@ class _View:
 
     def _cover_entries(self, folder: str, mounts: list[str]) -> None:
         """Without privileges, a folder with a mount below it cannot be overlaid. Each of its entries can be."""
-        listed = entries(folder, MOST_ENTRIES)
-        if os.access(folder, os.W_OK | os.R_OK) and len(listed) < MOST_ENTRIES:
+        listed = entries(folder, paths.MOST_ENTRIES)
+        if os.access(folder, os.W_OK | os.R_OK) and len(listed) < paths.MOST_ENTRIES:
             self._rebuild(folder, listed)
         known = with_parents(*mounts, *self._nearby)
         for path in {*listed, *(path for path in known if os.path.dirname(path) == folder and path != folder)}:

@@ -10,9 +10,26 @@ import os
 import shutil
 from typing import Iterable
 
-from trainspec.watch.sandbox.paths import entries, is_real_folder, parents, with_parents
+from trainspec.watch.sandbox import downloads
+from trainspec.watch.sandbox.paths import Layout, entries, is_real_folder, is_under, nearby, parents, with_parents
 
 MOST_LINKS = 20_000
+_CACHE_BYTES = 2**20
+
+
+def make(layout: Layout) -> None:
+    root = layout.layer("/")
+    caches = [cache for cache, _ in downloads.caches()]
+    variables = [os.environ[name] for name in downloads.VARIABLES if os.path.isabs(os.environ.get(name, ""))]
+    copy([layout.folder], root, most_links=None)
+    # The folders above each are laid out, so that what is not there yet can be made.
+    new_files = [os.path.join(folder, "entry") for folder in (layout.folder, *variables)]
+    for path in (*new_files, *layout.named, *caches):
+        links = [os.path.split(one) for one in with_parents(path) if os.path.islink(one)]
+        above = [*parents(os.path.realpath(path)), *(os.path.join(os.path.realpath(top), name) for top, name in links)]
+        copy([one for one in above if os.path.isdir(one) and not is_under(one, *layout.unguarded)], root)
+    copy(nearby([layout.folder, *layout.named], layout.unguarded), root)
+    copy(nearby(caches, layout.unguarded, _CACHE_BYTES), root)
 
 
 def copy(paths: Iterable[str], root: str, most_links: int | None = MOST_LINKS) -> None:

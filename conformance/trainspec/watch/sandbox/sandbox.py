@@ -14,23 +14,12 @@ from typing import IO, ContextManager, Iterator, Mapping, Sequence
 
 from trainspec.harness import supervisor
 from trainspec.spec.errors import UsageError
-from trainspec.watch.sandbox import downloads, entry, private_copy, write_ban
-from trainspec.watch.sandbox.paths import (
-    COPY,
-    KERNEL_FOLDERS,
-    OVERLAY,
-    SHARED_MEMORY,
-    UNGUARDED,
-    Layout,
-    is_under,
-    nearby,
-    parents,
-    with_parents,
-)
+from trainspec.watch.sandbox import downloads, entry, paths, private_copy, write_ban
+from trainspec.watch.sandbox.paths import COPY, KERNEL_FOLDERS, OVERLAY, UNGUARDED, Layout, is_under, with_parents
 
 VARIABLE = "TRAINSPEC_SANDBOX"
 _PATH = re.compile(r"""(?:^|(?<=[='"]))~?/[^'"\n]+""")
-_LEAST_FREE_BYTES, _CACHE_BYTES, _MOST_SOURCE_BYTES = 2**16, 2**20, 2**20
+_LEAST_FREE_BYTES, _MOST_SOURCE_BYTES = 2**16, 2**20
 _WRITABLE = "--writable FOLDER lets it really write there."
 _LIMITS = {
     OVERLAY: "a file system that cannot be overlaid, or the files of another user or group",
@@ -46,7 +35,7 @@ class Sandbox:
         self.layout = layout
         self._root = "" if layout.method == OVERLAY else layout.layer("/")
         if self._root:
-            self._copy_files()
+            private_copy.make(layout)
 
     def inside(self, word: str) -> str:
         """An argument or a variable, with the path in it as the script must see it."""
@@ -84,8 +73,8 @@ class Sandbox:
             ours = {name: self.inside(os.environ[name]) for name in downloads.VARIABLES if os.environ.get(name)}
             ours.update(PWD=folder, TMPDIR=self.layout.shared)
         environments = [{**environment, **ours} for environment in environments]
-        config = entry.Config(command, folder, environments, shown)
-        return supervisor.started(entry.command_for(entry.main), json.dumps([self.layout, config]), output)
+        config = json.dumps([self.layout, command, folder, environments, shown])
+        return supervisor.started(entry.command_for(entry.main), config, output)
 
     def is_full(self) -> bool:
         return shutil.disk_usage(self.layout.scratch).free < _LEAST_FREE_BYTES
@@ -97,24 +86,6 @@ class Sandbox:
             limit = _LIMITS[self.layout.method]
             return f"\nIf it runs on its own: under watch here, it cannot change {limit}. {_WRITABLE}"
         return ""
-
-    def _copy_files(self) -> None:
-        layout = self.layout
-        caches = [cache for cache, _ in downloads.caches()]
-        variables = [os.environ[name] for name in downloads.VARIABLES if os.path.isabs(os.environ.get(name, ""))]
-        private_copy.copy([layout.folder], self._root, most_links=None)
-        # The folders above each are laid out, so that what is not there yet can be made.
-        new_files = [os.path.join(folder, "entry") for folder in (layout.folder, *variables)]
-        for path in (*new_files, *layout.named, *caches):
-            links = [_unresolved(one) for one in with_parents(path) if os.path.islink(one)]
-            above = [one for one in (*parents(os.path.realpath(path)), *links) if os.path.isdir(one)]
-            private_copy.copy([one for one in above if not is_under(one, *layout.unguarded)], self._root)
-        private_copy.copy(nearby([layout.folder, *layout.named], layout.unguarded), self._root)
-        private_copy.copy(nearby(caches, layout.unguarded, _CACHE_BYTES), self._root)
-
-
-def _unresolved(link: str) -> str:
-    return os.path.join(os.path.realpath(os.path.dirname(link)), os.path.basename(link))
 
 
 @contextlib.contextmanager
@@ -130,8 +101,8 @@ def sandbox(script: str, args: Sequence[str], writable: Sequence[str]) -> Iterat
     try:
         os.mkdir(layout.shared)
         layout = layout._replace(method=_method(layout))
-        if layout.method == OVERLAY and os.access(SHARED_MEMORY, os.W_OK):
-            layout = layout._replace(memory=tempfile.mkdtemp(prefix="trainspec-", dir=SHARED_MEMORY))
+        if layout.method == OVERLAY and os.access(paths.SHARED_MEMORY, os.W_OK):
+            layout = layout._replace(memory=tempfile.mkdtemp(prefix="trainspec-", dir=paths.SHARED_MEMORY))
         yield Sandbox(layout)
     finally:
         layout.remove()

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Callable, Sequence
 import keras
 import numpy as np
 
-from trainspec.watch.recorders.batches import tapped
 from trainspec.watch.recorders.registry import Registry
 from trainspec.watch.recorders.watcher import Watcher
 
@@ -45,9 +44,9 @@ class Backend:
         if NAME == "tensorflow":
             self.tapes.tap(function, values)
         elif NAME == "jax":
-            importlib.import_module("jax").debug.callback(tapped(self.watcher, function), *values, ordered=True)
+            importlib.import_module("jax").debug.callback(self.registry.tapped(function), *values, ordered=True)
         elif not any(getattr(value, "is_meta", False) for value in values):
-            tapped(self.watcher, function)(*values)
+            self.registry.tapped(function)(*values)
 
     def will_take_gradient(self) -> Callable[[], bool]:
         """Asked when a call is made or traced. The answer is asked whenever it runs."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from functools import partial
 from typing import Mapping, NamedTuple, Sequence
 
@@ -12,19 +11,12 @@ from keras.layers import Layer
 
 from trainspec.watch import events, summaries
 from trainspec.watch.recorders import probes
-from trainspec.watch.recorders.batches import Batches
+from trainspec.watch.recorders.forwards import Batches, LayerStack
 from trainspec.watch.recorders.keras.backends import NAME, Backend, Tensor
 from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.registry import Entry
 from trainspec.watch.recorders.watcher import Watcher
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.depth = 0
-        self.layers_off: list[str] = []
-        self.layers_on: list[str] = []
 
 
 class _Call(NamedTuple):
@@ -35,19 +27,14 @@ class _Call(NamedTuple):
 
 
 class Layers(Backend):
-    """JAX lets the variables that are not trained be read only in a forward call, so they are read there.
-
-    Attributes:
-        statistics: By name, a summary of each after its last call in training mode.
-        seeds: Likewise, a digest of each seed generator's state.
-    """
+    """JAX lets the variables that are not trained be read only in a forward call, so they are read there."""
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
-        self.statistics: dict[str, np.ndarray] = {}
-        self.seeds: dict[str, int] = {}
+        self.statistics: dict[str, np.ndarray] = {}  # A summary of each, after its last call in training mode.
+        self.seeds: dict[str, int] = {}  # Likewise, a digest of each seed generator's state.
+        self._stack: LayerStack[Layer] = LayerStack()
         self._untrained: dict[str, list[Entry]] = {}
-        self._thread = _Thread()
         self._names: dict[int, tuple[str, Layer]] = {}
         self._trained: dict[str, _Call] = {}
         self._latest = ""
@@ -62,16 +49,9 @@ class Layers(Backend):
         self.registry.on_targets.append(self._see_targets)
         watcher.closing.append(self._probe)
 
-    def _call(self, call: Original, _layer: Layer, *args: object, **kwargs: object) -> object:
-        thread = self._thread
-        if not thread.depth:
-            thread.layers_off, thread.layers_on = [], []
-        thread.depth += 1
-        try:
-            output = call(_layer, *args, **kwargs)
-        finally:
-            thread.depth -= 1
-        if not thread.depth:
+    def _call(self, _original: Original, _layer: Layer, *args: object, **kwargs: object) -> object:
+        output = self._stack.run(_original, _layer, args, kwargs)
+        if not self._stack.layers:
             with self.watcher.guard():
                 self._see_forward(_layer, args, kwargs)
         return output
@@ -81,7 +61,7 @@ class Layers(Backend):
         is_norm = hasattr(layer, "moving_mean")
         has_modes = layer.trainable if is_norm else not isinstance(layer.rate, (int, float)) or layer.rate > 0
         if has_modes and isinstance(training, (bool, type(None))):
-            (self._thread.layers_on if training else self._thread.layers_off).append(layer.name)
+            (self._stack.layers_on if training else self._stack.layers_off).append(layer.name)
             if training and is_norm and self.is_tappable():
                 self.registry.of(layer.moving_mean).is_statistic = True
 
@@ -100,10 +80,8 @@ class Layers(Backend):
                 return
             self._meet(model, where)
         name, training = self._names[id(model)][0], kwargs.get("training") is True
-        modes, is_for_gradient = (
-            (training, self._thread.layers_off, self._thread.layers_on),
-            self.will_take_gradient(),
-        )
+        modes = training, self._stack.layers_off, self._stack.layers_on
+        is_for_gradient = self.will_take_gradient()
         inputs = [leaf for leaf in leaves if _is_dense(leaf)]
         unread = f"a {type(leaves[0]).__name__} that is sparse, ragged or text" if leaves and not inputs else ""
         can_be_repeated = watcher.auditing and len(inputs) == len(leaves) and set(kwargs) <= {"training"}
@@ -113,20 +91,17 @@ class Layers(Backend):
             if not watcher.wants_forward(is_for_gradient()):
                 return
             number, batch = next(watcher.numbers), watcher.shared(Batches).of(arrays)
-            watcher.emit(
-                events.Forward(number, name, name, where, *modes, batch, watcher.epoch, watcher.is_validating, unread)
-            )
+            event = events.Forward(number, name, name, where, *modes, batch, watcher.epoch, watcher.is_validating)
+            watcher.emit(event._replace(unread=unread))
             if is_for_gradient():
                 watcher.awaiting.append(number)
                 if can_be_repeated and watcher.updates < 8:
-                    self._trained[name], self._latest = (
-                        _Call(model, structure, list(map(np.array, arrays)), where),
-                        name,
-                    )
+                    self._trained[name] = _Call(model, structure, list(map(np.array, arrays)), where)
+                    self._latest = name
 
         self.tap(emit, inputs)
         others = [one for one in self._untrained[name] if one.is_statistic or not watcher.auditing]
-        if others and (training or self._thread.layers_on):
+        if others and (training or self._stack.layers_on):
             self.tap(partial(self._see_untrained, others), [entry.variable for entry in others])
 
     def _see_untrained(self, entries: list[Entry], arrays: list[np.ndarray]) -> None:

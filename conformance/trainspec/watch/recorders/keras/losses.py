@@ -12,11 +12,12 @@ from trainspec.watch.events import LOGITS, PROBABILITIES, LossInput
 from trainspec.watch.recorders.keras.backends import NAME, Backend, Tensor
 from trainspec.watch.recorders.patching import Call
 from trainspec.watch.recorders.places import user_line
+from trainspec.watch.recorders.watcher import Watcher
 
 
 class Losses(Backend):
-    def install(self) -> None:
-        watcher = self.watcher
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__(watcher)
         # The results of softmaxes, by id, and those among them whose input was one too.
         self._once: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._twice: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import random
 import sys
@@ -21,7 +20,7 @@ from trainspec.watch.recorders.pytorch.models import Models
 from trainspec.watch.recorders.pytorch.tensors import digest, tensors_in
 from trainspec.watch.recorders.watcher import Watcher
 
-_GENERATORS = (np.random.RandomState, getattr(np.random, "Generator", ()), random.Random, torch.Generator)
+_GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
 _MOST_DATASETS, _ITEMS_ASKED = 16, 4
 
 
@@ -100,4 +99,4 @@ def _digests(item: object) -> list[int]:
 def _holds_data(dataset: Dataset) -> bool:
     parts = getattr(dataset, "__dict__", {}).values()
     sized = (part for part in parts if isinstance(part, Sized) and getattr(part, "ndim", None) != 0)
-    return collections.Counter(map(len, sized))[len(dataset)] > 0
+    return any(len(part) == len(dataset) for part in sized)

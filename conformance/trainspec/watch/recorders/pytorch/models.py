@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 import weakref
 from typing import Callable, Dict, Sequence, Tuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from trainspec.watch import events
-from trainspec.watch.recorders.batches import Batches
+from trainspec.watch.recorders.forwards import Batches, LayerStack
 from trainspec.watch.recorders.patching import Original
-from trainspec.watch.recorders.places import caller, frames, is_in_declared_validation, user_line
+from trainspec.watch.recorders.places import caller, frames, user_line
 from trainspec.watch.recorders.pytorch.tensors import INPUTS, as_array, digest, is_plain, tensors_in, with_tensors
 from trainspec.watch.recorders.watcher import Watcher
 
-_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_WRAPPERS = (DistributedDataParallel, nn.DataParallel)
 _STATISTICS = ("running_mean", "running_var")
+_TRAINERS_VALIDATION = ("validation_step", "test_step", "prediction_step")
 _MOST_SPARSE_ENTRIES = 2**25
 Arguments = Tuple[Sequence[object], Dict[str, object]]
 
@@ -42,25 +43,23 @@ class Layer:
 
 @dataclasses.dataclass
 class Weight:
-    """A parameter of a module that has been called, or of an optimizer.
-
-    Attributes:
-        first: A digest from the first gradient: its own, or else any.
-        sources: The gradients that have been added to its own since that was last cleared.
-    """
+    """A parameter of a module that has been called, or of an optimizer."""
 
     tensor: torch.Tensor
     name: str
     layer: Layer | None = None
-    first: int | None = None
+    optimizer: str = ""  # The last that has stepped it.
+    first: int | None = None  # A digest from the first gradient: its own, or else any.
     has_gradient: bool = False
-    sources: list[int] = dataclasses.field(default_factory=list)
+    is_waiting: bool = False  # Whether it has had a gradient since its last update, unless all were zero.
+    sources: list[int] = dataclasses.field(default_factory=list)  # The gradients added since its own was cleared.
 
 
 @dataclasses.dataclass
 class ModelCall:
     """A call from outside any module, kept so that it can be made again. `autocast` has the type by device."""
 
+    name: str
     module: nn.Module
     arguments: Arguments
     where: str
@@ -78,45 +77,28 @@ class Tag:
     updates: int
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[nn.Module] = []
-        self.layers_off: list[str] = []
-        self.layers_on: list[str] = []
-
-
 class Models:
-    """Attributes:
-    reached: The forward calls that the gradient now being taken has gone through.
-    last_trained: For each entry of a model, the last of its calls that a gradient went through.
-    first_of_step: The first call with gradients since the last gradient.
-    tags: Those of the graphs that a gradient has gone through, and that are still in memory.
-    statistics: By name, the buffer's module, its first digest and its layer's place.
-    """
-
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self.layers: weakref.WeakKeyDictionary[nn.Module, Layer] = weakref.WeakKeyDictionary()
         self.weights: dict[int, Weight] = {}
         self.loaded: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.statistics: dict[str, tuple[nn.Module, int, str]] = {}
-        self.reached: list[int] = []
-        self.tags: weakref.WeakSet[Tag] = weakref.WeakSet()
-        self.last_trained: dict[str, ModelCall] = {}
-        self.first_of_step: ModelCall | None = None
+        self.statistics: dict[str, tuple[nn.Module, int, str]] = {}  # A buffer's module, first digest and place.
+        self.reached: list[int] = []  # The forward calls that the present gradient has gone through.
+        self.tags: weakref.WeakSet[Tag] = weakref.WeakSet()  # Of the graphs that a gradient has gone through.
+        self.last_trained: dict[str, ModelCall] = {}  # The last call of each entry that a gradient went through.
+        self.first_of_step: ModelCall | None = None  # The first call with gradients since the last gradient.
         self.trained_loaders: set[int] = set()
         self.is_in_backward = False
         self.batch_size: int | None = None
         self.before_forward: list[Callable[[], None]] = []
         self.after_forward: list[Callable[[object], None]] = []
         self.names: list[str] = []
-        self._thread = _Thread()
+        self._stack: LayerStack[nn.Module] = LayerStack()
         watcher.patch(nn.Module, "__call__", self._call)
         for name in ("load_state_dict", "__setstate__"):
             watcher.after(nn.Module, name, lambda call: self.loaded.add(call.get(0)))
-        watcher.after(
-            nn.parallel, "DistributedDataParallel.__init__", lambda _: watcher.emit_once(events.Replicated(user_line()))
-        )
+        watcher.after(DistributedDataParallel, "__init__", lambda _: watcher.emit_once(events.Replicated(user_line())))
 
     def weight(self, tensor: torch.Tensor, name: str) -> Weight:
         if id(tensor) not in self.weights:
@@ -136,45 +118,36 @@ class Models:
         from_a_hub = any(getattr(getattr(module, "config", None), "_name_or_path", "") for module in chain)
         return from_a_hub or any(module in self.loaded for module in chain[:2])
 
-    def _call(self, call: Original, _module: nn.Module, *args: object, **kwargs: object) -> object:
-        module, thread = _module, self._thread
+    def _call(self, _original: Original, _module: nn.Module, *args: object, **kwargs: object) -> object:
+        watcher, module = self._watcher, _module
         layer = self.layers.get(module)
-        if self._watcher.is_over or not (layer and layer.where and layer.had_gradients_on >= torch.is_grad_enabled()):
+        if not (layer and layer.where and layer.had_gradients_on >= torch.is_grad_enabled()):
             layer = None
-            with self._watcher.guard():
-                layer = None if self._watcher.is_over else self._meet(module)
-            if layer is None:
-                return call(module, *args, **kwargs)
-        is_forward = not thread.stack and not self.is_in_backward and self._is_model(module)
+            with watcher.guard():
+                layer = self._meet(module)
+        if layer is None or watcher.is_over:
+            return _original(module, *args, **kwargs)
+        is_forward = not self._stack.layers and not self.is_in_backward and _is_model(module)
         if is_forward:
-            thread.layers_off, thread.layers_on = [], []
-            with self._watcher.guard():
+            with watcher.guard():
                 for action in self.before_forward:
                     action()
-        thread.stack.append(module)
-        try:
-            output = call(module, *args, **kwargs)
-        finally:
-            thread.stack.pop()
+        output = self._stack.run(_original, module, args, kwargs)
         if _has_modes(module):
             self._note_mode(module, layer, output)
         if is_forward:
-            with self._watcher.guard(), torch._C.DisableTorchFunction():
+            with watcher.guard(), torch._C.DisableTorchFunction():
                 self._emit_forward(module, layer, (args, kwargs), output)
-            with self._watcher.guard():
                 for see in self.after_forward:
                     see(output)
         return output
 
-    def _is_model(self, module: nn.Module) -> bool:
-        return _has_modes(module) or next(module.parameters(), None) is not None
-
     def _meet(self, module: nn.Module) -> Layer | None:
         is_wrapper = isinstance(module, _WRAPPERS) or hasattr(module, "_orig_mod") or module.__dict__.get("_is_replica")
-        if is_wrapper or is_keras(module) or torch.utils.data.get_worker_info():
+        is_keras = hasattr(type(module), "_post_track_variable")
+        if self._watcher.is_over or is_wrapper or is_keras or torch.utils.data.get_worker_info():
             return None
-        stack = self._thread.stack
-        if not stack and not self._is_model(module):
+        if not self._stack.layers and not _is_model(module):
             return None
         if module not in self.layers:
             self._name(self._owner_of(module))
@@ -195,11 +168,11 @@ class Models:
         return next(holding, module)
 
     def _name(self, model: nn.Module) -> None:
-        stack = self._thread.stack
+        stack = self._stack.layers
         outer = self.layers[stack[-1]] if stack and model not in stack else None
         known = self.layers.get(model)
         name = known.name if known else type(model).__name__
-        if not known and self._is_model(model):
+        if not known and _is_model(model):
             name = f"{outer.name}.{name}" if outer else name
             self.names.append(name)
             if self.names.count(name) > 1:
@@ -216,9 +189,9 @@ class Models:
     def _note_mode(self, module: nn.Module, layer: Layer, output: object) -> None:
         trainable = any(tensor.requires_grad for tensor in tensors_in(output))
         if module.training:
-            self._thread.layers_on.append(layer.name)
+            self._stack.layers_on.append(layer.name)
         elif trainable:
-            self._thread.layers_off.append(layer.name)
+            self._stack.layers_off.append(layer.name)
         if module.training and trainable and self._watcher.auditing:
             for key in _STATISTICS:
                 name = f"{layer.name}.{key}"
@@ -239,17 +212,16 @@ class Models:
             data = [one for one in inputs if getattr(one, "grad_fn", None) is None and is_readable(one)]
             batch = watcher.shared(Batches).of(list(map(as_array, data)))
         number, where, epoch, tag = next(watcher.numbers), user_line(), watcher.epoch, Tag(watcher.updates)
-        modes = layer.model.training, self._thread.layers_off, self._thread.layers_on
-        is_validation = not torch.is_grad_enabled() and is_in_declared_validation()
-        watcher.emit(
-            events.Forward(number, layer.model_name, layer.name, where, *modes, batch, epoch, is_validation, unread)
-        )
+        identity = number, layer.model_name, layer.name, where
+        modes = layer.model.training, self._stack.layers_off, self._stack.layers_on
+        callers = (frame.f_code.co_name for frame in frames())
+        is_validation = not torch.is_grad_enabled() and any(name in _TRAINERS_VALIDATION for name in callers)
+        watcher.emit(events.Forward(*identity, *modes, batch, epoch, is_validation, unread))
         call = None
         if watcher.auditing and batch and torch.is_grad_enabled():
+            detached = with_tensors(arguments, torch.Tensor.detach)
             batch_size = self.batch_size if epoch else None
-            call = ModelCall(
-                module, with_tensors(arguments, torch.Tensor.detach), where, batch_size, _autocast(tensors)
-            )
+            call = ModelCall(layer.name, module, detached, where, batch_size, _autocast(tensors))
             self.first_of_step = self.first_of_step or call
 
         def reach(_: object) -> None:
@@ -285,8 +257,8 @@ def _autocast(tensors: Sequence[torch.Tensor]) -> dict[str, torch.dtype]:
     return {device: torch.get_autocast_dtype(device) for device in devices if torch.is_autocast_enabled(device)}
 
 
-def is_keras(module: nn.Module) -> bool:
-    return hasattr(type(module), "_post_track_variable")
+def _is_model(module: nn.Module) -> bool:
+    return _has_modes(module) or next(module.parameters(), None) is not None
 
 
 def _has_modes(module: nn.Module) -> bool:

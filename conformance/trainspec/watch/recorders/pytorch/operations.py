@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import weakref
-from typing import NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Optional, Sequence
 
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
@@ -36,39 +36,28 @@ _ADDS = ("add", "add_", "__add__", "__radd__", "__iadd__")
 _BY_SHAPE = ("zeros_like", "ones_like", "empty_like", "full_like", "randn_like", "rand_like", "new_", "__get__")
 _MOST_ENTRIES = 2**20
 _has_torch_function = torch.overrides.has_torch_function
+Args = Sequence[object]
+Kwargs = Optional[Mapping[str, object]]
 
 
 class Origin(NamedTuple):
-    """Where a value comes from.
+    """Where a value comes from. Its marks and samples are indices of pending events."""
 
-    Attributes:
-        weights: A bit for each parameter.
-        data: Whether anything but parameters and lone numbers went into it.
-        marks: The events that count if it reaches a loss.
-        samples: The samples without a gradient that went into it, before any trained layer did.
-    """
-
-    weights: int = 0
-    data: bool = False
-    marks: frozenset[int] = frozenset()
-    samples: frozenset[int] = frozenset()
+    weights: int = 0  # A bit for each parameter.
+    data: bool = False  # Whether anything but parameters and lone numbers went into it.
+    marks: frozenset[int] = frozenset()  # What counts if it reaches a loss.
+    samples: frozenset[int] = frozenset()  # Those without a gradient that went into it, before any trained layer did.
 
 
 class Operations(TorchFunctionMode):
-    """Attributes:
-    in_losses, in_outputs, in_use: The bits of the parameters whose values got that far.
-    next_tokens: For each model that predicts its own input, the arguments of the probe.
-    """
-
     def __init__(self, watcher: Watcher, models: Models) -> None:
         super().__init__()
-        self.in_losses = self.in_outputs = self.in_use = 0
+        self.in_losses = self.in_outputs = self.in_use = 0  # The bits of the parameters that got that far.
         self.bits: dict[int, int] = collections.defaultdict(lambda: 1 << len(self.bits))
-        self.next_tokens: dict[str, tuple[ModelCall, probes.TokenLayout]] = {}
+        self.next_tokens: dict[str, tuple[ModelCall, probes.TokenLayout]] = {}  # Of models that predict their input.
         self._watcher, self._models = watcher, models
         self._origins = WeakIdKeyDictionary()
-        self._pending: list[events.Event | int] = []
-        self._samples: list[tuple[object, events.Sampled]] = []
+        self._pending: list[tuple[events.Event, object]] = []  # A sample comes with its distribution.
         self._with_log_prob: weakref.WeakSet[object] = weakref.WeakSet()
         self._gradients: collections.Counter[int] = collections.Counter()
         self._known_models = 0
@@ -76,7 +65,7 @@ class Operations(TorchFunctionMode):
         self._models.after_forward.append(self._end_forward)
         for family in torch.distributions.__all__:
             holder = getattr(torch.distributions, family)
-            if getattr(holder, "has_rsample", False) is True:
+            if watcher.auditing and getattr(holder, "has_rsample", False) is True:
                 watcher.after(holder, "sample", self._sample)
                 watcher.before(holder, "log_prob", self._log_prob)
 
@@ -107,27 +96,22 @@ class Operations(TorchFunctionMode):
 
     def _end_forward(self, output: object) -> None:
         if self in _get_current_function_mode_stack():
-            self.in_outputs |= self._joined(list(tensors_in(output, 4))).weights
-            if not any(True for _ in tensors_in(output, 4)):
-                self.in_outputs = -1  # What the model returns cannot be looked into.
+            tensors = list(tensors_in(output, 4))
+            # If what the model returns cannot be looked into, any parameter may be in it.
+            self.in_outputs |= self._joined(tensors).weights if tensors else -1
 
     def see_loss(self, roots: list[torch.Tensor]) -> None:
         origin = self._joined(roots)
         self.in_losses |= origin.weights
         self._gradients[self._watcher.updates] += 1
         for mark in sorted(origin.marks):
-            event = self._pending[mark]
-            if isinstance(event, int):
-                distribution, event = self._samples[event]
-                if distribution in self._with_log_prob:
-                    continue
-            self._watcher.emit(event)
+            event, distribution = self._pending[mark]
+            if distribution not in self._with_log_prob:
+                self._watcher.emit(event)
         if not self._is_due():
             self.switch(False)
 
-    def __torch_function__(
-        self, function: Original, _: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
-    ) -> object:
+    def __torch_function__(self, function: Original, _: object, args: Args = (), kwargs: Kwargs = None) -> object:
         name = getattr(function, "__name__", "")
         if name == "backward":
             self.switch(False)
@@ -162,62 +146,60 @@ class Operations(TorchFunctionMode):
         if not torch.is_grad_enabled():
             origin = origin._replace(weights=0)  # The script has frozen them on purpose.
         self.in_use |= origin.weights
-        found: list[events.Event | int] = []
+        marks, samples = origin.marks, origin.samples
         if outputs[0].requires_grad:
             if name in _EXPECTS and (name != "log_softmax" or inputs[0].ndim > 1):
-                found += self._loss_inputs(name, inputs, call)
-            if name in _ADDS and len(inputs) == 2 and not outputs[0].ndim:
-                found += self._constant_regularizers(inputs)
+                marks |= self._pend(self._loss_input(name, inputs, call))
+            if name in _ADDS and len(inputs) == 2 and not outputs[0].ndim and origin.data:
+                constants = [self._origin(term) for term in inputs if not term.requires_grad]
+                if any(one.weights and not one.data for one in constants):
+                    marks |= self._pend(events.Regularizer("the penalty on the weights", user_line(), 0))
             if name == "normal":
-                self._samples.append((self, events.Sampled("torch.normal", user_line())))
-                origin = origin._replace(samples=origin.samples | {len(self._samples) - 1})
-            elif origin.samples and any(isinstance(t, torch.nn.Parameter) and t.requires_grad for t in inputs):
-                found += origin.samples
-                origin = origin._replace(samples=frozenset())
-        marks = range(len(self._pending), len(self._pending) + len(found))
-        self._pending += found
+                samples |= self._pend(events.Sampled("torch.normal", user_line()))
+            elif samples and any(isinstance(one, torch.nn.Parameter) and one.requires_grad for one in inputs):
+                marks |= samples
+                samples = frozenset()
         for output in outputs:
             if not isinstance(output, torch.nn.Parameter):
                 # A value without a gradient brings no fault of a loss into the update.
-                kept = origin.marks.union(marks) if output.requires_grad else frozenset()
-                self._origins[output] = origin._replace(marks=kept)
+                kept = marks if output.requires_grad else frozenset()
+                self._origins[output] = origin._replace(marks=kept, samples=samples)
 
-    def _constant_regularizers(self, terms: list[torch.Tensor]) -> list[events.Regularizer]:
-        origins = [self._origin(term) for term in terms if not term.requires_grad]
-        if any(origin.weights and not origin.data for origin in origins) and self._joined(terms).data:
-            return [events.Regularizer("the penalty on the weights", user_line(), 0)]
-        return []
+    def _pend(self, event: events.Event | None, distribution: object = None) -> frozenset[int]:
+        if event is None:
+            return frozenset()
+        self._pending.append((event, distribution))
+        return frozenset([len(self._pending) - 1])
 
-    def _loss_inputs(self, name: str, inputs: list[torch.Tensor], call: Call) -> list[events.LossInput]:
+    def _loss_input(self, name: str, inputs: list[torch.Tensor], call: Call) -> events.LossInput | None:
         expects, prediction, target = _EXPECTS[name], inputs[0], inputs[min(1, len(inputs) - 1)]
         if expects == VALUES:
             if len(inputs) < 2 or prediction.requires_grad == target.requires_grad:
-                return []
+                return None
             prediction, target = (prediction, target) if prediction.requires_grad else (target, prediction)
         if not prediction.numel() or (name == "nll_loss" and call.kwargs.get("reduction") == "none"):
-            return []  # Unreduced, nll_loss is a way to pick entries.
+            return None  # Unreduced, nll_loss is a way to pick entries.
         activation, classes = _activation(prediction)
         shapes = tuple(prediction.shape), tuple(target.shape)
         event = events.LossInput(user_line(), name.strip("_"), expects, *shapes, activation, classes)
         if expects == VALUES:
-            return [event]
-        axis = None
+            return event
+        axis = call.get(1, "dim") if name == "log_softmax" else None
         if name in _AMONG_CLASSES:
-            axis = call.get(1, "dim") if name == "log_softmax" else None
             axis = (min(1, prediction.ndim - 1) if axis is None else axis) % prediction.ndim
             if name != "log_softmax":
                 event = event._replace(classes=prediction.shape[axis])
                 self._see_targets(target)
         if prediction.ndim:
             prediction = prediction[: max(2, _MOST_ENTRIES * len(prediction) // prediction.numel())]
-        return [summaries.with_values(event, as_array(prediction), axis)]
+        return summaries.with_values(event, as_array(prediction), axis)
 
     def _see_targets(self, target: torch.Tensor) -> None:
         call = self._models.first_of_step
         if call and not target.is_floating_point():
             layout = probes.next_token_layout(call.arrays(), as_array(target))
             if layout:
-                self.next_tokens[self._models.layers[call.module].name] = call, layout
+                self.next_tokens[call.name] = call, layout
 
     def _sample(self, call: Call) -> None:
         distribution, value = call.get(0), call.result
@@ -225,8 +207,7 @@ class Operations(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 if any(tensor.requires_grad for tensor in tensors_in(list(vars(distribution).values()))):
                     event = events.Sampled(f"{type(distribution).__name__}.sample", user_line())
-                    self._samples.append((distribution, event))
-                    self._origins[value] = self._origin(value)._replace(samples=frozenset([len(self._samples) - 1]))
+                    self._origins[value] = self._origin(value)._replace(samples=self._pend(event, distribution))
 
     def _log_prob(self, call: Call) -> None:
         """The score function's way to a gradient, which needs none through the sample."""

@@ -9,11 +9,11 @@ import warnings
 from typing import Callable, Iterator
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trainspec.watch import events
 from trainspec.watch.events import Settings
-from trainspec.watch.recorders import hyperparameters
-from trainspec.watch.recorders.hyperparameters import flattened
+from trainspec.watch.recorders.hyperparameters import flattened, forecast
 
 # The learning rate is compared by its effect. The others are a group's members, or have one entry for each group.
 _LEFT_OUT = ("params", "param_names", "lr", "optimizer", "base_lrs", "min_lrs", "max_lrs", "lr_lambdas")
@@ -28,13 +28,13 @@ def of_optimizer(optimizer: torch.optim.Optimizer, name_of: Callable[[torch.Tens
         yield Settings(events.OPTIMIZER, names, values)
 
 
-def of_scheduler(scheduler: torch.optim.lr_scheduler.LRScheduler, name: str, with_forecast: bool) -> Settings:
+def of_scheduler(scheduler: LRScheduler, name: str, with_forecast: bool) -> Settings:
     state = {key: value for key, value in vars(scheduler).items() if key[0] != "_" and key not in _LEFT_OUT}
     if isinstance(state.get("milestones"), collections.Counter):
         state["milestones"] = ", ".join(map(str, sorted(state["milestones"].elements())))
     for function in getattr(scheduler, "lr_lambdas", ())[:1]:
         state["lr_lambda"] = function
-    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+    if isinstance(scheduler, ReduceLROnPlateau):
         del state["last_epoch"]  # It goes by the metric alone.
         return Settings(events.SCHEDULER, (name,), flattened(state))
     return Settings(events.SCHEDULER, (name,), flattened(state), _forecast(scheduler) if with_forecast else None)
@@ -45,9 +45,9 @@ def of_scaler(scaler: torch.amp.GradScaler) -> Settings:
     return Settings(events.SCALER, ("the loss scaler",), flattened(state))
 
 
-def _forecast(scheduler: torch.optim.lr_scheduler.LRScheduler) -> events.Forecast | None:
+def _forecast(scheduler: LRScheduler) -> events.Forecast | None:
     """Of a copy. Many schedulers multiply the present learning rate, which the copy holds at 1."""
-    if type(scheduler).get_lr is torch.optim.lr_scheduler.LRScheduler.get_lr:
+    if type(scheduler).get_lr is LRScheduler.get_lr:
         return None
     trial = object.__new__(type(scheduler))
     vars(trial).update({key: copy.copy(value) for key, value in vars(scheduler).items() if key != "optimizer"})
@@ -62,6 +62,4 @@ def _forecast(scheduler: torch.optim.lr_scheduler.LRScheduler) -> events.Forecas
     counts = [value for value in vars(scheduler).values() if type(value) is int]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return hyperparameters.forecast(
-            learning_rate, scheduler.last_epoch, [*counts, *getattr(scheduler, "milestones", ())]
-        )
+        return forecast(learning_rate, scheduler.last_epoch, [*counts, *getattr(scheduler, "milestones", ())])

@@ -6,12 +6,13 @@ import collections
 import copy
 import functools
 import types
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence, Tuple, Union
+from typing import Any, Callable, Iterator, Mapping, Tuple, Union
 
 import numpy as np
 import torch
 
 from trainspec.watch import summaries
+from trainspec.watch.events import Tensors
 
 Kinds = Union[type, Tuple[type, ...]]
 # A model may be given arrays, and convert them itself.
@@ -28,9 +29,7 @@ def tensors_in(value: object, depth: int = 3, kinds: Kinds = torch.Tensor) -> It
         yield from tensors_in(vars(value), depth, kinds)
 
 
-def with_tensors(
-    value: Any, replace: Callable[[torch.Tensor], torch.Tensor], depth: int = 3, kinds: Kinds = torch.Tensor
-) -> Any:
+def with_tensors(value: object, replace: Callable[..., object], depth: int = 3, kinds: Kinds = torch.Tensor) -> Any:
     """The same structure, with what `tensors_in` finds replaced."""
     if isinstance(value, kinds):
         return replace(value)
@@ -81,15 +80,15 @@ def _positions(size: int, device: torch.device) -> torch.Tensor:
         return torch.from_numpy(summaries.positions(size)).to(device)
 
 
-def summarised(tensors: Sequence[torch.Tensor], with_sums: bool, from_sample: bool = False) -> Iterable[np.ndarray]:
+def summarised(tensors: Mapping[str, torch.Tensor], with_sums: bool = True, from_sample: bool = False) -> Tensors:
     """As `summaries.summary`. The short form is made where the tensors are, and may take the sample's norm."""
     if with_sums or not tensors:
-        return [summaries.summary(as_array(tensor), with_sums) for tensor in tensors]
-    plain = [dense(tensor) if tensor.numel() else torch.zeros(1) for tensor in tensors]
+        return {name: summaries.summary(as_array(tensor), with_sums) for name, tensor in tensors.items()}
+    plain = [dense(tensor) if tensor.numel() else torch.zeros(1) for tensor in tensors.values()]
     device = plain[0].device
     samples = torch.stack([tensor.take(_positions(tensor.numel(), tensor.device)).to(device) for tensor in plain])
     norms = _norm(samples, 1) if from_sample else torch.stack([_norm(tensor).to(device) for tensor in plain])
-    return np.concatenate([as_array(norms)[:, None], as_array(samples)], 1)
+    return dict(zip(tensors, np.concatenate([as_array(norms)[:, None], as_array(samples)], 1)))
 
 
 def _norm(tensor: torch.Tensor, axis: int | None = None) -> torch.Tensor:

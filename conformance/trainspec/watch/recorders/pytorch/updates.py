@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import threading
 import weakref
@@ -17,6 +18,7 @@ from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.pytorch import settings
 from trainspec.watch.recorders.pytorch.models import Models, Tag, Weight
+from trainspec.watch.recorders.pytorch.operations import Operations
 from trainspec.watch.recorders.pytorch.tensors import digest, is_plain, is_zero, summarised, tensors_in
 from trainspec.watch.recorders.watcher import Watcher
 from trainspec.watch.traversal import reached
@@ -25,27 +27,17 @@ _TURN = threading.RLock()
 
 
 class Updates:
-    """Attributes:
-    optimizers: Each that was made, with the place.
-    schedulers: The same, with the count at which it started.
-    before_backward: What to call with the loss. `after_update` is called after a step.
-    """
-
-    def __init__(self, watcher: Watcher, models: Models) -> None:
-        self.optimizers: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
-        self.schedulers: dict[LRScheduler, tuple[str, int]] = {}
-        self.holders: dict[int, str] = {}
-        self.before_backward: list[Callable[[list[torch.Tensor]], None]] = []
-        self.after_update: list[Callable[[], None]] = []
-        self._watcher, self._models = watcher, models
-        self._names: dict[int, str] = {}
+    def __init__(self, watcher: Watcher, models: Models, operations: Operations) -> None:
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()  # With their places.
+        self.schedulers: dict[LRScheduler, tuple[str, int]] = {}  # With their places and their first counts.
+        self._watcher, self._models, self._operations = watcher, models, operations
         self._applied: set[int] = set()
-        self._filled: set[int] = set()
         self._scale = 1.0
         self._scaler: torch.amp.GradScaler | None = None
         self._depth = 0
         self._by_hand: tuple[list[Weight], list[int], events.Update] | None = None
-        self._kept: list[Optimizer] = []
+        # A script's optimizers may be gone by its end, when they are asked what they held.
+        self._kept: collections.deque[Optimizer] = collections.deque(maxlen=16)
         watcher.patch(torch.autograd, "backward", _in_turns(self._backward))
         for holder in (Optimizer, torch.nn.Module):  # Reading a gradient while it is freed is fatal.
             watcher.patch(holder, "zero_grad", _in_turns(lambda clear, *args, **kwargs: clear(*args, **kwargs)))
@@ -61,14 +53,10 @@ class Updates:
         watcher.before(scaler, "_unscale_grads_", lambda call: watcher.emit(events.Unscaled(call.get(0).get_scale())))
         for holder in (LRScheduler, ReduceLROnPlateau):
             watcher.after(holder, "__init__", self._made_scheduler)
-        self._models.before_forward.append(self._notice_update_by_hand)
+        models.before_forward.insert(0, self._notice_update_by_hand)  # First, as it ends the step before.
 
     def name_of(self, optimizer: Optimizer) -> str:
-        """One that is made anew for the same parameters keeps its name."""
-        key = id(next(iter(_held(optimizer)), optimizer))
-        if key not in self._names:
-            self._names[key] = self._watcher.unique(type(optimizer).__name__)
-        return self._names[key]
+        return self._watcher.optimizer_name(type(optimizer).__name__, id(next(iter(_held(optimizer)), optimizer)))
 
     def weights_of(self, optimizer: Optimizer) -> list[Weight]:
         name = self.name_of(optimizer)
@@ -76,8 +64,7 @@ class Updates:
 
     def _made(self, call: Call) -> None:
         self.optimizers[call.get(0)] = user_line()
-        # A script's optimizers may be gone by its end, when they are asked what they held.
-        self._kept = [*self._kept[-15:], call.get(0)]
+        self._kept.append(call.get(0))
 
     def _made_scheduler(self, call: Call) -> None:
         self.schedulers[call.get(0)] = user_line(), call.get(0).last_epoch
@@ -91,10 +78,7 @@ class Updates:
         tensors = [given] if isinstance(given, torch.Tensor) else list(given)
         with self._watcher.guard(), torch._C.DisableTorchFunction():
             known = [self._models.weights.get(id(tensor)) for tensor in tensors if tensor.grad is not None]
-            fresh = any(
-                not weight or (set(weight.sources) - self._applied and not is_zero(weight.tensor.grad))
-                for weight in known
-            )
+            fresh = any(not one or (set(one.sources) - self._applied and not is_zero(one.tensor.grad)) for one in known)
             measure = "each value" if keyword == "clip_value" else ""
             if clip.__name__ == "clip_grad_norm_":
                 measure = f"the {float(call.get(2, 'norm_type', 2)):g}-norm"
@@ -111,8 +95,7 @@ class Updates:
         with self._watcher.guard(), torch._C.DisableTorchFunction():
             self._notice_update_by_hand()
             self._meet_loose_weights(roots)
-            for action in self.before_backward:
-                action(roots)
+            self._operations.see_loss(roots)
             self._forget_cleared(list(models.weights.values()))
             stamps = {key: _stamp(weight.tensor) for key, weight in list(models.weights.items())}
         models.is_in_backward, models.reached, models.first_of_step = True, [], None
@@ -151,19 +134,19 @@ class Updates:
             tag = roots[0].grad_fn.metadata["trainspec"] = Tag(watcher.updates)
             models.tags.add(tag)
         touched = [w for key, w in list(models.weights.items()) if _stamp(w.tensor) not in (None, stamps.get(key))]
+        is_nonzero = not all(is_zero(weight.tensor.grad) for weight in reversed(touched))
         for weight in touched:
             weight.sources.append(number)
+            weight.is_waiting |= is_nonzero
             if not weight.has_gradient:
                 weight.first, weight.has_gradient = None, True
         if watcher.auditing:
             for weight in [one for one in list(models.weights.values()) if one.first is None]:
                 if weight.tensor.requires_grad and not torch.nn.parameter.is_lazy(weight.tensor):
                     weight.first = digest(weight.tensor)
-        if not all(is_zero(weight.tensor.grad) for weight in reversed(touched)):
-            self._filled.update(map(id, touched))
         if touched and not self.optimizers and not self._watcher.has_keras_optimizer:
             digests = [digest(weight.tensor) for weight in touched[-2:]]
-            self._by_hand = touched, digests, self._before(events.BY_HAND, touched, {}, where)
+            self._by_hand = touched, digests, self._before(events.BY_HAND, touched, where)
 
     def _notice_update_by_hand(self) -> None:
         if self._by_hand:
@@ -185,8 +168,7 @@ class Updates:
 
             def look() -> None:
                 with self._watcher.guard(), torch._C.DisableTorchFunction():
-                    update = self._before(name, self.weights_of(optimizer), optimizer.state, where)
-                    seen.append(self._with_settings(update, optimizer))
+                    seen.append(self._with_settings(self._before(name, self.weights_of(optimizer), where), optimizer))
 
             if closure is None:
                 look()
@@ -212,28 +194,18 @@ class Updates:
 
         return watched
 
-    def _before(
-        self, name: str, weights: list[Weight], states: Mapping[torch.Tensor, Mapping[str, object]], where: str
-    ) -> events.Update:
-        with_sums, waiting = not self._watcher.auditing, any(id(weight) in self._filled for weight in weights)
+    def _before(self, name: str, weights: list[Weight], where: str) -> events.Update:
         graded = [weight for weight in weights if weight.tensor.grad is not None]
-        gradients = dict(zip((w.name for w in graded), summarised([w.tensor.grad for w in graded], with_sums)))
+        gradients = summarised({weight.name: weight.tensor.grad for weight in graded}, not self._watcher.auditing)
         self._forget_cleared([w for w in weights if w.name not in gradients or not gradients[w.name][summaries.NORM]])
         sources = sorted({number for weight in weights for number in weight.sources})
-        was_cleared = waiting and not sources and not self._models.is_in_backward
+        was_cleared = any(weight.is_waiting for weight in weights) and not sources and not self._models.is_in_backward
         models = sorted({weight.layer.model_name for weight in graded if weight.layer})
         update = events.Update(name, where, [], sources, gradients, models=models, was_cleared=was_cleared)
-        if not with_sums:
+        if self._watcher.auditing:
             return update
-        state = {
-            f"{weight.name} ({key})": torch.as_tensor(value)
-            for weight in weights
-            for key, value in states.get(weight.tensor, {}).items()
-            if isinstance(value, (torch.Tensor, int, float))
-        }
-        before = {weight.name: weight.tensor for weight in weights}
-        update = update._replace(state=_summaries(state), before=_summaries(before), rng=rng.states())
-        return update._replace(buffers=_summaries(self._models.buffers()))
+        before = summarised({weight.name: weight.tensor for weight in weights})
+        return update._replace(before=before, buffers=summarised(self._models.buffers()), rng=rng.states())
 
     def _with_settings(self, update: events.Update, optimizer: Optimizer) -> events.Update:
         groups, name = optimizer.param_groups, update.optimizer
@@ -241,34 +213,36 @@ class Updates:
         update = update._replace(learning_rates=learning_rates, maximizes=any(one.get("maximize") for one in groups))
         if self._watcher.auditing:
             return update
+        state = {
+            f"{weight.name} ({key})": torch.as_tensor(value)
+            for weight in self.weights_of(optimizer)
+            for key, value in optimizer.state.get(weight.tensor, {}).items()
+            if isinstance(value, (torch.Tensor, int, float))
+        }
         found = list(settings.of_optimizer(optimizer, lambda tensor: self._models.weights[id(tensor)].name))
         ours = [scheduler for scheduler in self.schedulers if self.name_of(scheduler.optimizer) == name]
         for number, one in enumerate(ours, 1):
             found.append(settings.of_scheduler(one, f"{type(one).__name__} {number}", self._watcher.is_fresh(name)))
         if self._scaler:
             found.append(settings.of_scaler(self._scaler))
-        return update._replace(settings=found)
+        return update._replace(state=summarised(state), settings=found)
 
     def _after(self, update: events.Update, weights: list[Weight]) -> None:
-        self._applied.update(number for weight in weights for number in weight.sources)
-        self._filled.difference_update(map(id, weights))
-        self.holders.update((id(weight.tensor), update.optimizer) for weight in weights)
-        trained = [weight for weight in weights if weight.tensor.requires_grad]
         watcher = self._watcher
+        for weight in weights:
+            self._applied.update(weight.sources)
+            weight.optimizer, weight.is_waiting = update.optimizer, False
+        trained = {weight.name: weight.tensor for weight in weights if weight.tensor.requires_grad}
         if watcher.config.saves:
-            watcher.weight_shapes.update(tuple(weight.tensor.shape) for weight in trained)
-        values = summarised([weight.tensor for weight in trained], not watcher.auditing, watcher.may_skim(update))
-        kept = len({tag.updates for tag in self._models.tags})
-        update = update._replace(weights=dict(zip((weight.name for weight in trained), values)), kept_graphs=kept)
+            watcher.weight_shapes.update(tuple(tensor.shape) for tensor in trained.values())
+        values = summarised(trained, not watcher.auditing, watcher.may_skim(update))
         if watcher.config.ulps:
-            for tensor in (weight.tensor.data for weight in trained):
-                factors = summaries.perturbations(
-                    tensor.shape, str(tensor.dtype).rpartition(".")[2], watcher.config.ulps
-                )
-                tensor.mul_(torch.from_numpy(factors).to(tensor))
-        for action in self.after_update:
-            action()
-        self._watcher.updated(update)
+            for tensor in trained.values():
+                dtype = str(tensor.dtype).rpartition(".")[2]
+                factors = summaries.perturbations(tensor.shape, dtype, watcher.config.ulps)
+                tensor.data.mul_(torch.from_numpy(factors).to(tensor))
+        self._operations.switch(False)
+        watcher.updated(update._replace(weights=values, kept_graphs=len({tag.updates for tag in self._models.tags})))
 
 
 def _in_turns(function: Callable[..., object]) -> Callable[..., object]:
@@ -289,10 +263,6 @@ def _only_makes_state(optimizer: Optimizer) -> bool:
     """As `torch.distributed.checkpoint` has it do, by a step on zeros at a learning rate of zero."""
     is_still = all(group.get("lr") == 0 for group in optimizer.param_groups)
     return is_still and all(tensor.grad is None or is_zero(tensor.grad) for tensor in _held(optimizer))
-
-
-def _summaries(tensors: Mapping[str, torch.Tensor]) -> events.Tensors:
-    return dict(zip(tensors, summarised(list(tensors.values()), with_sums=True)))
 
 
 def _held(optimizer: Optimizer) -> list[torch.Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, NamedTuple
+from typing import Iterator, Mapping, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -48,40 +48,28 @@ class Switch(NamedTuple):
 
 def entry_of(registry: Registry, variable: tf.Variable) -> Entry:
     op = wiring.variable_op(variable)
-    element = variable._value if hasattr(variable, "path") else variable
-    entry = registry.entry(
-        op, op.name, element._as_graph_element() if hasattr(element, "_as_graph_element") else element
-    )
+    inner = variable._value if hasattr(variable, "path") else variable
+    entry = registry.entry(op, op.name, inner._as_graph_element() if hasattr(inner, "_as_graph_element") else inner)
     entry.model, entry.where = MODEL, entry.where or wiring.place_of(op)
     return entry
 
 
 class Plan:
-    """Attributes:
-    ops: All that the run runs.
-    written: The ops of the variables that it writes.
-    differentiated: Those of the variables that have a gradient anywhere in the graph.
-    taken: The gradients that it takes.
-    inputs: The batch, in the order of creation.
-    """
+    """Of the ops that a run needs. It knows each variable by its op, and lists the batch in the order of creation."""
 
-    def __init__(
-        self, graph: tf.Graph, fetched: list[tf.Tensor], fed: list[tf.Tensor], taken: list[Taken], registry: Registry
-    ) -> None:
+    def __init__(self, graph: tf.Graph, fetched: Sequence[str], fed: Sequence[str], taken: list[Taken]) -> None:
         self.graph = graph
-        self.ops = _needed([getattr(one, "op", one) for one in fetched], {tensor.name for tensor in fed})
+        self.ops = _needed([getattr(one, "op", one) for one in map(graph.as_graph_element, fetched)], set(fed))
         self.variables = {wiring.variable_op(one): one for one in graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)}
         self.trainable = {wiring.variable_op(one) for one in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
         self.trainable.update(op for one in taken for op in one.gradients)
-        for variable in self.variables.values():
-            entry_of(registry, variable)
         self.written = {variable for op in self.ops for variable in self._writes(op)}
+        # Of all the graph's gradients, and then those that this run takes.
         self.differentiated = {op for one in taken for op, gradient in one.gradients.items() if gradient is not None}
         self.taken = [one for one in taken if any(map(self._runs, one.gradients.values()))]
         piped = [tensor for op in self.ops if op.type.startswith(_PIPELINES) for tensor in op.outputs]
-        inputs = [
-            one for one in [*fed, *piped] if one.op in self.ops and one.shape.ndims != 0 and one.dtype != tf.string
-        ]
+        given = [one for one in [*map(graph.as_graph_element, fed), *piped] if one.op in self.ops]
+        inputs = [one for one in given if one.shape.ndims != 0 and one.dtype != tf.string]
         self.inputs = sorted(inputs, key=lambda tensor: (tensor.op._id, tensor.value_index))
         is_inference = self.inputs and self.trainable & self.ops and not self.written & self.trainable
         self.runs_model = bool(is_inference or self.taken)
@@ -94,12 +82,9 @@ class Plan:
         """Whether fetching it too has no side effect, and needs no further feed."""
         if not isinstance(tensor, tf.Tensor) or tensor.graph is not self.graph or tensor.op._control_flow_context:
             return False
-        more = wiring.upstream([tensor.op], lambda op: op in self.ops)
-        is_harmless = (
-            op in self.ops or not (op.op_def.is_stateful or op.type == "Placeholder") or op.type in wiring.READS
-            for op in more
-        )
-        return self.graph.is_fetchable(tensor) and all(is_harmless)
+        more = set(wiring.upstream([tensor.op], self.ops.__contains__)) - self.ops
+        impure = [op for op in more if op.op_def.is_stateful or op.type == "Placeholder"]
+        return self.graph.is_fetchable(tensor) and all(op.type in wiring.READS for op in impure)
 
     def _writes(self, op: tf.Operation) -> Iterator[tf.Operation]:
         if op.type.startswith(_WRITERS):
@@ -111,9 +96,8 @@ class Plan:
             for function in self._functions(op):
                 # A branch gets the op's inputs after the condition.
                 inputs = list(op.inputs)[1:] if op.type == "If" else op.inputs
-                given = {
-                    arg.name: one for arg, one in zip(function.signature.input_arg, inputs) if one.dtype == tf.resource
-                }
+                pairs = zip(function.signature.input_arg, inputs)
+                given = {arg.name: one for arg, one in pairs if one.dtype == tf.resource}
                 for node in function.node_def:
                     if node.op.startswith(_WRITERS) or node.op in ("If", "StatefulPartitionedCall"):
                         names = node.input[:1] if node.op.startswith(_WRITERS) else node.input

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from functools import partial
 
 import tensorflow as tf
@@ -42,7 +41,7 @@ def _clip(watcher: Watcher, name: str, call: Call) -> None:
 
 def _without_xla(watcher: Watcher, init: Original, *args: object, **kwargs: object) -> None:
     between = ("_without_xla", "wrapper", "decorated", "function")
-    caller = next(frame for frame in places.frames(sys._getframe()) if frame.f_code.co_name not in between)
+    caller = next(frame for frame in places.frames() if frame.f_code.co_name not in between)
     # The libraries' own compiled ops hold nothing to look at, and some work only with XLA.
     if kwargs.get("jit_compile") and not caller.f_globals.get("__name__", "").startswith(_OWN_OPS):
         watcher.emit_once(events.Remark("XLA was switched off, so the numbers are those of the uncompiled code."))

@@ -3,36 +3,33 @@
 from __future__ import annotations
 
 import collections
-from typing import Iterator, Mapping, Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from trainspec.watch import events, summaries
 from trainspec.watch.recorders import rng
-from trainspec.watch.recorders.batches import Batches
+from trainspec.watch.recorders.forwards import Batches
 from trainspec.watch.recorders.patching import Original
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.registry import Entry, Registry
 from trainspec.watch.recorders.tf import wiring
-from trainspec.watch.recorders.tf.plans import MODEL, Applied, Plan, Taken
+from trainspec.watch.recorders.tf.plans import MODEL, Applied, Plan, Taken, entry_of
 from trainspec.watch.recorders.watcher import Watcher
+
+_NUMBERS = (int, float, np.number, np.ndarray)
 
 
 class Steps:
-    """In its methods, `read` runs fetches in the session without being watched.
+    """In its methods, `read` runs fetches in the session without being watched. `extras` are fetched as well."""
 
-    Attributes:
-        updates: The optimizers' calls that the run makes, with the variables that it writes.
-        extras: By name, what is fetched as well.
-    """
-
-    def __init__(
-        self, watcher: Watcher, plan: Plan, applied: Sequence[Applied], by_hand: dict[tf.Operation, str]
-    ) -> None:
+    def __init__(self, watcher: Watcher, plan: Plan, applied: Sequence[Applied]) -> None:
         self._watcher, self._registry, self.plan = watcher, watcher.shared(Registry), plan
+        for variable in plan.variables.values():
+            entry_of(self._registry, variable)
         self._sites = [site for one in plan.taken for site in wiring.sites(one.loss)] if watcher.auditing else []
-        self.updates = list(self._updates(applied, by_hand))
+        self.updates = list(self._updates(applied))
         gradients = [(op, one) for taken in plan.taken for op, one in taken.gradients.items() if one is not None]
         self._gradients = {op: one for op, one in gradients if plan.comes_free(getattr(one, "values", one))}
         wanted = [*plan.inputs, *(one.loss for one in plan.taken), *(one.learning_rate for one in self.updates)]
@@ -40,9 +37,7 @@ class Steps:
         self.extras = {tensor.name: tensor for tensor in wanted if plan.comes_free(tensor)}
         self.extras.update((f"gradient {op.name}", gradient) for op, gradient in self._gradients.items())
         self._step = tf.train.get_global_step(plan.graph)
-        self._statistics = [
-            op for op in plan.variables if self.updates and "moving_" in op.name and self._is_to_be_updated(op)
-        ]
+        self._statistics = [op for op in plan.variables if self.updates and self._is_updated_statistic(op)]
         self._unheld: list[tf.Operation] = []
         self._times: collections.Counter[str] = collections.Counter()
         if watcher.auditing:
@@ -56,7 +51,8 @@ class Steps:
     def _entry(self, op: tf.Operation) -> Entry:
         return self._registry.entries[id(op)]
 
-    def _updates(self, applied: Sequence[Applied], by_hand: dict[tf.Operation, str]) -> Iterator[Applied]:
+    def _updates(self, applied: Sequence[Applied]) -> Iterator[Applied]:
+        """The optimizers' calls that the run makes, and the writes by hand."""
         plan = self.plan
         left = plan.written & plan.differentiated
         for one in applied:
@@ -65,10 +61,12 @@ class Steps:
                 left -= set(one.variables)
         if left and plan.taken:
             variables = sorted(left, key=lambda op: op._id)
-            by_hand[variables[0]] = by_hand.get(variables[0]) or self._watcher.unique(events.BY_HAND)
-            yield Applied(by_hand[variables[0]], plan.taken[0].where, variables, None, None)
+            name = self._watcher.optimizer_name(events.BY_HAND, variables[0])
+            yield Applied(name, plan.taken[0].where, variables, None, None)
 
-    def _is_to_be_updated(self, op: tf.Operation) -> bool:
+    def _is_updated_statistic(self, op: tf.Operation) -> bool:
+        if "moving_" not in op.name:
+            return False
         ops, listed = self.plan.ops, self.plan.graph.get_collection(tf.GraphKeys.UPDATE_OPS)
         users = wiring.upstream([getattr(one, "op", one) for one in listed if not callable(one)], ops.__contains__)
         return op in users and any(one in ops and one is not op and one.type != "Const" for one in users)
@@ -86,26 +84,22 @@ class Steps:
         for event in wiring.collected_regularizers(taken.loss, taken.gradients):
             self._watcher.emit_once(event)
 
-    def _values(self, read: Original, ops: Sequence[tf.Operation]) -> list[np.ndarray]:
-        return list(read([self._entry(op).variable for op in ops])) if ops else []
+    def _summarised(self, read: Original, ops: Sequence[tf.Operation]) -> events.Tensors:
+        entries = list(map(self._entry, ops))
+        values = read([entry.variable for entry in entries]) if entries else []
+        return self._registry.summarised((entry.name for entry in entries), values)
 
     def look(self, read: Original) -> events.Update:
         """An update with the fields that are of the time before it."""
         if self._watcher.auditing or not self.updates:
             return events.Update("", "")
         others = [op for op in self.plan.variables if op in self.plan.written and op not in self.plan.trainable]
-        weights = [op for one in self.updates for op in one.variables]
-        groups = (
-            weights,
-            [op for op in others if "moving_" not in op.name],
-            [op for op in others if "moving_" in op.name],
-        )
-        before, state, buffers = (
-            self._registry.summarised((self._entry(op).name for op in ops), self._values(read, ops)) for ops in groups
-        )
+        before = self._summarised(read, [op for one in self.updates for op in one.variables])
+        state = self._summarised(read, [op for op in others if "moving_" not in op.name])
+        buffers = self._summarised(read, [op for op in others if "moving_" in op.name])
         return events.Update("", "", before=before, state=state, buffers=buffers, rng=rng.states())
 
-    def emit(self, read: Original, values: Mapping[str, np.ndarray], before: events.Update) -> None:
+    def emit(self, read: Original, values: events.Tensors, before: events.Update) -> None:
         watcher, plan, forwards = self._watcher, self.plan, []
         if plan.runs_model and watcher.wants_forward(bool(plan.taken)):
             forwards.append(self._emit_forward(values))
@@ -120,7 +114,7 @@ class Steps:
         for applied in self.updates:
             self._emit_update(read, applied, values, before)
 
-    def _emit_forward(self, values: Mapping[str, np.ndarray]) -> int:
+    def _emit_forward(self, values: events.Tensors) -> int:
         watcher = self._watcher
         inputs = [np.asarray(values[tensor.name]) for tensor in self.plan.inputs if tensor.name in values]
         # Validation may be fed without its labels.
@@ -132,9 +126,7 @@ class Steps:
         watcher.emit(events.Forward(number, MODEL, MODEL, user_line(), bool(on), off, on, batch))
         return number
 
-    def _emit_update(
-        self, read: Original, applied: Applied, values: Mapping[str, np.ndarray], before: events.Update
-    ) -> None:
+    def _emit_update(self, read: Original, applied: Applied, values: events.Tensors, before: events.Update) -> None:
         watcher, registry, entries = self._watcher, self._registry, list(map(self._entry, applied.variables))
         self._times[applied.name] += 1
         others = list(self._statistics)
@@ -155,9 +147,7 @@ class Steps:
         update = before._replace(
             optimizer=applied.name,
             where=applied.where,
-            learning_rates=[float(learning_rate)]
-            if isinstance(learning_rate, (int, float, np.number, np.ndarray))
-            else [],
+            learning_rates=[float(learning_rate)] if isinstance(learning_rate, _NUMBERS) else [],
             gradients=registry.summarised((self._entry(op).name for op in graded), gradients),
             weights=registry.seen(entries, found),
             step_count=int(counts[0]) if counts else None,
@@ -167,13 +157,8 @@ class Steps:
         for op, value in zip(applied.variables, found):
             if watcher.config.ulps and op in self.plan.variables:
                 assign = self.plan.variables[op].initializer
-                read(
-                    assign,
-                    {
-                        assign.inputs[1]: value
-                        * summaries.perturbations(value.shape, str(value.dtype), watcher.config.ulps)
-                    },
-                )
+                factors = summaries.perturbations(value.shape, str(value.dtype), watcher.config.ulps)
+                read(assign, {assign.inputs[1]: value * factors})
         watcher.updated(registry.claim(update, entries))
 
 

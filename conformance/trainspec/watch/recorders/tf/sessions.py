@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Mapping, Sequence
+from typing import Mapping, Optional, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -21,13 +21,14 @@ from trainspec.watch.recorders.tf.plans import Applied, Plan, Taken, entry_of
 from trainspec.watch.recorders.tf.session_steps import Steps
 from trainspec.watch.recorders.watcher import Watcher
 
+Feed = Optional[Mapping[object, np.ndarray]]
+
 
 class Sessions:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._registry = watcher, watcher.shared(Registry)
         self._taken: weakref.WeakKeyDictionary[tf.Graph, list[Taken]] = weakref.WeakKeyDictionary()
         self._applied: list[Applied] = []
-        self._by_hand: dict[tf.Operation, str] = {}
         self._steps_of = functools.lru_cache(maxsize=64)(self._plan)
         watcher.after(gradients_util, "_GradientsHelper", self._gradients)
         watcher.after(tf.GradientTape, "gradient", lambda call: self._gradients(call._replace(args=call.args[1:])))
@@ -47,24 +48,20 @@ class Sessions:
         if found:
             self._taken.setdefault(loss.graph, []).append(Taken(loss, found, user_line()))
 
-    def _apply(
-        self, apply: Original, optimizer: tf.train.Optimizer, grads_and_vars: tf.Tensor, *args: object, **kwargs: object
-    ) -> object:
-        pairs = list(grads_and_vars)
-        result = apply(optimizer, pairs, *args, **kwargs)
+    def _apply(self, apply: Original, optimizer: tf.train.Optimizer, *args: object, **kwargs: object) -> object:
+        pairs = list(Call(args, kwargs).get(0, "grads_and_vars"))
+        kwargs.pop("grads_and_vars", None)
+        result = apply(optimizer, pairs, *args[1:], **kwargs)
         if tf.executing_eagerly() or hasattr(getattr(pairs[0][1], "handle", None), "_numpy"):
             return result
         with self._watcher.guard():
             variables = [wiring.variable_op(variable) for _, variable in pairs]
-            # One that is made anew for the same variables keeps its name.
-            known = next((one.name for one in self._applied if one.variables == variables), None)
-            name = known or self._watcher.unique(type(optimizer).__name__)
+            name = self._watcher.optimizer_name(type(optimizer).__name__, tuple(variables))
             learning_rate = getattr(optimizer, "_lr", getattr(optimizer, "_learning_rate", None))
             given = {key.lstrip("_"): one for key, one in vars(optimizer).items() if isinstance(one, (int, float))}
             values = flattened({key: value for key, value in given.items() if key not in ("lr", "learning_rate")})
-            self._applied.append(
-                Applied(name, user_line(), variables, learning_rate, getattr(result, "op", result), values)
-            )
+            op = getattr(result, "op", result)
+            self._applied.append(Applied(name, user_line(), variables, learning_rate, op, values))
         return result
 
     def _prepared(self, make: Original, session: tf.Session, options: CallableOptions) -> object:
@@ -75,18 +72,10 @@ class Sessions:
         return lambda *values, **more: session.run(fetches, dict(zip(feeds, values)), run_options, **more)[0]
 
     def _plan(self, graph: tf.Graph, fetched: tuple[str, ...], fed: tuple[str, ...]) -> Steps:
-        fetches, feeds = ([graph.as_graph_element(name) for name in names] for names in (fetched, fed))
-        plan = Plan(graph, fetches, feeds, self._taken[graph], self._registry)
-        return Steps(self._watcher, plan, self._applied, self._by_hand)
+        return Steps(self._watcher, Plan(graph, fetched, fed, self._taken[graph]), self._applied)
 
     def _run(
-        self,
-        run: Original,
-        session: tf.Session,
-        fetches: object,
-        feed_dict: Mapping[object, np.ndarray] | None = None,
-        *args: object,
-        **kwargs: object,
+        self, run: Original, session: tf.Session, fetches: object, feed_dict: Feed = None, *args: object, **more: object
     ) -> object:
         graph, steps = session.graph, None
         if self._taken.get(graph) and not self._watcher.is_over:
@@ -97,25 +86,21 @@ class Sessions:
                     feeds = [pair for pair in (feed_dict or {}).items() if isinstance(pair[0], (str, tf.Tensor))]
                     fed = {graph.as_graph_element(key).name: value for key, value in feeds}
                 except (TypeError, ValueError, KeyError):
-                    return run(session, fetches, feed_dict, *args, **kwargs)  # It will say what is wrong.
+                    return run(session, fetches, feed_dict, *args, **more)  # It will say what is wrong.
                 read = functools.partial(run, session)
                 planned = self._steps_of(graph, names, tuple(fed))
                 steps, before = planned, planned.look(read)
         if not steps or not (steps.plan.runs_model or steps.updates):
-            return run(session, fetches, feed_dict, *args, **kwargs)
+            return run(session, fetches, feed_dict, *args, **more)
         extras = {name: tensor for name, tensor in steps.extras.items() if name not in fed}
-        result, values = run(session, [fetches, extras], feed_dict, *args, **kwargs)
+        result, values = run(session, [fetches, extras], feed_dict, *args, **more)
         with self._watcher.guard():
             steps.emit(read, {**fed, **values}, before)
         return result
 
 
 def _callable(
-    make: Original,
-    session: tf.Session,
-    fetches: object,
-    feed_list: Sequence[object] | None = None,
-    accept_options: bool = False,
+    make: Original, session: tf.Session, fetches: object, feed_list: Sequence[object] = (), accept_options: bool = False
 ) -> Original:
     make(session, fetches, feed_list, accept_options)
     return lambda *values, **options: session.run(fetches, dict(zip(feed_list or (), values)), **options)

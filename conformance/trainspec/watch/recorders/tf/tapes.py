@@ -3,36 +3,69 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, List, Sequence, Tuple
+import os
+from typing import Callable, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
 
 from trainspec.watch import events, summaries
 from trainspec.watch.recorders import rng
-from trainspec.watch.recorders.batches import tapped
 from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.places import user_line
 from trainspec.watch.recorders.registry import Entry, Registry
 from trainspec.watch.recorders.tf import wiring
-from trainspec.watch.recorders.tf.eager_ops import EagerOps
 from trainspec.watch.recorders.watcher import Watcher
 
 _MOST_INSPECTIONS = 8
+Tensors = Sequence[tf.Tensor]
 # The place of a regularization loss, a variable of its layer, and its tensors.
 _Made = Tuple[str, "tf.Variable", List["tf.Tensor"]]
 
 
-class Tapes:
-    """Attributes:
-    open: How many are recording, by whether they were opened eagerly.
-    regularizers: By name, the regularization losses that Keras has made under the tapes.
-    """
+class Op:
+    def __init__(self, kind: str, inputs: Sequence[Value] = ()) -> None:
+        self.type, self.inputs, self.place = kind, inputs, user_line() or "?"
 
+
+class Value(NamedTuple):
+    op: Op
+    shape: tf.TensorShape
+    tensor: tf.Tensor
+
+
+class EagerOps:
+    """The ops that run eagerly under a tape, in the shape of a graph, so that `wiring` can read them."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, Value] = {}
+        self._is_on = False
+
+    def switch(self, on: bool) -> None:
+        if on != self._is_on:
+            (op_callbacks.add_op_callback if on else op_callbacks.remove_op_callback)(self._see)
+            self._is_on = on
+
+    def value(self, tensor: tf.Tensor) -> Value:
+        if id(tensor) not in self.values:
+            shape = tensor.shape if isinstance(tensor, tf.Tensor) else tf.TensorShape(None)
+            is_variable = isinstance(tensor, tf.Variable)
+            op = Op("ReadVariableOp", [self.value(tensor.handle)]) if is_variable else Op("Const")
+            self.values[id(tensor)] = Value(op, shape, tensor)
+        return self.values[id(tensor)]
+
+    def _see(self, kind: str, inputs: Tensors, _: object, outputs: Tensors, *name: object, **more: object) -> None:
+        if more.get("graph") is None:
+            op = Op(os.fsdecode(kind), [self.value(tensor) for tensor in inputs])
+            self.values.update((id(tensor), Value(op, tensor.shape, tensor)) for tensor in outputs or ())
+
+
+class Tapes:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher, self._registry = watcher, watcher.shared(Registry)
-        self.open = {True: 0, False: 0}
-        self.regularizers: dict[str, _Made] = {}
+        self.open = {True: 0, False: 0}  # How many are recording, by whether they were opened eagerly.
+        self.regularizers: dict[str, _Made] = {}  # Those that Keras has made under the tapes.
         self._out_of_sight: set[str] = set()
         self._eager = EagerOps()
         self._inspections = 0
@@ -49,9 +82,9 @@ class Tapes:
         is_eager = tf.compat.v1.executing_eagerly_outside_functions()
         return is_eager and not (isinstance(replica, int) and replica) and not self._watcher.is_muted
 
-    def tap(self, function: Callable[[list[np.ndarray]], None], values: Sequence[tf.Tensor]) -> None:
+    def tap(self, function: Callable[[list[np.ndarray]], None], values: Tensors) -> None:
         """Hand tensors to Python, at once or whenever the function that is being traced runs."""
-        callback, tensors = tapped(self._watcher, function), [_dense(value) for value in values]
+        callback, tensors = self._registry.tapped(function), [_dense(value) for value in values]
         if tf.executing_eagerly():
             callback(*(tensor._numpy() for tensor in tensors))
         else:
@@ -72,7 +105,7 @@ class Tapes:
             self._eager.switch(False)
             self._eager, self.regularizers = EagerOps(), {}
             is_due = self._watcher.is_inspected and self._inspections < _MOST_INSPECTIONS
-            self._eager.switch(is_eager and is_due and self._watcher.auditing and self.is_tappable())
+            self._eager.switch(is_eager and is_due and self.is_tappable())
         call.get(0)._trainspec_eager = is_eager
         self.open[is_eager] += 1
 
@@ -92,9 +125,7 @@ class Tapes:
                 self._see(losses, [(self._registry.of(variable), value) for variable, value in pairs], watched)
         return result
 
-    def _see(
-        self, losses: list[tf.Tensor], pairs: list[tuple[Entry, tf.Tensor]], watched: Sequence[tf.Variable]
-    ) -> None:
+    def _see(self, losses: Tensors, pairs: list[tuple[Entry, tf.Tensor]], watched: Sequence[tf.Variable]) -> None:
         where, graded = user_line(), [(entry, value) for entry, value in pairs if value is not None]
         entries = [entry for entry, _ in graded]
         # It shows only now, when its first step has been taken.
@@ -103,7 +134,7 @@ class Tapes:
             self._inspections = 0
         for entry, value in pairs:
             entry.where, entry.has_gradient = entry.where or where, entry.has_gradient or value is not None
-        if self._watcher.auditing and len(losses) == 1 and (self._eager or not tf.executing_eagerly()):
+        if self._watcher.auditing and len(losses) == 1 and (self._eager.values or not tf.executing_eagerly()):
             with self._watcher.guard():
                 self._inspect(losses[0], [entry for entry, _ in pairs], watched)
         is_by_hand = not self._watcher.has_keras_optimizer
@@ -164,9 +195,9 @@ class Tapes:
         node, graph = self._node, _graph_of(loss)
         count = wiring.times_in(node(loss))
         expected: dict[str, _Made] = {}
-        if self._registry.sees_regularizers:
-            regularized = [one for one in sources if getattr(one.variable, "regularizer", None)]
-            expected = {one.regularizer_name: (one.where, one.variable, []) for one in regularized}
+        for one in sources:
+            if self._registry.sees_regularizers and getattr(one.variable, "regularizer", None):
+                expected[one.regularizer_name] = one.where, one.variable, []
         for name, (where, variable, tensors) in {**expected, **self.regularizers}.items():
             if any(_graph_of(tensor) is not graph for tensor in tensors):
                 self._out_of_sight.add(name)  # In a function of its own, which is traced only once.

@@ -6,7 +6,7 @@ It takes a graph's tensors, or anything else with their `op`, `shape`, `op.type`
 from __future__ import annotations
 
 import collections
-from typing import TYPE_CHECKING, Callable, Iterable, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator, NamedTuple, Tuple
 
 from trainspec.watch.events import LOGITS, PROBABILITIES, VALUES, LossInput, Regularizer
 from trainspec.watch.recorders.places import first_of_user
@@ -15,6 +15,7 @@ from trainspec.watch.traversal import reached, reached_back
 if TYPE_CHECKING:
     from tensorflow import Operation, Tensor, Variable
 
+Types = Tuple[str, ...]
 READS = ("VariableV2", "Variable", "VarHandleOp", "ReadVariableOp", "ResourceGather")
 LAYERS = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum", "BiasAdd", "FusedBatchNorm", "ResourceGather")
 _BY_SHAPE = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
@@ -60,22 +61,24 @@ def _shape(tensor: Tensor) -> tuple[int | None, ...]:
     return tuple(tensor.shape.as_list()) if tensor.shape.ndims is not None else ()
 
 
-def _maker(tensor: Tensor, passing: tuple[str, ...] = _RESHAPES) -> Tensor:
+def _classes(tensor: Tensor) -> int:
+    return (_shape(tensor) or [0])[-1] or 0
+
+
+def _maker(tensor: Tensor, passing: Types = _RESHAPES) -> Tensor:
     while tensor.op.type in passing and tensor.op.inputs:
         tensor = tensor.op.inputs[0]
     return tensor
 
 
-def _loss_input(
-    op: Operation, function: str, expects: str, tensor: Tensor, passing: tuple[str, ...] = _RESHAPES
-) -> LossInput:
+def _loss_input(op: Operation, function: str, expects: str, tensor: Tensor, passing: Types = _RESHAPES) -> LossInput:
     """With the activation that made the tensor, if one did."""
     event, made = LossInput(place_of(op), function, expects, _shape(tensor)), _maker(tensor, passing)
     if made.op.type == "Transpose" and len(_shape(made)) == 2 and _maker(made.op.inputs[0]).op.type == "Softmax":
         is_over_batch = _shape(made)[0] is None and _shape(made)[1] is not None
         return event._replace(activation="softmax", normalised=["examples"] if is_over_batch else [])
     if made.op.type == "Softmax":
-        return event._replace(activation="softmax", classes=(_shape(made) or [0])[-1] or 0)
+        return event._replace(activation="softmax", classes=_classes(made))
     return event._replace(activation="sigmoid") if made.op.type == "Sigmoid" else event
 
 
@@ -88,9 +91,7 @@ def sites(loss: Tensor) -> Iterator[Site]:
             continue
         first = op.inputs[0]
         if op.type in _CROSS_ENTROPIES:
-            event = _loss_input(op, "softmax_cross_entropy", LOGITS, first)._replace(
-                classes=(_shape(first) or [0])[-1] or 0
-            )
+            event = _loss_input(op, "softmax_cross_entropy", LOGITS, first)._replace(classes=_classes(first))
             yield Site(event, first, op.inputs[1] if op.type.startswith("Sparse") else None)
         elif op.type in ("Softmax", "LogSoftmax") and _loss_input(op, "", LOGITS, first).activation == "softmax":
             yield Site(LossInput(place_of(op), "softmax", LOGITS, _shape(first), activation="softmax"))

@@ -1,4 +1,4 @@
-"""Sees a process end without its exit handlers, and sees the errors that end only a thread or a child process."""
+"""Follows the script's processes and threads, from their start to their end."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import traceback
+from typing import Mapping
 
 from trainspec.watch.events import Crashed, Unchecked
 from trainspec.watch.recorders.patching import Call, Original
@@ -14,12 +15,31 @@ from trainspec.watch.recorders.places import describe, place_of_error
 from trainspec.watch.recorders.watcher import Watcher
 
 
-def install(watcher: Watcher) -> None:
+def watch_children(watcher: Watcher) -> None:
+    """Keep the watch in a process that the script starts with an environment of its own."""
+    watched = watcher.config.environment
+
+    def putenv(original: Original, key: str | bytes, value: str | bytes) -> None:
+        name = os.fsdecode(key)
+        original(name, watched({name: os.fsdecode(value)})[name])
+
+    def start(original: Original, *args: object, env: Mapping[str, str] | None = None, **kwargs: object) -> None:
+        if env is not None:
+            kwargs["env"] = watched(env)
+        original(*args, **kwargs)
+
+    watcher.patch(os, "putenv", putenv)
+    watcher.patch(os, "execve", lambda execve, path, argv, env: execve(path, argv, watched(env)))
+    watcher.patch("subprocess", "Popen.__init__", start)
+
+
+def watch_endings(watcher: Watcher) -> None:
+    """See a process end without its exit handlers, and see the errors that end only a thread or a child process."""
     # The last error that the script has caught and printed, by the number of updates before it.
     printed: dict[int, str] = {}
 
     def crashed(subject: str, error: BaseException | None) -> None:
-        if error and not isinstance(error, SystemExit):
+        if error is not None and not isinstance(error, SystemExit):
             watcher.emit(Crashed(subject, describe(error)))
 
     def check_ending() -> None:

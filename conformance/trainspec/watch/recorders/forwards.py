@@ -1,4 +1,4 @@
-"""Describes a model's batches, and for one that keeps coming, looks for the data that it was cut from."""
+"""What goes into a `Forward` event in any framework: the modes of a model's layers, and its batch."""
 
 from __future__ import annotations
 
@@ -6,19 +6,41 @@ import collections
 import importlib
 import sys
 import threading
-from typing import Any, Callable, Iterator
+from typing import Generic, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
 
 from trainspec.watch import summaries
 from trainspec.watch.events import Batch
+from trainspec.watch.recorders.patching import Original
 from trainspec.watch.recorders.places import frames, is_users
 from trainspec.watch.recorders.watcher import Watcher
 
 _SUSPICIOUS_REPEATS, _MOST_ITEMS, _MOST_ENTRIES = 8, 16, 2**27
+_Layer = TypeVar("_Layer")
+
+
+class LayerStack(threading.local, Generic[_Layer]):
+    """The layers that this thread is inside, and the modes of those that have run since it entered the outermost."""
+
+    def __init__(self) -> None:
+        self.layers: list[_Layer] = []
+        self.layers_off: list[str] = []
+        self.layers_on: list[str] = []
+
+    def run(self, original: Original, layer: _Layer, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        if not self.layers:
+            self.layers_off, self.layers_on = [], []
+        self.layers.append(layer)
+        try:
+            return original(layer, *args, **kwargs)
+        finally:
+            self.layers.pop()
 
 
 class Batches:
+    """For a batch that keeps coming, it looks for the data that the batch was cut from."""
+
     def __init__(self, watcher: Watcher) -> None:
         self._with_sums = not watcher.auditing
         self._repeats: collections.Counter[int] = collections.Counter()
@@ -29,9 +51,8 @@ class Batches:
             key = hash(frozenset(batch.digests))
             self._repeats[key] += 1
             if self._repeats[key] == _SUSPICIOUS_REPEATS and arrays[0].ndim and arrays[0].size:
-                return batch._replace(
-                    cut_from=max((_length_if_holding(one, arrays[0]) for one in _variables()), default=0)
-                )
+                lengths = [_length_if_holding(value, arrays[0]) for value in _variables()]
+                return batch._replace(cut_from=max(lengths, default=0))
         return batch
 
 
@@ -45,13 +66,12 @@ def _variables() -> Iterator[object]:
                 yield from value.values() if isinstance(value, dict) else value
 
 
-def _length_if_holding(value: Any, batch: np.ndarray) -> int:
+def _length_if_holding(value: object, batch: np.ndarray) -> int:
     is_array = isinstance(value, np.ndarray) or type(value).__name__ in ("Tensor", "EagerTensor")
-    if not is_array or tuple(value.shape)[1:] != batch.shape[1:] or not len(value.shape):
+    shape = tuple(getattr(value, "shape", ())) if is_array else ()
+    if not shape or shape[1:] != batch.shape[1:] or not len(batch) < shape[0] <= _MOST_ENTRIES // batch[0].size:
         return 0
-    if not len(batch) < len(value) <= _MOST_ENTRIES // batch[0].size:
-        return 0
-    table = as_array(value).reshape(len(value), -1)
+    table = as_array(value).reshape(shape[0], -1)
     return len(table) if (table.astype(batch.dtype, copy=False) == batch[0].ravel()).all(1).any() else 0
 
 
@@ -60,15 +80,3 @@ def as_array(value: object) -> np.ndarray:
     if hasattr(value, "detach"):
         value = importlib.import_module(f"{__package__}.pytorch.tensors").as_array(value)
     return np.asarray(value)
-
-
-def tapped(watcher: Watcher, function: Callable[[list[np.ndarray]], None]) -> Callable[..., list[None]]:
-    """As a callback that a compiled step hands its tensors to."""
-
-    def callback(*tensors: object) -> list[None]:
-        if not watcher.is_over:
-            with watcher.guard():
-                function(list(map(as_array, tensors)))
-        return []
-
-    return callback
