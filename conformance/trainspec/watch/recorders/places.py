@@ -25,6 +25,7 @@ def is_users(filename: str) -> bool:
 
 
 def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    """Keep the result in no variable: it would make a cycle with the caller's frame, and keep its tensors alive."""
     return (frame for frame, _ in traceback.walk_stack(innermost or sys._getframe(1)))
 
 
@@ -53,3 +54,8 @@ def describe(error: BaseException) -> str:
     where = place_of_error(error)
     cause = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:200].rstrip(".: ")
     return f"{cause}, at {where}" if where else cause
+
+
+def is_in_declared_validation() -> bool:
+    """Whether a trainer is in the method that it validates with."""
+    return any(frame.f_code.co_name in ("validation_step", "test_step", "prediction_step") for frame in frames())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import itertools
 from typing import TYPE_CHECKING, Callable, Iterable, Sequence
 
 import numpy as np
@@ -50,7 +49,7 @@ class Registry:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self.entries: dict[int, Entry] = {}
-        self.on_targets: list[Callable[[np.ndarray], None]] = []  # They get the classes that a loss was given.
+        self.see_targets: Callable[[np.ndarray], None] = lambda _: None  # It gets the classes that a loss was given.
         self.sees_regularizers = False  # If so, a regularization loss that was not seen was not made.
         self._loss_calls: collections.Counter[object] = collections.Counter()
         watcher.closing.append(self._emit)
@@ -107,8 +106,8 @@ class Registry:
             some = arrays[0][: max(2, _MOST_ENTRIES // arrays[0][0].size)]
             event = summaries.with_values(event._replace(shape=arrays[0].shape), some, -1)
         self._watcher.emit(event)
-        for action, target in itertools.product(self.on_targets, arrays[1:]):
-            action(target)
+        if len(arrays) > 1:
+            self.see_targets(arrays[1])
 
     def _emit(self) -> None:
         for one in self.entries.values():

@@ -46,7 +46,7 @@ class Layers(Backend):
             watcher.before(holder, "call", self._note_mode)
         for holder, name in ((Layer, "set_weights"), (keras.Model, "load_weights"), (Layer, "load_own_variables")):
             watcher.after(holder, name, self._load)
-        self.registry.on_targets.append(self._see_targets)
+        self.registry.see_targets = self._see_targets
         watcher.closing.append(self._probe)
 
     def _call(self, _original: Original, _layer: Layer, *args: object, **kwargs: object) -> object:

@@ -14,13 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 from trainspec.watch import events
 from trainspec.watch.recorders.forwards import Batches, LayerStack
 from trainspec.watch.recorders.patching import Original
-from trainspec.watch.recorders.places import caller, frames, user_line
+from trainspec.watch.recorders.places import caller, frames, is_in_declared_validation, user_line
 from trainspec.watch.recorders.pytorch.tensors import INPUTS, as_array, digest, is_plain, tensors_in, with_tensors
 from trainspec.watch.recorders.watcher import Watcher
 
 _WRAPPERS = (DistributedDataParallel, nn.DataParallel)
 _STATISTICS = ("running_mean", "running_var")
-_TRAINERS_VALIDATION = ("validation_step", "test_step", "prediction_step")
 _MOST_SPARSE_ENTRIES = 2**25
 Arguments = Tuple[Sequence[object], Dict[str, object]]
 
@@ -214,8 +213,7 @@ class Models:
         number, where, epoch, tag = next(watcher.numbers), user_line(), watcher.epoch, Tag(watcher.updates)
         identity = number, layer.model_name, layer.name, where
         modes = layer.model.training, self._stack.layers_off, self._stack.layers_on
-        callers = (frame.f_code.co_name for frame in frames())
-        is_validation = not torch.is_grad_enabled() and any(name in _TRAINERS_VALIDATION for name in callers)
+        is_validation = not torch.is_grad_enabled() and is_in_declared_validation()
         watcher.emit(events.Forward(*identity, *modes, batch, epoch, is_validation, unread))
         call = None
         if watcher.auditing and batch and torch.is_grad_enabled():
