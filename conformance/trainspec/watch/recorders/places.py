@@ -19,19 +19,14 @@ ORIGINS: dict[tuple[str, int], tuple[str, int]] = {}
 @functools.lru_cache(maxsize=None)
 def is_users(filename: str) -> bool:
     installed = "site-packages" in filename or "dist-packages" in filename or filename.startswith(_LIBRARIES)
-    return not installed and not filename.startswith(_trainlib()) and "__autograph_generated" not in filename
+    trainlib = getattr(sys.modules.get("trainlib"), "__path__", ())  # It may be run from a checkout.
+    is_trainlibs = any(filename.startswith(folder + os.sep) for folder in trainlib)
+    return not installed and not is_trainlibs and "__autograph_generated" not in filename
 
 
-def _trainlib() -> tuple[str, ...]:
-    """It may be run from a checkout."""
-    return tuple(folder + os.sep for folder in getattr(sys.modules.get("trainlib"), "__path__", ()))
-
-
-def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
-    frame = frame or sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
+def frames(innermost: FrameType | None = None) -> Iterator[FrameType]:
+    """Keep the result in no variable: it would make a cycle with the caller's frame, and keep its tensors alive."""
+    return (frame for frame, _ in traceback.walk_stack(innermost or sys._getframe(1)))
 
 
 def caller(*skipped: str) -> FrameType:
