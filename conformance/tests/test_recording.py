@@ -1,6 +1,7 @@
 """A recording compares equal with the same training, however it is written, and differs at the right step."""
 
 import functools
+import io
 import json
 import re
 import zipfile
@@ -11,6 +12,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from audited_models import SOUND, X, Y, batch_norm, dense, loss_of, minimize, sgd, step
 from functions import compared, record
+from released import model
 
 import trainlib
 from trainspec.cli import main
@@ -18,6 +20,7 @@ from trainspec.spec.errors import UsageError
 from trainspec.watch.comparing.replay import Incomparable
 
 MODELS = str(Path(__file__).with_name("audited_models.py"))
+RELEASED = Path(model.__file__).parent
 
 
 @pytest.fixture
@@ -125,6 +128,27 @@ def test_a_difference_in_the_loss_alone_is_called_that(recorded):
 
     result = compared(functools.partial(build, 1.0), recorded(build, steps=2))
     assert result.verdict.startswith("First difference at step 1, in loss:") and "Only the loss" in str(result)
+
+
+def test_it_is_called_that_where_the_updates_differ_by_rounding(recorded):
+    def build(offset=0.0, rate=0.02):
+        return trainlib.create_train_op(loss_of() + offset, sgd(rate), check_numerics=False)
+
+    assert "Only the loss" in str(compared(functools.partial(build, 1.0, 0.020001), recorded(build, steps=2)))
+
+
+def test_a_tolerance_below_the_default_holds_values_closer(recorded):
+    def build(offset=100.0):
+        return trainlib.create_train_op(loss_of() + offset, sgd(), check_numerics=False)
+
+    recording, shifted = recorded(build, steps=2), functools.partial(build, 100.03)
+    assert compared(shifted, recording).equal and not compared(shifted, recording, tolerance=1e-6).equal
+
+
+@pytest.mark.parametrize(("rate", "step"), [(0.01, None), (0.011, 1)])
+def test_a_recording_of_version_2_still_tells_a_change(rate, step):
+    result = compared(lambda: model.build(rate), RELEASED / "recording-v2.npz")
+    assert (result.difference and result.difference.step) == step
 
 
 def test_a_run_that_stops_on_nan_differs_there(recorded):
@@ -279,6 +303,25 @@ def widen_a_variable(header, _):
     header["inputs"]["initial"]["global_step"]["shape"] = [10**6, 10**6]
 
 
+def change_a_width(header, _):
+    """Of one variable's summaries, which still agree with each other."""
+    index = header["names"].index(["global_step"])
+    for _, names, _, table in (table for tables in header["traces"].values() for table in tables):
+        if names == index:
+            table.update(shape=[8, 8])
+
+
+def change_a_width_of_noise(header, _):
+    header["inputs"]["noise"]["free"][0][2]["shape"] = [2, 8]
+
+
+def lie_about_a_size(path):
+    data = path.read_bytes()
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb"\(\d+,\), } {12}", b"(9999999999999,), }", old.read(name)))
+
+
 DAMAGE = {
     "missing": (Path.unlink, "There is no file"),
     "empty": (lambda path: path.write_bytes(b""), "damaged"),
@@ -286,12 +329,18 @@ DAMAGE = {
     "one byte": (flip_a_byte, "damaged"),
     "other arrays": (lambda path: np.savez(path, x=X), "no recording"),
     "pickled": (rewritten(lambda _, arrays: arrays.update({"0": np.array([{}])})), "damaged"),
-    "a step short": (rewritten(lambda header, _: header["inputs"]["samples"].pop()), "do not fit"),
+    "a step short": (rewritten(lambda header, _: header["inputs"]["samples"].pop()), "damaged"),
+    "a step more": (rewritten(lambda header, _: header["updates"].append(["", 9, {}, []])), "do not fit"),
     "newer": (rewritten(lambda header, _: header.update(version=4)), "version 4 recording"),
     "unused entry": (rewritten(lambda _, arrays: arrays.update(spare=X)), "nothing uses its entry spare"),
     "nested": (rewritten(lambda header, _: header["inputs"].update(hidden=[[["deep"]]])), "hidden/0 is"),
     "zip bomb": (add_zeros, "over the limit of 512 MB"),
     "one value for a vast shape": (rewritten(widen_a_variable), "over the limit"),
+    "lying .npy header": (lie_about_a_size, "damaged"),
+    "many items": (rewritten(lambda header, _: header.update(names=[[]] * 1_100_000)), "MB of header"),
+    "width of noise": (rewritten(change_a_width_of_noise), "do not fit"),
+    "text for an array": (rewritten(lambda header, _: header["inputs"]["initial"].update(x="y")), "damaged"),
+    "number for a stream": (rewritten(lambda header, _: header["inputs"].update(streams=[[*"abc", 1]])), "streams/0/3"),
 }
 
 
@@ -303,3 +352,11 @@ def test_a_bad_recording_is_status_2(name, classifier_run, tmp_path, capsys):
     damage(path)
     assert main(["compare", f"{MODELS}:fed_warm_up", str(path)]) == 2
     assert complaint in capsys.readouterr().err
+
+
+def test_summaries_of_the_wrong_size_are_refused(classifier_run, tmp_path):
+    path = tmp_path / "run.npz"
+    path.write_bytes(classifier_run.read_bytes())
+    rewritten(change_a_width)(path)
+    with pytest.raises(UsageError, match=r"damaged.*wrong size"):
+        compared(classifier, path)

@@ -95,3 +95,9 @@ def test_released_recording_still_compares():
     recording = SCRIPTS.parent / "released/script_recording.npz"
     result = compare(script("torch_resumable"), recording)
     assert result.equal and result.steps == 2 and "no hyperparameters" in str(result), str(result)
+
+
+@pytest.mark.parametrize(("change", "kind"), [("", None), ("more_decay", "update"), ("later_drop", "settings")])
+def test_recording_of_version_2_still_tells_a_change(change, kind):
+    result = compare(script(f"torch_resumable {change}"), SCRIPTS.parent / "released/script_recording-v2.npz")
+    assert (result.difference and result.difference.kind) == kind and result.steps == 3, str(result)

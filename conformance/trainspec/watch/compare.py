@@ -106,7 +106,7 @@ def _beyond_rounding(free: Margins, tolerance: float | None, notes: list[str]) -
         margins, found = anchored, sooner
         notes.append("The values are from the anchored run, in which each step starts from the same weights.")
     if found:
-        if not margins.replay.sees_gradients and found.stage == LOSS and margins.is_identical(UPDATE):
+        if not margins.replay.sees_gradients and found.stage == LOSS and not margins.first_excess(without=LOSS):
             notes.append("Only the loss differs. tf.contrib's train ops can give it from after the update.")
         return described(found, margins.replay.expected, margins.replay.actual, margins.replay.start), ""
     if anchored is None:

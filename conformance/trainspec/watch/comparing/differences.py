@@ -103,9 +103,9 @@ def check_repeats(script: str, first: Trace, second: Trace, whole: bool = True) 
         unseeded = [name for name in differing if name in used]
         if not unseeded and found.stage in _WHY_NOT_REPEATED:
             unseeded = differing
-        cause = _WHY_NOT_REPEATED.get(found.stage, _ARITHMETIC) + (
-            f" Not seeded: {listed(unseeded)}." if unseeded else ""
-        )
+        cause = _WHY_NOT_REPEATED.get(found.stage, _ARITHMETIC)
+        if unseeded:
+            cause += f" Not seeded: {listed(unseeded)}."
         raise UsageError(f"{start}: two runs diverge at step {one.step}, in {found.name}. {cause}")
     if whole and len(first) != len(second):
         raise UsageError(f"{start}: one run made {len(first)} updates, and one {len(second)}.")

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-import collections
-from typing import Callable, Dict, Mapping, NamedTuple, Tuple
+from typing import Callable, Dict, Mapping, NamedTuple
 
 import numpy as np
 
 from trainspec.spec.tolerances import Tolerance
-from trainspec.watch.comparing import snapshots
-from trainspec.watch.comparing.snapshots import GRADIENT, START, STATE, UPDATE, Trace, finite, with_starts
+from trainspec.watch.comparing.snapshots import (
+    DATA,
+    GRADIENT,
+    LOSS,
+    RATE,
+    START,
+    STATE,
+    UPDATE,
+    Key,
+    Trace,
+    by_tensor,
+    finite,
+    with_starts,
+)
 
 # The tensors after an update. Under UPDATE, they are compared by the change that it made.
 VALUE = "value"
-# The stage of a step, and a tensor's name.
-Key = Tuple[str, str]
 # For each update of a trace, a number.
 Course = np.ndarray
 # A gradient that is this small beside the largest may be nothing but rounding.
@@ -35,10 +44,7 @@ class Precision(NamedTuple):
     epsilon: Callable[[Key], float]
 
 
-_IN_FLOAT32 = {
-    **{START: 1e-5, snapshots.DATA: 1e-5, snapshots.RATE: 1e-6, snapshots.LOSS: 2e-5},
-    **{GRADIENT: 2e-4, UPDATE: 2e-4, STATE: 2e-5},
-}
+_IN_FLOAT32 = {START: 1e-5, DATA: 1e-5, RATE: 1e-6, LOSS: 2e-5, GRADIENT: 2e-4, UPDATE: 2e-4, STATE: 2e-5}
 OF_SCRIPTS = Precision(
     tolerances={stage: Tolerance(relative, 0.0) for stage, relative in _IN_FLOAT32.items()},
     norm=2,
@@ -77,15 +83,15 @@ class Excess(NamedTuple):
 
 def courses_of(trace: Trace) -> dict[Key, dict[int, np.ndarray]]:
     """Each tensor, by the index of the update. The start counts only in a first step: later, updates made it."""
-    found: dict[Key, dict[int, np.ndarray]] = collections.defaultdict(dict)
-    for at, (snapshot, before) in enumerate(with_starts(trace)):
-        for stage, tensors in snapshot.parts.items():
-            if stage != START or snapshot.step == 1:
-                for name, values in tensors.items():
-                    found[VALUE if stage == UPDATE else stage, name][at] = values
-        for name, after in snapshot.tensors(UPDATE).items():
-            found[UPDATE, name][at] = np.subtract(after, finite(before.get(name, np.zeros(1))), dtype=np.float64)
-    return found
+    changed = []
+    for snapshot, before in with_starts(trace):
+        after = snapshot.tensors(UPDATE)
+        changes = {
+            name: np.subtract(after[name], finite(before.get(name, np.zeros(1))), dtype=np.float64) for name in after
+        }
+        start = snapshot.tensors(START) if snapshot.step == 1 else {}
+        changed.append(snapshot._replace(parts={**snapshot.parts, START: start, VALUE: after, UPDATE: changes}))
+    return by_tensor(changed)
 
 
 def gaps_between(one: Trace, other: Trace, norm: float = 2) -> Gaps:
@@ -127,15 +133,18 @@ def rounding_of(gaps: Gaps, key: Key, precision: Precision) -> Course:
     return 2 * precision.epsilon(key) * gaps[(VALUE, key[1]) if key[0] == UPDATE else key].size
 
 
-def first_excess(gaps: Gaps, precision: Precision, margin: Callable[[Key], Course] | None = None) -> Excess | None:
-    """The first difference beyond the tolerance and the margin. By default the margin is that of one rounding."""
+def tolerated(gaps: Gaps, key: Key, precision: Precision) -> Course:
+    relative, absolute = precision.tolerances[key[0]]
+    return relative * gaps[key].size + absolute + rounding_of(gaps, key, precision)
+
+
+def first_excess(gaps: Gaps, precision: Precision, allowed: Callable[[Key], Course] | None = None) -> Excess | None:
+    """The first error that is more than is `allowed`, or else than is tolerated."""
     found = []
-    for stage, (relative, absolute) in precision.tolerances.items():
-        for key in (key for key in gaps if key[0] == stage):
-            allowed = (
-                relative * gaps[key].size + absolute + (margin(key) if margin else rounding_of(gaps, key, precision))
-            )
-            found += [Excess(int(at), *key) for at in np.flatnonzero(gaps[key].error > allowed)[:1]]
+    for stage in precision.tolerances:
+        for key in (key for key, gap in gaps.items() if key[0] == stage and gap.error.any()):
+            limit = allowed(key) if allowed else tolerated(gaps, key, precision)
+            found += [Excess(int(at), *key) for at in np.flatnonzero(gaps[key].error > limit)[:1]]
     return min(found, key=lambda excess: excess.at, default=None)
 
 

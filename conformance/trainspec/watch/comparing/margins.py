@@ -9,9 +9,9 @@ from __future__ import annotations
 import numpy as np
 
 from trainspec.spec import tolerances
-from trainspec.watch.comparing.gaps import VALUE, Course, Excess, Key, first_excess, gaps_between, rounding_of
-from trainspec.watch.comparing.replay import Noise, Replay
-from trainspec.watch.comparing.snapshots import GRADIENT, LOSS, STATE, UPDATE, finite
+from trainspec.watch.comparing.gaps import VALUE, Course, Excess, first_excess, gaps_between, rounding_of, tolerated
+from trainspec.watch.comparing.replay import Incomparable, Noise, Replay
+from trainspec.watch.comparing.snapshots import GRADIENT, LOSS, START, STATE, UPDATE, Key, Trace, by_tensor, finite
 from trainspec.watch.summaries import SUMS, variable_of
 
 # The reruns are a small sample of what rounding can do.
@@ -29,52 +29,60 @@ class Margins:
 
     def __init__(self, replay: Replay, accepted: float | None) -> None:
         self.replay, self._accepted = replay, accepted
+        _check_widths([*replay.expected, *replay.actual])
         self.gaps = gaps_between(replay.expected, replay.actual, replay.precision.norm)
         self._steps = min(len(replay.expected), len(replay.actual))
         self._noise: Noise = {key: np.zeros((self._steps, 2)) for key in self.gaps}
         self._typical = np.zeros(self._steps)
         self._absolute = 0.0
         self._is_strained = False
-        # Other arithmetic shows in the first gradient. What comes after an exact update is therefore a change.
-        self._may_be_rounding = np.ones(self._steps, bool)
-        inexact = np.flatnonzero(sum(gap.error for gap in self.gaps.values()))
-        if replay.sees_gradients and inexact.size and inexact[0]:
-            self._may_be_rounding[inexact[0]] = False
+        self._first_inexact = next(iter(np.flatnonzero(sum(gap.error for gap in self.gaps.values()))), 0)
 
     def is_identical(self, stage: str = "") -> bool:
         return not any(gap.error.any() for key, gap in self.gaps.items() if stage in ("", key[0]))
 
-    def first_excess(self) -> Excess | None:
+    def first_excess(self, without: str = "") -> Excess | None:
         """By the margins that have been measured so far."""
-        return first_excess(self.gaps, self.replay.precision, self._margin)
+        gaps = {key: gap for key, gap in self.gaps.items() if key[0] != without}
+        allowed = self._allowed_with_gradients if self.replay.sees_gradients else self._allowed_without_gradients
+        return first_excess(gaps, self.replay.precision, allowed)
 
-    def _margin(self, key: Key) -> Course:
-        stage, name = key
+    def _allowed_with_gradients(self, key: Key) -> Course:
+        noise = np.maximum(self._spread(key), self._typical) * self._may_be_rounding(key[0])
+        share = np.maximum(_SAFETY * noise, self._accepted or 0.0)
+        return np.maximum(share * self.gaps[key].size, tolerated(self.gaps, key, self.replay.precision))
+
+    def _allowed_without_gradients(self, key: Key) -> Course:
+        (stage, name), size = key, self.gaps[key].size
+        relative, absolute = self.replay.precision.tolerances[stage]
+        cause = (UPDATE, name) if stage == VALUE else key
+        margin = _SAFETY * self._spread(cause) + rounding_of(self.gaps, cause, self.replay.precision) + self._absolute
+        if stage == UPDATE:  # The values keep the accepted updates from adding up.
+            return relative * size + margin + (self._accepted or 0.0) * self.gaps[VALUE, name].size
         # A value is as far off as all its updates together.
-        margin = np.cumsum(self._rounding((UPDATE, name))) if stage == VALUE else self._rounding(key)
-        # Where values are compared too, they keep the accepted updates from adding up.
-        is_of_value = stage == UPDATE and VALUE in self.replay.precision.tolerances
-        return margin + (self._accepted or 0.0) * self.gaps[(VALUE, name) if is_of_value else key].size
+        margin = np.cumsum(margin) if stage == VALUE else margin
+        return (relative if self._accepted is None else self._accepted) * size + absolute + margin
 
-    def _rounding(self, key: Key) -> Course:
+    def _spread(self, key: Key) -> Course:
+        """A flip stays in a free run. In an anchored one it passes, and widens only its own steps."""
         noise = self._noise[key][:, 0]
-        # A flip stays in a free run. In an anchored one it passes, and widens only its own steps.
-        spread = np.maximum(noise, np.median(noise)) if self.replay.is_anchored else np.maximum.accumulate(noise)
-        measured = _SAFETY * np.maximum(spread, self._typical * self.gaps[key].size) * self._is_computed(key[0])
-        return measured + rounding_of(self.gaps, key, self.replay.precision) + self._absolute
+        return np.maximum(noise, np.median(noise)) if self.replay.is_anchored else np.maximum.accumulate(noise)
 
-    def _is_computed(self, stage: str) -> Course:
-        """The start, the data and the learning rate do not follow from the weights."""
-        return self._may_be_rounding & (stage in (LOSS, GRADIENT, UPDATE, VALUE, STATE))
+    def _may_be_rounding(self, stage: str) -> Course:
+        # The start, the data and the learning rate do not follow from the weights.
+        found = np.full(self._steps, stage in (LOSS, GRADIENT, UPDATE, STATE))
+        # Other arithmetic shows in the first gradient. What comes after an exact update is therefore a change.
+        if self._first_inexact:
+            found[self._first_inexact] = False
+        return found
 
     def measure(self) -> Excess | None:
         """The first difference that no perturbation explains. Reruns are made only while one is unexplained."""
         replay, found = self.replay, self.first_excess()
-        if replay.sees_gradients and (
-            self._accepted is not None or not found or not self._is_computed(found.stage)[found.at]
-        ):
+        needs_no_rerun = self._accepted is not None or not found or not self._may_be_rounding(found.stage)[found.at]
+        if replay.sees_gradients and needs_no_rerun:
             return found
-        if replay.recorded_noise is None:
+        if not replay.recorded_noise:
             # Where this environment's sums cancel exactly, the other's may leave a trace.
             self._absolute = replay.precision.tolerances[LOSS].absolute
         first, *others = replay.perturbations
@@ -93,12 +101,10 @@ class Margins:
         return found
 
     def _widen(self, noise: Noise) -> None:
-        shares = []
         for key in noise.keys() & self._noise.keys():
             known = self._noise[key][: len(noise[key])]
             np.maximum(known, finite(noise[key][: self._steps]), out=known)
-            if key[0] == GRADIENT:
-                shares.append(np.maximum.accumulate(self.gaps[key]._replace(error=self._noise[key][:, 0]).share))
+        shares = [self._spread(key) for key in self.gaps if key[0] == GRADIENT]
         if shares:  # Rounding may take a ReLU across zero in one layer here, and in another there.
             self._typical = np.sort(shares, 0)[len(shares) * 3 // 4]
 
@@ -141,3 +147,12 @@ class Margins:
             unresolved.append("The updates differ by more than rounding is likely to make them")
         advice = "A change could do that, and so could rounding. Use a wider float type, or accept it with --tolerance."
         return f"{unresolved[0]}. {advice}" if unresolved else ""
+
+
+def _check_widths(trace: Trace) -> None:
+    """All the summaries of a tensor are equally wide. Only a run shows how wide that is."""
+    tensors = by_tensor(trace)
+    for (stage, name), summaries in tensors.items():
+        starts = tensors.get((START, name), {}) if stage == UPDATE else {}
+        if len({len(summary) for summary in (*summaries.values(), *starts.values())}) > 1:
+            raise Incomparable(f"The recording is damaged: its summaries of {name} have the wrong size.")

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import abc
+import functools
 import re
 from typing import Collection, Dict, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from trainspec.spec.errors import UsageError, suggestion
-from trainspec.watch.comparing.gaps import Key, Precision, gaps_between
-from trainspec.watch.comparing.snapshots import Snapshot, Trace
+from trainspec.watch.comparing.gaps import Precision
+from trainspec.watch.comparing.snapshots import Key, Snapshot, Trace
 from trainspec.watch.events import Tensors
 from trainspec.watch.summaries import variable_of
 
 # For each update, what a perturbation did to a tensor: the `error` and the `total_error` of its gap.
+# Where the traces have gradients, it is the error's `share` alone.
 Noise = Dict[Key, np.ndarray]
 
 
@@ -48,7 +50,7 @@ class Replay(abc.ABC):
     notes: list[str]
     weights: Collection[str] = ()
     start: Tensors = {}
-    recorded_noise: Noise | None = None
+    recorded_noise: Noise = {}
     is_anchored = False
     stopped = ""
 
@@ -72,10 +74,6 @@ class Replay(abc.ABC):
         return doubt
 
 
-def noise_between(plain: Trace, perturbed: Trace, norm: float) -> Noise:
-    return {key: np.stack([gap.error, gap.total_error], 1) for key, gap in gaps_between(plain, perturbed, norm).items()}
-
-
 def new_names(names: Sequence[str], renames: Mapping[str, str]) -> dict[str, str]:
     """Replace whole parts of a path, wherever they are, so that optimizer state follows its variable."""
     plain = {re.sub(":0$", "", old).strip("/"): re.sub(":0$", "", new).strip("/") for old, new in renames.items()}
@@ -90,11 +88,14 @@ def new_names(names: Sequence[str], renames: Mapping[str, str]) -> dict[str, str
     return {name: pattern.sub(lambda match: plain[match.group()], name) for name in names}
 
 
-def renamed(trace: Trace, names: Mapping[str, str]) -> list[Snapshot]:
-    def new(name: str) -> str:
-        variable = variable_of(name)
-        return names.get(variable, variable) + name[len(variable) :]
+def new_name(name: str, names: Mapping[str, str]) -> str:
+    """Of a summary, given those of the variables."""
+    variable = variable_of(name)
+    return names.get(variable, variable) + name[len(variable) :]
 
+
+def renamed(trace: Trace, names: Mapping[str, str]) -> list[Snapshot]:
+    new = functools.partial(new_name, names=names)
     return [
         snapshot._replace(
             parts={stage: dict(zip(map(new, part), part.values())) for stage, part in snapshot.parts.items()},

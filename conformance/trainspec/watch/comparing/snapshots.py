@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from typing import Iterator, Mapping, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from trainspec.watch.summaries import AFTER_NORM
 # Recordings and the JSON of a comparison hold these words.
 START, DATA, RATE, LOSS, GRADIENT, UPDATE, STATE = "start", "data", "rate", "loss", "gradient", "update", "state"
 LEARNING_RATE = "the learning rate"
+# The stage of a step, and a tensor's name.
+Key = Tuple[str, str]
 
 
 class Snapshot(NamedTuple):
@@ -25,7 +27,7 @@ class Snapshot(NamedTuple):
 
     optimizer: str
     step: int
-    parts: Mapping[str, Tensors]
+    parts: dict[str, Tensors]
     rng: RngStates = {}
     settings: Sequence[Settings] = ()
 
@@ -43,14 +45,15 @@ def trace_of(run: Run) -> list[Snapshot]:
         counts[update.optimizer] += 1
         sums = [batch.sums for batch in batches_of(run.forwards_of(update)) if batch.sums is not None]
         loss, values = run.loss_of(update), update.learning_rates
-        parts = {
-            START: without_norms({name: update.before[name] for name in update.weights if name in update.before}),
+        parts: dict[str, Tensors] = {
+            # Weights are compared by their change, and the change of a norm is mostly rounding.
+            START: {name: update.before[name][AFTER_NORM] for name in update.weights if name in update.before},
             # Summed, so that a batch equals its micro-batches.
             DATA: {"the batch": np.sum(sums, 0)} if sums else {},
             RATE: {LEARNING_RATE: np.array([min(values), max(values)])} if values else {},
             LOSS: {} if loss is None else {"the loss": np.array([loss])},
             GRADIENT: update.gradients,
-            UPDATE: without_norms(update.weights),
+            UPDATE: {name: summary[AFTER_NORM] for name, summary in update.weights.items()},
             STATE: update.buffers,
         }
         schedulers = [one.owners[0].partition(" ")[0] for one in update.settings if one.kind == SCHEDULER]
@@ -61,11 +64,6 @@ def trace_of(run: Run) -> list[Snapshot]:
         ]
         trace.append(Snapshot(update.optimizer, counts[update.optimizer], parts, update.rng, settings))
     return trace
-
-
-def without_norms(tensors: Tensors) -> Tensors:
-    """Weights are compared by their change, and the change of a norm is mostly rounding."""
-    return {name: summary[AFTER_NORM] for name, summary in tensors.items()}
 
 
 def _clipping(run: Run) -> Iterator[dict[str, Value]]:
@@ -84,6 +82,16 @@ def _clipping(run: Run) -> Iterator[dict[str, Value]]:
 
 def finite(array: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(array), array, 0.0)
+
+
+def by_tensor(trace: Trace) -> dict[Key, dict[int, np.ndarray]]:
+    """The summaries of each tensor, by the index of the update."""
+    found: dict[Key, dict[int, np.ndarray]] = collections.defaultdict(dict)
+    for at, snapshot in enumerate(trace):
+        for stage, tensors in snapshot.parts.items():
+            for name, summary in tensors.items():
+                found[stage, name][at] = summary
+    return found
 
 
 def with_starts(trace: Trace) -> Iterator[tuple[Snapshot, Tensors]]:

@@ -16,9 +16,9 @@ from trainspec.spec.errors import UsageError
 
 MAX_MEGABYTES = 512
 # What takes little room in a file can take much in memory, so the limit bounds these too.
-_HEADER_SHARE, _IN_MEMORY_FACTOR = 1 / 16, 10
-# A .npy header and two zip records. A string, or a row of a table, is charged as much in memory.
-OBJECT_BYTES = 300
+_HEADER_SHARE, _IN_MEMORY_FACTOR, _ITEM_BYTES = 1 / 16, 10, 16
+# A .npy header and two zip records. A string is charged as much in memory.
+_OBJECT_BYTES = 300
 # An array in the header: its shape, and the keys of its data and of its strings' lengths.
 Entry = Dict[str, Any]
 
@@ -26,10 +26,6 @@ Entry = Dict[str, Any]
 def check_limit(max_megabytes: float) -> None:
     if not max_megabytes > 0:
         raise UsageError(f"--max-mb must be positive, not {max_megabytes:g}.")
-
-
-class TooLarge(UsageError):
-    """The size limit was passed."""
 
 
 class _Archive:
@@ -43,11 +39,12 @@ class _Archive:
 
     def check(self, size: float, megabytes: float, what: str = "") -> None:
         if size > 1e6 * megabytes:
-            amount = f"{size / 1e6:.3g} MB{what}"
-            raise TooLarge(f"{self.subject} takes {amount}, which is over the limit of {megabytes:g} MB. {self.advice}")
+            amount = f"{size / 1e6:.3g} MB{what}, which is over the limit of {megabytes:g} MB"
+            raise UsageError(f"{self.subject} takes {amount}. {self.advice}")
 
-    def check_header(self, size: int) -> None:
-        self.check(size, _HEADER_SHARE * self._scale, " of header")
+    def check_header(self, size: int, text: bytes = b"") -> None:
+        items = sum(map(text.count, b",[{"))
+        self.check(max(size, _ITEM_BYTES * items), _HEADER_SHARE * self._scale, " of header")
 
     def spend(self, size: int) -> None:
         self._in_memory += size
@@ -74,7 +71,7 @@ class Writer(_Archive):
             strings = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
             entry["lengths"] = self._store(np.array([len(string) for string in strings], np.int64))
             entry["data"] = self._store(np.frombuffer(b"".join(strings), np.uint8))
-            size = sum(OBJECT_BYTES + len(string) for string in strings)
+            size = sum(_OBJECT_BYTES + len(string) for string in strings)
         else:
             array = stored = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
             if is_uniform(array):
@@ -91,21 +88,21 @@ class Writer(_Archive):
         key = self._keys.setdefault((flat.dtype.str, hashlib.sha256(flat.tobytes()).digest()), str(len(self._keys)))
         if key not in self._arrays:
             self._arrays[key] = flat
-            self._stored += flat.nbytes + OBJECT_BYTES
+            self._stored += flat.nbytes + _OBJECT_BYTES
             self.check(self._stored, self.max_megabytes)
         return key
 
     def write(self, path: Path, header: Mapping[str, object]) -> None:
-        """Whole or not at all."""
-        text = json.dumps(header).encode()
-        self.check_header(len(text) + OBJECT_BYTES)
-        self.check(self._stored + len(text) + OBJECT_BYTES, self.max_megabytes)
+        """Whole or not at all. The header may hold arrays anywhere."""
+        text = json.dumps(header, default=self.add).encode()
+        self.check_header(len(text) + _OBJECT_BYTES, text)
+        self.check(self._stored + len(text) + _OBJECT_BYTES, self.max_megabytes)
         with replacing(path) as file:
             np.savez(file, **self._arrays, header=np.frombuffer(text, np.uint8))  # type: ignore[arg-type]
 
 
 class Reader(_Archive):
-    """Reads arrays as they are asked for. Bad bytes raise errors of many kinds."""
+    """Bad bytes raise errors of many kinds."""
 
     def __init__(self, file: io.BufferedReader, max_megabytes: float) -> None:
         advice = "If it was recorded with a larger --max-mb, give that here too."
@@ -119,24 +116,31 @@ class Reader(_Archive):
         # zipfile unpacks the other methods without a bound.
         if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
             raise ValueError("it is compressed by a method that NumPy does not use")
-        self.check_header(self._file.zip.getinfo("header.npy").file_size)
-        self.unread = set(self._file.files)
         self._flats: dict[str, np.ndarray] = {}
         self._arrays: dict[str, np.ndarray] = {}
 
-    def header(self) -> Any:
+    def read(self) -> Any:
+        """The header, with its arrays in their places."""
+        self.check_header(self._file.zip.getinfo("header.npy").file_size)
+        text = self._flat("header").tobytes()
+        self.check_header(len(text), text)
         # Python takes quadratic time over a long integer. Cut short, it is still too large for any use.
-        return json.loads(self._flat("header").tobytes(), parse_int=lambda digits: int(digits[:20]))
+        header = json.loads(text, object_hook=self._array, parse_int=lambda digits: int(digits[:18]))
+        unread = set(self._file.files) - set(self._flats)
+        if unread:
+            raise ValueError(f"nothing uses its entry {min(unread)}")
+        return header
 
     def _flat(self, key: str) -> np.ndarray:
         if key not in self._flats:
-            self.unread.discard(key)
             self._flats[key] = flat = self._file[key]
             if flat.dtype.kind not in "biufc" or flat.ndim != 1:
                 raise ValueError("an entry is no flat array of numbers")
         return self._flats[key]
 
-    def array(self, entry: Entry) -> np.ndarray:
+    def _array(self, entry: Entry) -> np.ndarray | Entry:
+        if not (isinstance(entry.get("shape"), list) and isinstance(entry.get("data"), str)):
+            return entry
         if str(entry) not in self._arrays:
             self._arrays[str(entry)] = self._unpacked(entry)
         return self._arrays[str(entry)]
@@ -145,7 +149,7 @@ class Reader(_Archive):
         shape, data = entry["shape"], self._flat(entry["data"])
         if "lengths" in entry:
             lengths, text = self._flat(entry["lengths"]), io.BytesIO(data.tobytes())
-            self.spend(OBJECT_BYTES * lengths.size + data.nbytes)
+            self.spend(_OBJECT_BYTES * lengths.size + data.nbytes)
             if lengths.dtype.kind != "i" or (lengths < 0).any() or lengths.sum(dtype=float) != data.nbytes:
                 raise ValueError("strings do not fit their lengths")
             return np.array([text.read(length) for length in lengths.tolist()], object).reshape(shape)

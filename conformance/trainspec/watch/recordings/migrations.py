@@ -4,18 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Dict
 
-from trainspec.watch.comparing.snapshots import (
-    GRADIENT,
-    LEARNING_RATE,
-    LOSS,
-    RATE,
-    STATE,
-    UPDATE,
-    Snapshot,
-    without_norms,
-)
+from trainspec.watch.comparing.snapshots import GRADIENT, LEARNING_RATE, LOSS, RATE, STATE, UPDATE
+from trainspec.watch.summaries import AFTER_NORM
 
 FORMAT, SCRIPT_FORMAT = "trainspec-recording", "trainspec-script-recording"
+_NOISE_OF = {"noise": "free", "anchored noise": "anchored"}
 Header = Dict[str, Any]
 
 
@@ -27,22 +20,26 @@ def upgraded_header(header: Header) -> Header:
 
 
 def _of_function(old: Header) -> Header:
-    steps, names = len(old["draws"]), ["loss", *old["trace"]]
+    steps, names = range(len(old["draws"])), ["loss", *old["trace"]]
     runs = {"free": [old["losses"], old["trace"]], **old.get("reruns", {})}
-    traces = {
-        key: [[LOSS, 0, steps, losses], *([UPDATE, at, steps, tables[name]] for at, name in enumerate(names[1:], 1))]
-        for key, (losses, tables) in runs.items()
-    }
+    traces, noise = {}, {}
+    for key, (losses, tables) in runs.items():
+        courses = [[LOSS, "loss", losses], *([UPDATE, name, tables[name]] for name in names[1:])]
+        if key in _NOISE_OF:
+            noise[_NOISE_OF[key]] = courses
+        else:
+            traces[key] = [[stage, index, steps, table] for index, (stage, _, table) in enumerate(courses)]
     inputs = {
         **{key: old.get(key, []) for key in ("sources", "hidden", "constants", "streams", "weights")},
-        "initial": {name: entry for name, (entry, _) in old["initial"].items()},
+        "initial": {name: value for name, (value, _) in old["initial"].items()},
         "essential": [name for name, (_, is_essential) in old["initial"].items() if is_essential],
         "samples": old["draws"],
+        "noise": noise,
     }
     return {
         "environment": old["environment"],
-        "steps": steps,
-        "updates": [["", step + 1, {}, []] for step in range(steps)],
+        "steps": len(steps),
+        "updates": [["", step + 1, {}, []] for step in steps],
         "traces": traces,
         "names": [[name] for name in names],
         "settings": [],
@@ -51,18 +48,15 @@ def _of_function(old: Header) -> Header:
 
 
 def _of_script(old: Header) -> Header:
-    course = old["course"]
-    tables = [
-        [stage, names, [at], entry] for at, one in enumerate(course) for stage, (names, entry) in one["parts"].items()
-    ]
+    """Each of its summaries began with the norm, and the learning rate had another name."""
+    tables = []
+    for at, update in enumerate(old["course"]):
+        for stage, (index, table) in update["parts"].items():
+            index = len(old["names"]) if stage == RATE else index
+            tables.append([stage, index, [at], table if stage in (GRADIENT, STATE) else table[:, AFTER_NORM]])
     return {
-        **{key: old.get(key, []) for key in ("environment", "steps", "names", "settings")},
-        "updates": [[one["optimizer"], one["step"], one["chance"], one.get("settings", [])] for one in course],
+        **{key: old.get(key, []) for key in ("environment", "steps", "settings")},
+        "updates": [[one["optimizer"], one["step"], one["chance"], one.get("settings", [])] for one in old["course"]],
         "traces": {"free": tables},
+        "names": [*old["names"], [LEARNING_RATE]],
     }
-
-
-def upgraded_snapshot(old: Snapshot) -> Snapshot:
-    """Of a script. Each of its summaries began with the norm, and the learning rate had another name."""
-    parts = {stage: part if stage in (GRADIENT, STATE) else without_norms(part) for stage, part in old.parts.items()}
-    return old._replace(parts={**parts, RATE: dict(zip([LEARNING_RATE], parts.get(RATE, {}).values()))})

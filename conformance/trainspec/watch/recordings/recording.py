@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
+import itertools
 import json
 import textwrap
 from pathlib import Path
-from typing import Any, Dict, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from trainspec.harness.inputs import validate
 from trainspec.spec.errors import UsageError
-from trainspec.watch.comparing.snapshots import Snapshot, Trace
+from trainspec.watch.comparing.replay import Noise
+from trainspec.watch.comparing.snapshots import UPDATE, Snapshot, Trace, by_tensor
 from trainspec.watch.events import Settings, Tensors
 from trainspec.watch.recordings import migrations
-from trainspec.watch.recordings.archive import OBJECT_BYTES, Reader, Writer
+from trainspec.watch.recordings.archive import Reader, Writer
+from trainspec.watch.summaries import WIDE
 
 VERSION = 3
 _SCHEMA = Path(__file__).with_suffix(".schema.json")
 FREE, ANCHORED = "free", "anchored"
-NOISE_OF = {FREE: "noise", ANCHORED: "anchored noise"}
+# What a summary takes in memory, in all the forms that a comparison gives it.
+_SUMMARY_BYTES = 1000
 FEED, PIPELINE, PYTHON = "feed", "pipeline", "py_func"
 # What a random sample is made from, such as its limits or its logits. It is recorded, and never replayed.
 PARAMETER = "parameter"
@@ -61,6 +64,7 @@ class Inputs(NamedTuple):
         hidden: The sources that could not be recorded.
         constants: Summaries of the graph's data constants.
         weights: The variables that reruns anchor and perturb.
+        noise: What the first perturbation did to each trace.
     """
 
     initial: Tensors
@@ -70,6 +74,7 @@ class Inputs(NamedTuple):
     constants: Tensors
     streams: Sequence[Stream]
     weights: Sequence[str]
+    noise: Mapping[str, Noise]
 
 
 @dataclasses.dataclass
@@ -77,7 +82,7 @@ class Recording:
     """Attributes:
     environment: The versions that made it, in words.
     steps: How many were asked for.
-    traces: The FREE run. A function also has its ANCHORED one, and for each the noise that a perturbation made.
+    traces: The FREE run. A function also has its ANCHORED one.
     notes: What to tell the user about it. They are not stored.
     """
 
@@ -101,36 +106,29 @@ def save(recording: Recording, path: Path, max_megabytes: float) -> None:
         entry = [one.kind, names_index(one.owners), one.values, list((one.forecast or {}).items())]
         return settings.setdefault(json.dumps(entry), len(settings))
 
-    def tables(trace: Trace) -> list[object]:
-        rows: dict[tuple[str, str], dict[int, np.ndarray]] = collections.defaultdict(dict)
-        for at, snapshot in enumerate(trace):
-            for stage, tensors in snapshot.parts.items():
-                writer.spend(OBJECT_BYTES * len(tensors))
-                for name, values in tensors.items():
-                    rows[stage, name][at] = values
-        found: list[object] = []
-        for (stage, name), course in rows.items():
-            places = len(trace) if len(course) == len(trace) else list(course)
-            found.append([stage, names_index([name]), places, writer.add(_narrowed(list(course.values())))])
-        return found
+    def tables(trace: Trace) -> Iterator[object]:
+        for (stage, name), rows in by_tensor(trace).items():
+            writer.spend(_SUMMARY_BYTES * len(rows))
+            yield [stage, names_index([name]), np.array(list(rows)), _narrowed(list(rows.values()))]
 
-    updates = [
-        [one.optimizer, one.step, one.rng, list(map(settings_index, one.settings))] for one in recording.traces[FREE]
-    ]
-    header: dict[str, object] = {"format": migrations.FORMAT, "version": VERSION, "environment": recording.environment}
-    header.update(
-        steps=recording.steps, updates=updates, traces={key: tables(one) for key, one in recording.traces.items()}
-    )
-    header.update(names=list(names), settings=list(map(json.loads, settings)))
-    inputs = recording.inputs
+    free, inputs = recording.traces[FREE], recording.inputs
+    header = {
+        "format": migrations.FORMAT,
+        "version": VERSION,
+        "environment": recording.environment,
+        "steps": recording.steps,
+        "updates": [[one.optimizer, one.step, one.rng, list(map(settings_index, one.settings))] for one in free],
+        "traces": {key: list(tables(trace)) for key, trace in recording.traces.items()},
+        "names": list(names),
+        "settings": list(map(json.loads, settings)),
+    }
     if inputs:
         sources = list(inputs.samples[0])
         header["inputs"] = {
             **inputs._asdict(),
-            "initial": {name: writer.add(value) for name, value in inputs.initial.items()},
             "sources": sources,
-            "samples": [[writer.add(samples[source]) for source in sources] for samples in inputs.samples],
-            "constants": {name: writer.add(value) for name, value in inputs.constants.items()},
+            "samples": [[samples[source] for source in sources] for samples in inputs.samples],
+            "noise": {run: [[*key, one] for key, one in noise.items()] for run, noise in inputs.noise.items()},
         }
     writer.write(path, header)
 
@@ -149,7 +147,7 @@ def load(path: Path, max_megabytes: float) -> Recording:
     try:
         with path.open("rb") as file:
             reader = Reader(file, max_megabytes)
-            stored = reader.header()
+            stored = reader.read()
             if stored["format"] == migrations.FORMAT and stored["version"] > VERSION:
                 raise UsageError(
                     f"{path} is a version {stored['version']} recording, and this trainspec reads versions 1 to "
@@ -158,69 +156,54 @@ def load(path: Path, max_megabytes: float) -> Recording:
             header = migrations.upgraded_header(stored)
             validate(header, _SCHEMA)
             recording = _recording(header, reader)
-            _require(not reader.unread, f"nothing uses its entry {min(reader.unread, default='')}")
     except UsageError:
         raise
     except Exception as error:  # What zipfile, json and NumPy raise on bad bytes is of many kinds.
         cause = textwrap.shorten(f"{type(error).__name__}: {error}"[:1000], 200)
         raise UsageError(f"{path} is damaged, or is no recording ({cause}).") from error
-    if stored["format"] == migrations.SCRIPT_FORMAT:
-        recording.traces[FREE] = list(map(migrations.upgraded_snapshot, recording.traces[FREE]))
-        if stored["version"] == 1:
-            recording.notes.append("The recording holds no hyperparameters. Record again to compare those too.")
+    if (stored["format"], stored["version"]) == (migrations.SCRIPT_FORMAT, 1):
+        recording.notes.append("The recording holds no hyperparameters. Record again to compare those too.")
     return recording
 
 
 def _recording(header: Mapping[str, Any], reader: Reader) -> Recording:
-    names = header["names"]
-    settings = [
-        Settings(
-            kind, names[owners], {k: v if isinstance(v, str) else float(v) for k, v in values.items()}, dict(later)
-        )
-        for kind, owners, values, later in header["settings"]
-    ]
-    updates = []
+    names, settings, updates = header["names"], [], []
+    for kind, owners, values, forecast in header["settings"]:
+        values = {key: value if isinstance(value, str) else float(value) for key, value in values.items()}
+        settings.append(Settings(kind, names[owners], values, dict(forecast)))
     for optimizer, step, rng, indices in header["updates"]:
         updates.append(Snapshot(optimizer, step, {}, rng, [settings[index] for index in indices]))
         reader.spend(sum(100 * len(one.owners) * (1 + len(one.forecast or ())) for one in updates[-1].settings))
+    reader.spend(sum(_SUMMARY_BYTES * len(table) for tables in header["traces"].values() for *_, table in tables))
     traces: dict[str, Trace] = {}
     for key, tables in header["traces"].items():
-        parts: list[dict[str, dict[str, np.ndarray]]] = [{} for _ in updates]
-        widths: dict[tuple[str, str], int] = {}
-        for stage, index, places, entry in tables:
-            # A table has a row for each of its updates, listed or counted, and within that for each of its names.
-            table = reader.array(entry)
-            places = range(places) if isinstance(places, int) else places
-            reader.spend(OBJECT_BYTES * len(table))
+        traces[key] = trace = [update._replace(parts={}) for update in updates]
+        # A table has a row for each of its updates, and within that for each of its names.
+        for stage, index, places, table in tables:
             _require(table.dtype.kind == "f" and len(table) == len(places) * len(names[index]))
-            if not table.size:
-                continue
-            rows = iter(table.reshape(len(table), -1))
-            for at in places:
-                for name, row in zip(names[index], rows):
-                    _require(widths.setdefault((stage, name), len(row)) == len(row))
-                    parts[at].setdefault(stage, {})[name] = row
-        traces[key] = [update._replace(parts=part) for update, part in zip(updates, parts)]
-    inputs = _inputs(header["inputs"], reader) if "inputs" in header else None
-    _require(not inputs or len(inputs.samples) == len(updates))
+            if table.size:
+                for (at, name), row in zip(itertools.product(places, names[index]), table.reshape(len(table), -1)):
+                    trace[at].parts.setdefault(stage, {})[name] = row
+    inputs = _inputs(header["inputs"], traces) if "inputs" in header else None
     return Recording(header["environment"], header["steps"], traces, inputs)
 
 
-def _inputs(header: Mapping[str, Any], reader: Reader) -> Inputs:
-    sources = [Source(*fields) for fields in header["sources"]]
-    samples = [dict(zip(sources, map(reader.array, entries))) for entries in header["samples"]]
-    _require(all(len(entries) == len(sources) for entries in (*header["samples"], *samples)))
+def _inputs(header: Mapping[str, Any], traces: Mapping[str, Trace]) -> Inputs:
+    initial, constants, steps = header["initial"], header["constants"], len(traces[FREE])
+    sources, streams = [Source(*one) for one in header["sources"]], [Stream(*one) for one in header["streams"]]
+    samples = [dict(zip(sources, values)) for values in header["samples"]]
+    noise = {run: {(stage, name): one for stage, name, one in tables} for run, tables in header["noise"].items()}
+    _require(len(samples) == steps and all(len(one) == len(sources) for one in (*header["samples"], *samples)))
     _require(all((source.dtype == "string") == (one[source].dtype == object) for one in samples for source in sources))
-    initial, constants = (
-        {name: reader.array(one) for name, one in header[key].items()} for key in ("initial", "constants")
-    )
-    _require(all(value.dtype != object for value in (*initial.values(), *constants.values())))
+    _require(all(one.dtype.kind == "f" and one.size <= 2 * WIDE for one in constants.values()))
+    _require(all(one.dtype.kind == "f" and one.shape == (steps, 2) for run in noise.values() for one in run.values()))
+    _require(all(one.dtype != object for one in initial.values()))
     _require(all(initial[name].dtype.kind in "fc" for name in header["weights"]))
-    streams = [Stream(*fields) for fields in header["streams"]]
-    constants = {name: value.ravel() for name, value in constants.items()}
-    return Inputs(initial, header["essential"], samples, header["hidden"], constants, streams, header["weights"])
+    traced = {name for name, one in initial.items() if one.size}
+    _require(all(traced <= one.tensors(UPDATE).keys() for trace in traces.values() for one in trace))
+    return Inputs(initial, header["essential"], samples, header["hidden"], constants, streams, header["weights"], noise)
 
 
-def _require(holds: bool, problem: str = "its parts do not fit together") -> None:
+def _require(holds: bool) -> None:
     if not holds:
-        raise ValueError(problem)
+        raise ValueError("its parts do not fit together")

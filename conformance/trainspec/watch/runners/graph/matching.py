@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import functools
 from typing import Mapping, Sequence
 
 import numpy as np
@@ -12,14 +12,15 @@ from trainspec.watch.comparing.replay import Incomparable, new_names
 from trainspec.watch.events import Tensors
 from trainspec.watch.findings import listed
 from trainspec.watch.recordings.recording import PARAMETER, Inputs, Samples, Source, Stream
+from trainspec.watch.run import grouped
 from trainspec.watch.runners.graph.model import Model
 from trainspec.watch.runners.graph.session import Session
 
 
-def traced_variables(model: Model, session: Session) -> tuple[Tensors, list[str]]:
+def traced_variables(session: Session) -> tuple[Tensors, list[str]]:
     """Those worth tracing, and the essential ones. A local one that the step does not use may be counting epochs."""
     values = session.read()
-    traced = [one for one in map(model.variables.__getitem__, values) if one.used or one.collection != "local"]
+    traced = [one for one in map(session.model.variables.__getitem__, values) if one.used or one.collection != "local"]
     essential = [one.name for one in traced if one.used and (one.trainable or one.collection != "local")]
     return {one.name: values[one.name] for one in traced}, essential
 
@@ -32,10 +33,8 @@ def match_variables(
     taken = set(pairs.values())
     if len(taken) < len(pairs):
         raise UsageError("--rename gives two recorded variables the same name.")
-    missing, extra = (
-        [name for name in recorded.essential if name not in pairs],
-        [name for name in essential if name not in taken],
-    )
+    missing = [name for name in recorded.essential if name not in pairs]
+    extra = [name for name in essential if name not in taken]
     if missing or extra:
         sides = [("recording", missing), ("model", extra)]
         facts = " ".join(f"Only the {side} has {listed(names)}." for side, names in sides if names)
@@ -54,36 +53,30 @@ def match_sources(first: Samples, model: Model) -> tuple[dict[Source, Source], l
     their creation. Inputs, which users name, pair by name first.
     """
     pairs: dict[Source, Source] = {}
-    left = dict.fromkeys(first)
-
-    def group(source: Source, by_name: bool) -> tuple[object, ...]:
-        return source.is_input or source.kind, source.dtype, source.phase, by_name and source.name
-
     for by_name in (True, False):
-        queues: dict[object, dict[tuple[int | None, ...] | None, list[tuple[int, Source]]]] = collections.defaultdict(
-            dict
-        )
-        for place, old in reversed(list(enumerate(left))):
-            queues[group(old, by_name)].setdefault(first[old].shape, []).append((place, old))
+        taken = set(pairs.values())
+        queues = grouped([old for old in first if old not in taken], functools.partial(_group, by_name=by_name))
         for new in [source for source in model.sources if source not in pairs and (source.is_input or not by_name)]:
-            known, by_shape = model.sources[new], queues[group(new, by_name)]
-            shapes = [known] if known in by_shape else [shape for shape in by_shape if _fits(shape, known)]
-            options = [by_shape[option] for option in shapes if by_shape.get(option)]
-            if options:
-                _, pairs[new] = min(options, key=lambda queue: queue[-1]).pop()
-                del left[pairs[new]]
-    # A recording of version 1 has no parameters.
-    alone = {
-        side: [_in_words(source) for source in sources if source.kind != PARAMETER]
-        for side, sources in [("recording", left), ("model", [new for new in model.sources if new not in pairs])]
-    }
-    return pairs, [f"Only the {side} has the {listed(names)}." for side, names in alone.items() if names]
+            queue, shape = queues.get(_group(new, by_name), []), model.graph.get_tensor_by_name(new.name).shape
+            partner = next((old for old in queue if shape.is_compatible_with(first[old].shape)), None)
+            if partner:
+                pairs[new] = partner
+                queue.remove(partner)
+    sentences = []
+    for side, sources, paired in [
+        ("recording", list(first), set(pairs.values())),
+        ("model", model.sources, set(pairs)),
+    ]:
+        # A recording of version 1 has no parameters.
+        alone = [source for source in sources if source not in paired and source.kind != PARAMETER]
+        names = [f"input {one.name}" if one.is_input else f"{one.kind} random op {one.name}" for one in alone]
+        if names:
+            sentences.append(f"Only the {side} has the {listed(names)}.")
+    return pairs, sentences
 
 
-def _fits(shape: tuple[int | None, ...] | None, known: tuple[int | None, ...] | None) -> bool:
-    return known is None or (
-        shape is not None and len(shape) == len(known) and all(k in (None, n) for n, k in zip(shape, known))
-    )
+def _group(source: Source, by_name: bool) -> tuple[object, ...]:
+    return source.is_input or source.kind, source.dtype, source.phase, by_name and source.name
 
 
 def unmatched_streams(recorded: Sequence[Stream], present: Sequence[Stream]) -> list[str]:
@@ -91,16 +84,11 @@ def unmatched_streams(recorded: Sequence[Stream], present: Sequence[Stream]) -> 
     then, now = (sorted(streams, key=lambda s: (s.op_type, s.dtype)) for streams in (recorded, present))
     if [(s.op_type, s.dtype) for s in then] != [(s.op_type, s.dtype) for s in now]:
         old, new = (listed([stream.name for stream in streams]) or "none" for streams in (recorded, present))
-        return [
-            f"Of random ops in a conditional, a loop or a tf.function, the recording has {old}, and the model {new}."
-        ]
+        where = "in a conditional, a loop or a tf.function"
+        return [f"Of random ops {where}, the recording has {old}, and the model {new}."]
     other = [
         new.name
         for old, new in zip(then, now)
         if len(old.sample) != len(new.sample) or not np.allclose(old.sample, new.sample, rtol=0.01, atol=0.01)
     ]
     return [f"Under the same seed, this TensorFlow samples other numbers for {listed(other)}."] if other else []
-
-
-def _in_words(source: Source) -> str:
-    return f"{'input' if source.is_input else f'{source.kind} random op'} {source.name}"

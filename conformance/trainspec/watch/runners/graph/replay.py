@@ -13,36 +13,21 @@ from trainspec.spec import tolerances
 from trainspec.spec.comparison import worst_entry
 from trainspec.spec.errors import UsageError
 from trainspec.watch.comparing.gaps import VALUE, Precision, first_difference
-from trainspec.watch.comparing.replay import Incomparable, Noise, Perturbation, Replay, noise_between, renamed
-from trainspec.watch.comparing.snapshots import LOSS, UPDATE, Snapshot
+from trainspec.watch.comparing.replay import Incomparable, Noise, Perturbation, Replay, new_name, renamed
+from trainspec.watch.comparing.snapshots import LOSS, UPDATE, Trace
 from trainspec.watch.findings import listed
 from trainspec.watch.recordings.archive import is_uniform
-from trainspec.watch.recordings.recording import (
-    ANCHORED,
-    FEED,
-    FREE,
-    NOISE_OF,
-    PARAMETER,
-    PYTHON,
-    Inputs,
-    Recording,
-    Samples,
-    Source,
-)
+from trainspec.watch.recordings.recording import ANCHORED, FEED, FREE, PARAMETER, PYTHON, Inputs, Recording, Source
+from trainspec.watch.run import grouped
 from trainspec.watch.runners.graph.matching import match_sources, match_variables, traced_variables, unmatched_streams
 from trainspec.watch.runners.graph.model import Model
-from trainspec.watch.runners.graph.rerun import Rerun, snapshot, weights_of
-from trainspec.watch.runners.graph.session import NumericsError
+from trainspec.watch.runners.graph.rerun import PERTURBATIONS, Rerun, weights_of
+from trainspec.watch.runners.graph.session import NumericsError, Session
+from trainspec.watch.runners.graph.streams import seed_hidden_sources
 from trainspec.watch.runners.graph.structure import Variable, is_variable, parents
 from trainspec.watch.summaries import variable_of, wide_summaries
 from trainspec.watch.traversal import reached
 
-# A unit that rounding can take across its kink is taken across by a larger perturbation or by its opposite.
-PERTURBATIONS = [Perturbation(4)] + [
-    Perturbation(sign * ulps, seed=ulps + place % 4)
-    for place, ulps in enumerate([4, 8, 16, 32, 64, 128, 256, 256])
-    for sign in (1, -1)
-]
 # Smaller constants are shapes, axes and hyperparameters.
 _SMALLEST_DATA = 8
 _UNREACHABLE = (
@@ -56,9 +41,8 @@ _UNREPEATABLE = (
 
 
 def data_constants(model: Model) -> dict[str, np.ndarray]:
-    return wide_summaries(
-        {name: v for name, v in model.constants.items() if v.size >= _SMALLEST_DATA and not is_uniform(v)}
-    )
+    data = {name: one for name, one in model.constants.items() if one.size >= _SMALLEST_DATA and not is_uniform(one)}
+    return wide_summaries(data)
 
 
 class GraphReplay(Replay):
@@ -67,11 +51,9 @@ class GraphReplay(Replay):
     def __init__(self, model: Model, recording: Recording, inputs: Inputs, renames: Mapping[str, str]) -> None:
         self._model, self._recording, self._inputs, self.notes = model, recording, inputs, []
         # A recording that seeded none of its hidden sources has those of the graph's own seed, as the model has now.
-        streams = [] if inputs.hidden and not inputs.streams else model.seed_hidden_sources()
-        self._samples: list[Samples] = []
-        trace = []
-        with model.session(optimised=True) as session:
-            present, essential = traced_variables(model, session)
+        streams = [] if inputs.hidden and not inputs.streams else seed_hidden_sources(model)
+        with Session(model, optimised=True) as session:
+            present, essential = traced_variables(session)
             self._names = match_variables(inputs, present, essential, renames)
             origin = {new: inputs.initial[old] for old, new in self._names.items()}
             self.start = {name: self._start_of(name, then, present[name]) for name, then in origin.items()}
@@ -80,12 +62,10 @@ class GraphReplay(Replay):
             try:
                 for recorded in inputs.samples:
                     fed = {new: recorded[old] for new, old in self._sources.items() if not _is_knob(new, recorded[old])}
-                    losses, samples = session.step(fed)
-                    values = session.read()
-                    trace.append(snapshot(session.finished, {name: values[name] for name in origin}, losses))
-                    self._samples.append(samples)
+                    session.step(origin, fed)
             except NumericsError as error:
                 self.stopped = str(error)
+        self._samples = session.samples
         alone = sorted({*inputs.initial, *present} - {*self._names, *origin})
         if alone:
             self.notes.append(f"Left out, since only one side has them: {listed(alone)}.")
@@ -101,7 +81,7 @@ class GraphReplay(Replay):
             norm=np.inf,
             epsilon=lambda key: model.coarsest if key[0] == LOSS else rerun.ulp_of(variable_of(key[1])),
         )
-        self._set_traces(FREE, trace)
+        self._set_traces(FREE, session.trace)
 
     def _start_of(self, name: str, then: np.ndarray, now: np.ndarray) -> np.ndarray:
         variable = self._model.variables[name]
@@ -114,34 +94,28 @@ class GraphReplay(Replay):
             self.notes.append(f"{name} was taken for data and set to its recorded start, though it has another now.")
         return then
 
-    def _set_traces(self, which: str, actual: list[Snapshot]) -> None:
-        expected = self._recorded(which)
-        shapes = [[loss.shape for loss in trace[0].tensors(LOSS).values()] for trace in (expected, actual or expected)]
+    def _set_traces(self, which: str, actual: Trace) -> None:
+        """The recording's are of what both sides have, under the new names."""
+        recorded, expected = self._recording.traces[which], []
+        shapes = [[loss.shape for loss in trace[0].tensors(LOSS).values()] for trace in (recorded, actual or recorded)]
         if shapes[0] != shapes[1]:
             self.notes = [*self.notes, "The losses are left out, since only one side's train op gives its loss."]
-            expected = [one._replace(parts={UPDATE: one.parts[UPDATE]}) for one in expected]
-        self.expected, self.actual = self._rerun.with_starts(expected), self._rerun.with_starts(actual)
-        noise = self._recorded(NOISE_OF[which])
-        keys = [(stage, name) for one in noise[:1] for stage, part in one.parts.items() for name in part]
-        self.recorded_noise = {key: np.array([one.parts[key[0]][key[1]] for one in noise]) for key in keys} or None
-
-    def _recorded(self, which: str) -> list[Snapshot]:
-        """Of the variables that both sides have, under their new names."""
-        trace = []
-        for one in self._recording.traces.get(which, []):
+        for one in recorded:
             after = {name: value for name, value in one.tensors(UPDATE).items() if variable_of(name) in self._names}
-            trace.append(one._replace(parts={LOSS: one.tensors(LOSS), UPDATE: after}))
-        return renamed(trace, self._names)
+            expected.append(
+                one._replace(parts={UPDATE: after, LOSS: one.tensors(LOSS) if shapes[0] == shapes[1] else {}})
+            )
+        self.expected = self._rerun.with_starts(renamed(expected, self._names))
+        self.actual = self._rerun.with_starts(actual)
+        noise = self._inputs.noise.get(which, {})
+        self.recorded_noise = {(stage, new_name(name, self._names)): one for (stage, name), one in noise.items()}
 
     def check_comparable(self) -> None:
         if self._obstacles:
             raise Incomparable(" ".join([*self._obstacles, *self.causes()]))
 
     def noise(self, perturbation: Perturbation, steps: int) -> Noise:
-        try:
-            return noise_between(self.actual, self._rerun.with_starts(self._rerun.trace(steps, perturbation)), np.inf)
-        except UsageError:  # The model's own checks may refuse weights that it did not reach by training.
-            return {}
+        return self._rerun.noise(self.actual, perturbation, steps)
 
     def anchored(self) -> Replay | None:
         if ANCHORED not in self._recording.traces:
@@ -173,17 +147,14 @@ class GraphReplay(Replay):
                 if _is_knob(new, then[old]) and np.any(then[old] != now[new]):
                     yield f"{new.name} is {now[new]} at step {step}, and was {then[old]}."
                     break
-        recorded: dict[int, dict[bytes, np.ndarray]] = {}
-        for value in self._inputs.constants.values():
-            recorded.setdefault(value.size, {})[value.tobytes()] = value
-
-        def is_new(value: np.ndarray) -> bool:
-            alike = recorded.get(value.size)
-            if not alike or value.tobytes() in alike:
-                return False
-            return all(worst_entry(then, value, tolerances.ONE_STEP) is not None for then in alike.values())
-
-        changed = (variable_of(key) for key, value in data_constants(self._model).items() if is_new(value))
+        by_size = grouped(self._inputs.constants.values(), np.size)
+        known = {value.tobytes() for value in self._inputs.constants.values()}
+        changed = (
+            variable_of(name)
+            for name, now in data_constants(self._model).items()
+            if now.size in by_size and now.tobytes() not in known
+            if all(worst_entry(then.ravel(), now, tolerances.ONE_STEP) is not None for then in by_size[now.size])
+        )
         for name in sorted(set(itertools.islice(changed, 5))):
             advice = "If it is random data, seed it or feed it: until then the runs cannot be compared."
             yield f"The constant {name} holds other values than in the recording. {advice}"

@@ -11,22 +11,25 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
-from trainspec.watch.comparing.replay import Perturbation
+from trainspec.spec.errors import UsageError
+from trainspec.watch.comparing.gaps import gaps_between
+from trainspec.watch.comparing.replay import Noise, Perturbation
 from trainspec.watch.comparing.snapshots import LOSS, START, UPDATE, Snapshot, Trace, finite
 from trainspec.watch.events import Tensors
 from trainspec.watch.recordings.recording import Samples
 from trainspec.watch.runners.graph.model import Model, epsilon
+from trainspec.watch.runners.graph.session import Session
 from trainspec.watch.summaries import wide_summaries
 
+# A unit that rounding can take across its kink is taken across by a larger perturbation or by its opposite.
+PERTURBATIONS = [Perturbation(4)] + [
+    Perturbation(sign * ulps, seed=ulps + place % 4)
+    for place, ulps in enumerate([4, 8, 16, 32, 64, 128, 256, 256])
+    for sign in (1, -1)
+]
 # A perturbation must stay a matter of rounding, so in a 16-bit type it is never more than two ULPs.
 _LARGEST_PERTURBATION = 1e-4
 _FOR_ZERO = 2.0**-7
-
-
-def snapshot(step: int, variables: Tensors, losses: np.ndarray | None = None) -> Snapshot:
-    """`losses` has an entry for each train op that has a value."""
-    after = wide_summaries({name: value for name, value in variables.items() if value.size})
-    return Snapshot("", step, {UPDATE: after, LOSS: {} if losses is None or not losses.size else {"loss": losses}})
 
 
 def weights_of(model: Model, names: Iterable[str]) -> list[str]:
@@ -74,8 +77,8 @@ class Rerun:
 
     def trace(self, steps: int | None = None, perturbation: Perturbation | None = None) -> list[Snapshot]:
         random = np.random.RandomState(perturbation.seed if perturbation else 0)
-        values, trace = self.start, []
-        with self.model.session(optimised=True) as session:
+        values = self.start
+        with Session(self.model, optimised=True) as session:
             session.write(self.start)
             for samples in self.samples[:steps]:
                 weights = self._anchors
@@ -83,11 +86,18 @@ class Rerun:
                     plain = weights or {name: values[name] for name in self.weights}
                     weights = {name: self._moved(name, one, perturbation.ulps, random) for name, one in plain.items()}
                 session.write(weights)
-                losses, _ = session.step(samples)
-                values = session.read()
-                one = snapshot(session.finished, {name: values[name] for name in self.start}, losses)
-                trace.append(one._replace(parts={**one.parts, START: wide_summaries(weights)}) if perturbation else one)
-        return trace
+                values = session.step(self.start, samples)
+                if perturbation:
+                    session.trace[-1].parts[START] = wide_summaries(weights)
+        return session.trace
+
+    def noise(self, plain: Trace, perturbation: Perturbation, steps: int | None = None) -> Noise:
+        try:
+            perturbed = self.trace(steps, perturbation)
+        except UsageError:  # The model's own checks may refuse weights that it did not reach by training.
+            return {}
+        gaps = gaps_between(self.with_starts(plain), self.with_starts(perturbed), np.inf)
+        return {key: np.stack([gap.error, gap.total_error], 1) for key, gap in gaps.items() if key[0] in (LOSS, UPDATE)}
 
     def ulp_of(self, name: str) -> float:
         return max(epsilon(self.model.variables[name].dtype), epsilon(self.origin[name].dtype))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Iterator
 
 import numpy as np
@@ -10,14 +9,11 @@ import numpy as np
 from trainspec.spec.tolerances import ONE_STEP
 from trainspec.watch.comparing.differences import Difference, described
 from trainspec.watch.comparing.gaps import VALUE, Precision, first_difference
-from trainspec.watch.comparing.snapshots import Snapshot
 from trainspec.watch.events import Diverged, Event, Remark, Renamed, Tensors, Unchecked, Unsaved
 from trainspec.watch.findings import listed
 from trainspec.watch.recordings.recording import PYTHON
-from trainspec.watch.runners.graph.audit import History
-from trainspec.watch.runners.graph.inspection import SEED_STATE, is_statistic
+from trainspec.watch.runners.graph.audit import SEED_STATE, History, is_statistic
 from trainspec.watch.runners.graph.model import Model
-from trainspec.watch.runners.graph.rerun import snapshot
 from trainspec.watch.runners.graph.session import Session
 from trainspec.watch.runners.graph.structure import parents
 from trainspec.watch.summaries import variable_of
@@ -32,13 +28,15 @@ _SAME_ARITHMETIC = Precision({VALUE: ONE_STEP}, np.inf, epsilon=lambda key: 0.0)
 
 def try_resume(model: Model, history: History) -> Iterator[Event]:
     # Local variables are meant to be left out. They are at fault only if the resume shows it.
-    changed = [one for name, one in model.variables.items() if name in history.changed and name not in history.saved]
+    changed = [
+        model.variables[name] for name in history.initial if name not in history.still and name not in history.saved
+    ]
     unsaved = [one.name for one in changed if one.collection != "local" or one.trainable or is_statistic(one.name)]
     yield from map(Unsaved, unsaved)
     resumer = _Resumer(model, history)
     rebuilt = resumer.rebuild()
     yield from _changed_names(model, rebuilt)
-    if len(history.trace) <= history.checkpoint_step:
+    if history.session.finished <= history.checkpoint_step:
         yield _unchecked("the input ended too soon")
     elif not history.checkpoint:
         yield Remark("There is nothing to save, so there is no resume to check.")
@@ -80,9 +78,8 @@ class _Resumer:
     def explain(self, rebuilt: Model, known: set[str]) -> Iterator[Event]:
         data, settings = self._changed_constants(rebuilt)
         if data:
-            yield Remark(
-                f"These constants differ between builds, and were replayed as random data: {listed(list(data))}."
-            )
+            constants = listed(list(data))
+            yield Remark(f"These constants differ between builds, and were replayed as random data: {constants}.")
         difference = self._resumed(rebuilt, {})
         if difference is None:
             return
@@ -116,9 +113,8 @@ class _Resumer:
             for old, (name, new) in zip(self.model.constants.values(), rebuilt.constants.items()):
                 if old.tobytes() != new.tobytes():  # By bytes, since NaN does not equal itself.
                     tensor = rebuilt.graph.get_operation_by_name(name).outputs[0]
-                    is_weight = any(
-                        op.type in ("MatMul", "Conv2D") and op.inputs[1] is tensor for op in tensor.consumers()
-                    )
+                    products = (op for op in tensor.consumers() if op.type in ("MatMul", "Conv2D"))
+                    is_weight = any(op.inputs[1] is tensor for op in products)
                     (data if old.ndim and old.shape == new.shape and not is_weight else settings)[name] = old
         return data, settings
 
@@ -135,23 +131,23 @@ class _Resumer:
 
     def _resumed(self, rebuilt: Model, mended: Tensors) -> Difference | None:
         history, (data, _) = self.history, self._changed_constants(rebuilt)
-        restore = functools.partial(self._restore, rebuilt)
-        with rebuilt.session(resume=None if self.model.hidden_sources else restore) as session:
+        with Session(rebuilt, resume=None if self.model.hidden_sources else self._restore) as session:
             if self.model.hidden_sources:
                 # They cannot be fed, so bring their streams to where the uninterrupted run had them.
-                self._trace(rebuilt, session, history.checkpoint_step, data)
+                self._take_steps(session, data, until=history.checkpoint_step)
+                session.trace.clear()
                 session.write({name: history.initial[name] for name in self._unsaved})
-                restore(session)
+                self._restore(session)
                 session.reset_local_variables()
             now = session.read() if self._unsaved else {}
             self._not_restored = {name for name, then in self._unsaved.items() if not np.array_equal(then, now[name])}
             session.write(mended)
-            return self._difference(self._trace(rebuilt, session, len(history.trace), data))
+            return self._difference(session, data)
 
-    def _restore(self, rebuilt: Model, session: Session) -> None:
+    def _restore(self, session: Session) -> None:
         history = self.history
         session.finished = history.checkpoint_step
-        if all(name == variable.name for name, variable in rebuilt.variables.items()):
+        if all(name == variable.name for name, variable in session.model.variables.items()):
             session.restore(history.checkpoint)
         else:  # The saver would not find the renamed variables, which is a finding of its own.
             session.write({name: value for name, value in history.at_checkpoint.items() if name in history.saved})
@@ -160,19 +156,20 @@ class _Resumer:
         """The control: does the model repeat itself at all, given the first build's constants?"""
         rebuilt = self.rebuild()
         data, settings = self._changed_constants(rebuilt)
-        with rebuilt.session() as session:
+        with Session(rebuilt) as session:
             session.write(self.history.initial)
-            return self._difference(self._trace(rebuilt, session, len(self.history.trace), {**data, **settings}))
+            return self._difference(session, {**data, **settings})
 
-    def _trace(self, rebuilt: Model, session: Session, until: int, constants: Tensors) -> list[Snapshot]:
-        trace, counterpart = [], dict(zip(self.model.sources, rebuilt.sources))
-        for samples in self.history.samples[session.finished : until]:
+    def _take_steps(self, session: Session, constants: Tensors, until: int | None = None) -> None:
+        counterpart = dict(zip(self.model.sources, session.model.sources))
+        for samples in self.history.session.samples[session.finished : until]:
             # A lone number from Python is no batch. It is a schedule or the like, which has to resume by itself.
-            session.step({counterpart[s]: one for s, one in samples.items() if s.kind != PYTHON or one.ndim}, constants)
-            trace.append(snapshot(session.finished, session.read()))
-        return trace
+            replay = {counterpart[source]: one for source, one in samples.items() if source.kind != PYTHON or one.ndim}
+            session.step(session.model.readers, replay, constants)
 
-    def _difference(self, trace: list[Snapshot]) -> Difference | None:
-        expected = self.history.trace[trace[0].step - 1 :]
-        found = first_difference(expected, trace, _SAME_ARITHMETIC)
-        return described(found, expected, trace, self.history.initial) if found else None
+    def _difference(self, session: Session, constants: Tensors) -> Difference | None:
+        """In the steps that are left."""
+        expected = self.history.session.trace[session.finished :]
+        self._take_steps(session, constants)
+        found = first_difference(expected, session.trace, _SAME_ARITHMETIC)
+        return described(found, expected, session.trace, self.history.initial) if found else None

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import re
-from typing import Callable, Iterator
+from typing import Callable, Iterable, Iterator
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from trainspec.harness.loading import describe_error
 from trainspec.spec.errors import UsageError
+from trainspec.watch.comparing.snapshots import LOSS, UPDATE, Snapshot
 from trainspec.watch.events import Tensors
-from trainspec.watch.recordings.recording import PARAMETER, Samples, Source
-from trainspec.watch.runners.graph.built import Built
+from trainspec.watch.recordings.recording import PARAMETER, Samples
+from trainspec.watch.runners.graph.model import Model
 from trainspec.watch.runners.graph.structure import Variable
+from trainspec.watch.summaries import wide_summaries
 
 _PATIENCE_SECONDS = 300
 
@@ -41,26 +43,29 @@ def _blaming_the_model(doing: str) -> Iterator[None]:
         message = " ".join(error.message.split("\n\nOriginal stack trace")[0].split())
         unfed = re.search(r"You must feed a value for placeholder tensor '[^']*'", message)
         # TensorFlow 2 puts a stack trace before the name of the node.
-        cause = (
-            f"{unfed.group()}. Give feeds with `return train_op, feeds`."
-            if unfed
-            else message.rpartition("Node: ")[2][:500]
-        )
+        cause = message.rpartition("Node: ")[2][:500]
+        if unfed:
+            cause = f"{unfed.group()}. Give feeds with `return train_op, feeds`."
         raise UsageError(f"{doing} failed with {type(error).__name__}: {cause}") from error
     except Exception as error:
         raise UsageError(f"{doing} failed: {describe_error(error)}") from error
 
 
 class Session:
-    """A session on a model, as a context manager. As in a training loop, the local initializers come after `resume`."""
+    """A session on a model, as a context manager. `trace` and `samples` have an entry for each step that it took.
 
-    def __init__(
-        self, model: Built, sources: list[Source], rewrite: bool, resume: Callable[[Session], None] | None
-    ) -> None:
-        self.model, self._sources, self._resume = model, sources, resume
+    Args:
+        optimised: Without it, reading a source and replaying it give the very same arithmetic.
+        resume: Restores the model. As in a training loop, the local initializers come after it.
+    """
+
+    def __init__(self, model: Model, optimised: bool = False, resume: Callable[[Session], None] | None = None) -> None:
+        self.model, self._resume = model, resume
         self.finished = 0
+        self.trace: list[Snapshot] = []
+        self.samples: list[Samples] = []
         config = tf.ConfigProto(allow_soft_placement=True)
-        config.graph_options.rewrite_options.disable_meta_optimizer = not rewrite
+        config.graph_options.rewrite_options.disable_meta_optimizer = not optimised
         # On one thread, ops that the graph leaves unordered at least cannot interleave.
         self._options = tf.RunOptions(inter_op_thread_pool=-1, timeout_in_ms=1000 * _PATIENCE_SECONDS)
         self._coordinator = tf.train.Coordinator()
@@ -76,9 +81,7 @@ class Session:
         try:
             with _blaming_the_model("Initializing the model"), self.model.graph.as_default():
                 self._initialize()
-                self._start_iterators()
-                for runner in self.model.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
-                    runner.create_threads(self.session, self._coordinator, daemon=True, start=True)
+                self._start_inputs()
         except BaseException:
             self.__exit__()
             raise
@@ -103,23 +106,24 @@ class Session:
             self._resume(self)
         self.session.run(self._local_init_op, feeds)
 
-    def _start_iterators(self) -> None:
-        """Run the first initializer of each iterator that the step reads."""
+    def _start_inputs(self) -> None:
+        """Run the first initializer of each iterator that the step reads, and start the queue runners."""
         makers = [op for op in self.model.graph.get_operations() if op.type == "MakeIterator"]
         first = {op.inputs[1].op: op for op in reversed(makers) if op.inputs[1].op in self.model.ops}
         if first:
             self.session.run(list(first.values()), self.model.feeds(self.finished))
+        for runner in self.model.graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
+            runner.create_threads(self.session, self._coordinator, daemon=True, start=True)
 
     def read(self) -> dict[str, np.ndarray]:
         return {name: np.asarray(value) for name, value in self.session.run(self.model.readers).items()}
 
     def write(self, values: Tensors) -> None:
-        new = [name for name in values if name not in self.model.setters]
-        if new:
-            with self.model.graph.as_default(), tf.name_scope("trainspec"):
-                self.model.setters.update({name: _setter(self.model.variables[name]) for name in new})
+        setters = self.model.setters
+        with self.model.graph.as_default(), tf.name_scope("trainspec"):
+            setters.update({name: _setter(self.model.variables[name]) for name in values if name not in setters})
         if values:
-            placeholders, ops = zip(*(self.model.setters[name] for name in values))
+            placeholders, ops = zip(*(setters[name] for name in values))
             self.session.run(ops, dict(zip(placeholders, values.values())))
 
     def save(self, prefix: str) -> str:
@@ -134,25 +138,29 @@ class Session:
         local = [v.initializer for v in self.model.variables.values() if v.collection == "local"]
         self.session.run(local, self.model.feeds(self.finished))
 
-    def step(self, replay: Samples | None = None, constants: Tensors | None = None) -> tuple[np.ndarray, Samples]:
-        """Take a step, with these sources and constants replaced. Return the losses, and what each source held."""
-        number, tensor = self.finished + 1, self.model.graph.get_tensor_by_name
+    def step(self, traced: Iterable[str], replay: Samples | None = None, constants: Tensors | None = None) -> Tensors:
+        """Take a step, with these sources and constants replaced, and trace some variables. Return all of them."""
+        number, graph = self.finished + 1, self.model.graph
         replay = {source: value for source, value in (replay or {}).items() if source.kind != PARAMETER}
-        overrides = {tensor(f"{name}:0"): value for name, value in (constants or {}).items()}
-        overrides = {key: value for key, value in overrides.items() if self.model.graph.is_feedable(key)}
+        overrides = {graph.get_tensor_by_name(f"{name}:0"): value for name, value in (constants or {}).items()}
+        overrides = {key: value for key, value in overrides.items() if graph.is_feedable(key)}
         losses, samples = [], dict(replay)
         for index, phase in enumerate(self.model.phases):
-            sources = [source for source in self._sources if source.phase == index]
+            sources = [source for source in self.model.sources if source.phase == index]
             live = [source for source in sources if source not in replay]
             feeds = {**self.model.feeds(self.finished), **overrides}
-            feeds.update({tensor(source.name): replay[source] for source in sources if source in replay})
+            feeds.update({graph.get_tensor_by_name(one.name): replay[one] for one in sources if one in replay})
             with _blaming_the_model(f"Step {number}"):
-                loss, values = self._run([phase, [source.name for source in live]], feeds, number)
-            samples.update(zip(live, map(np.array, values)))
+                loss, sampled = self._run([phase, [source.name for source in live]], feeds, number)
+            samples.update(zip(live, map(np.array, sampled)))
             if isinstance(phase, tf.Tensor) and phase.dtype.is_floating:
                 losses.append(np.mean(np.asarray(loss, np.float64)))
         self.finished = number
-        return np.array(losses), samples
+        values = self.read()
+        after = wide_summaries({name: values[name] for name in traced if values[name].size})
+        self.trace.append(Snapshot("", number, {UPDATE: after, LOSS: {"loss": np.array(losses)} if losses else {}}))
+        self.samples.append(samples)
+        return values
 
     def _run(self, fetches: object, feeds: object, number: int) -> list[np.ndarray]:
         try:

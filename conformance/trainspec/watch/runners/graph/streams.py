@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from trainspec.watch.recordings.recording import Stream
-from trainspec.watch.runners.graph.built import Built
+from trainspec.watch.runners.graph.model import Model
 from trainspec.watch.runners.graph.sources import is_pipeline
 
 # For each type of op, the arguments of a few samples in a given dtype.
@@ -32,9 +32,11 @@ _SAMPLES: dict[str, Callable[[tf.DType], dict[str, object]]] = {
 _CALLS = ("cond", "body", "then_branch", "else_branch", "branches", "f")
 
 
-def seed_streams(model: Built, hidden: list[str]) -> list[Stream]:
-    """Change the graph, before its first run. Returns what could be seeded."""
-    seeder, unreachable = _Seeder(model), set(hidden)
+def seed_hidden_sources(model: Model) -> list[Stream]:
+    """Change the graph, before its first session. Returns those that could be seeded, which are hidden no longer."""
+    if not model.hidden_sources:
+        return []
+    seeder, unreachable = _Seeder(model), set(model.hidden_sources)
     changes = []
     for op in model.graph.get_operations():
         if op in model.ops and op.type != "Const" and not is_pipeline(op.type):
@@ -45,6 +47,7 @@ def seed_streams(model: Built, hidden: list[str]) -> list[Stream]:
     for op, attributes in changes:
         for name, value in attributes.items():
             op._set_attr(name, value)  # No public call changes an op, and the user's feeds and hooks hold this graph.
+    model.hidden_sources = sorted(unreachable - {name for name, _, _ in seeder.seeded})
     samples = {kind: _sample(*kind) for kind in seeder.counts}
     return [Stream(name, op_type, dtype, samples[op_type, dtype]) for name, op_type, dtype in seeder.seeded]
 
@@ -52,7 +55,7 @@ def seed_streams(model: Built, hidden: list[str]) -> list[Stream]:
 class _Seeder:
     """Works out new attributes. A function is copied for each call, so that inlining it changes no sample."""
 
-    def __init__(self, model: Built) -> None:
+    def __init__(self, model: Model) -> None:
         self._functions = model.functions.by_name
         self.copies = tf.GraphDef(versions=model.graph.graph_def_versions)
         self.counts: collections.Counter[tuple[str, str]] = collections.Counter()

@@ -13,7 +13,6 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from trainspec.watch.traversal import Node, reached, reached_back
 
-_VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 _WRITES = re.compile(r"Assign|Apply|Scatter|CountUpTo|RngReadAndSkip|^Stateful(Uniform|Standard|Truncated|Random)")
 _FORWARDS = re.compile(r"(Ref)?(Identity|Switch|Enter)")
 
@@ -55,7 +54,7 @@ def descendants(ops: Iterable[tf.Operation], among: Iterable[tf.Operation], cont
 
 
 def is_variable(op: tf.Operation) -> bool:
-    return op.type in _VARIABLE_OPS
+    return op.type in ("VarHandleOp", "VariableV2", "Variable")
 
 
 class Functions:
@@ -69,14 +68,11 @@ class Functions:
         names = [node.op, *(f.name for value in node.attr.values() for f in [value.func, *value.list.func])]
         return [self.by_name[name] for name in names if name in self.by_name]
 
-    def _nodes_in(self, node: tf.NodeDef) -> Iterator[tf.NodeDef]:
+    def nodes_in(self, node: tf.NodeDef) -> Iterator[tf.NodeDef]:
         for function in self._called_by(node):
             for inner in function.node_def:
                 yield inner
-                yield from self._nodes_in(inner)
-
-    def nodes_in(self, op: tf.Operation) -> list[tf.NodeDef]:
-        return list(self._nodes_in(op.node_def)) if self.by_name and op.type != "Const" else []
+                yield from self.nodes_in(inner)
 
     def written_inputs(self, node: tf.NodeDef, inputs: Sequence[Node]) -> Sequence[Node]:
         """Those of a node's inputs that it writes to. Inputs and a function's arguments align at the end."""

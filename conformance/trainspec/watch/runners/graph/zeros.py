@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from trainspec.watch.events import Tensors
-from trainspec.watch.recordings.recording import PARAMETER, Samples
+from trainspec.watch.recordings.recording import PARAMETER
 from trainspec.watch.runners.graph.session import Session
 from trainspec.watch.runners.graph.structure import ancestors, descendants
 
@@ -26,14 +26,14 @@ _ZERO_IF_INPUT = {"RealDiv": 0, "DivNoNan": 0, "TanhGrad": 1, "SigmoidGrad": 1, 
 _FACTORS_OF_AN_UPDATE = ("lr", "alpha", "grad", "delta", "updates")
 
 
-def stuck_variables(run: Session, still: Tensors, samples: list[Samples]) -> dict[str, str]:
+def stuck_variables(session: Session, still: Tensors) -> dict[str, str]:
     """Those of the unchanged trainable variables that cannot change later either, each with the origin of its zero."""
-    model = run.model
+    model = session.model
     suspects = (model.variables[name] for name in still)
     writers = {v.name: v.writers & model.ops for v in suspects if v.trainable and v.written}
     upstream = ancestors([op for ops in writers.values() for op in ops], control=False)
     ops = [op for op in model.graph.get_operations() if op in upstream]
-    lasting = _lasting_zeros(run, still, samples, ops)
+    lasting = _lasting_zeros(session, still, ops)
     stuck = dict.fromkeys(writers, "")
     while True:
         # Zero layers can hold each other at zero. Assume that all do, and drop those that the proof fails for.
@@ -53,38 +53,32 @@ def stuck_variables(run: Session, still: Tensors, samples: list[Samples]) -> dic
         stuck = proven
 
 
-def _lasting_zeros(
-    run: Session, still: Tensors, samples: list[Samples], ops: list[tf.Operation]
-) -> dict[tf.Tensor, str]:
-    model, zeros = run.model, {}
+def _lasting_zeros(session: Session, still: Tensors, ops: list[tf.Operation]) -> dict[tf.Tensor, str]:
+    model, zeros = session.model, {}
     fed = model.feeds(0)
     for op in ops:
         if op.type == "ZerosLike" or (op.type == "Const" and not tf.make_ndarray(op.get_attr("value")).any()):
             if op.outputs[0] not in fed:
                 zeros[op.outputs[0]] = f"{op.name} is zero"
-    if model.has_fixed_feeds:
+    if not callable(model.given_feeds):
         numbers = [tensor for tensor in fed if tensor.dtype.is_floating]
         zeros.update({tensor: f"{tensor.op.name} is fed zero" for tensor in numbers if not np.any(fed[tensor])})
-    zeros.update(
-        {op.outputs[0]: f"no unit of {op.name} is ever active" for op in _dead_relus(run, still, samples, ops)}
-    )
+    for op in _dead_relus(session, still, ops):
+        zeros[op.outputs[0]] = f"no unit of {op.name} is ever active"
     return zeros
 
 
-def _dead_relus(run: Session, still: Tensors, samples: list[Samples], ops: list[tf.Operation]) -> list[tf.Operation]:
+def _dead_relus(session: Session, still: Tensors, ops: list[tf.Operation]) -> list[tf.Operation]:
     """The ReLUs in the network that are off for every batch seen, and whose input no training can move."""
-    model = run.model
-    moving = descendants(
-        [v.op for name, v in model.variables.items() if v.is_traced and name not in still], model.ops, control=False
-    )
+    model = session.model
+    changed = [variable.op for name, variable in model.variables.items() if variable.is_traced and name not in still]
+    moving = descendants(changed, model.ops, control=False)
     dead = [op.inputs[1].op for op in ops if op.type == "ReluGrad" and model.graph.is_fetchable(op.inputs[1].op)]
     dead = [op for op in dead if op not in moving]
-    for finished, sampled in enumerate(samples):
+    for finished, sampled in enumerate(session.samples):
         if dead:
-            feeds = {
-                model.graph.get_tensor_by_name(s.name): value for s, value in sampled.items() if s.kind != PARAMETER
-            }
-            values = run.session.run([op.outputs[0] for op in dead], {**model.feeds(finished), **feeds})
+            feeds = {model.graph.get_tensor_by_name(s.name): one for s, one in sampled.items() if s.kind != PARAMETER}
+            values = session.session.run([op.outputs[0] for op in dead], {**model.feeds(finished), **feeds})
             dead = [op for op, value in zip(dead, values) if not value.any()]
     return dead
 

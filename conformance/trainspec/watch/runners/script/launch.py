@@ -24,7 +24,6 @@ from trainspec.watch.recorders.config import Config
 from trainspec.watch.recorders.publishing import programs
 from trainspec.watch.run import Run, grouped
 from trainspec.watch.runners.job import Job
-from trainspec.watch.runners.script import evidence
 from trainspec.watch.runners.script.reader import Reader
 from trainspec.watch.sandbox import downloads
 from trainspec.watch.sandbox.sandbox import Sandbox, sandbox
@@ -85,7 +84,7 @@ class Launcher:
                     f"raise --timeout.{self._quoted('It is at', reader.stacks())}{self._ending(log)}"
                 )
         self._check_ending(process.returncode, reader, log)
-        others = [*reader.others(), *evidence.of_processes(reader)]
+        others = [*reader.others(), *reader.missing_evidence()]
         if self.held_back:
             others.append(Remark(self.held_back))
         ranks = list(grouped(reader.trainers(), lambda process: process.started.rank).values())

@@ -9,10 +9,10 @@ import pickle
 import signal
 import time
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Iterator
 
 from trainspec.watch import debug
-from trainspec.watch.events import Event, Finished, Gradient, Started, Update
+from trainspec.watch.events import Crashed, Event, Finished, Gradient, Remark, Started, Unchecked, Update
 from trainspec.watch.findings import counted
 
 _NOT_STARTED = Started(rank=0, world=1, time=0.0)
@@ -77,6 +77,24 @@ class Reader:
     def is_waiting(self) -> bool:
         """Whether a process has made updates, and has yet to emit what is known only at the end."""
         return any(process.updates and not process.finished for process in self.trainers())
+
+    def missing_evidence(self) -> Iterator[Unchecked | Remark]:
+        """A run with a gap does not pass."""
+        trainers = self.trainers()
+        for process in trainers:
+            # One that only took gradients beside the training, as to measure something, has nothing more to emit.
+            if not process.finished and (process.updates or process is trainers[0]):
+                problem = f"was killed, replaced or left waiting after {counted(process.updates, 'update')}"
+                yield Unchecked("A process that trained", f"{problem}, before the watch could finish.")
+        world = trainers[0].started.world
+        missing = world - len({process.started.rank for process in trainers})
+        if missing > 0:
+            yield Unchecked("The watch", f"saw no training on {missing} of {world} ranks.")
+        for event in (*self.others(), *(event for process in trainers for event in process.events)):
+            if isinstance(event, Crashed) and self.has_stopped():
+                yield Remark(f"{event.subject} crashed, and the training went on: {event.cause}.")
+            elif isinstance(event, Crashed):
+                yield Unchecked(event.subject, f"crashed, which may have cut the training short: {event.cause}.")
 
     def progress(self) -> str:
         updates = sum(process.updates for process in self.trainers()[:1])

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Iterator, Mapping
+
+import numpy as np
 
 from trainspec.watch.comparing.differences import check_repeats
-from trainspec.watch.comparing.gaps import OF_SCRIPTS
-from trainspec.watch.comparing.replay import Noise, Perturbation, Replay, new_names, noise_between, renamed
+from trainspec.watch.comparing.gaps import OF_SCRIPTS, gaps_between
+from trainspec.watch.comparing.replay import Noise, Perturbation, Replay, new_names, renamed
 from trainspec.watch.comparing.snapshots import STATE, UPDATE, Trace, trace_of
-from trainspec.watch.events import Finished
+from trainspec.watch.events import Finished, Remark, Unchecked
 from trainspec.watch.findings import counted
 from trainspec.watch.recordings.recording import FREE, Recording
-from trainspec.watch.run import Run
+from trainspec.watch.run import Run, batches_of, grouped
 from trainspec.watch.runners.job import SCRIPT_STEPS, Job
-from trainspec.watch.runners.script import evidence
 from trainspec.watch.runners.script.launch import launcher
 
 
@@ -26,7 +27,7 @@ class ScriptRunner:
     def watch(self, steps: int) -> Run:
         with launcher(self._job) as script:
             run = script.run(steps, auditing=True)
-        run.others += [event for each in (run, *run.siblings) for event in evidence.of_batches(each)]
+        run.others += [event for each in (run, *run.siblings) for event in _missing_batches(each)]
         return run
 
     def record(self, steps: int, max_megabytes: float) -> Recording:
@@ -37,6 +38,17 @@ class ScriptRunner:
 
     def replay(self, recording: Recording, renames: Mapping[str, str]) -> Replay:
         return ScriptReplay(self._job, recording, renames)
+
+
+def _missing_batches(run: Run) -> Iterator[Unchecked | Remark]:
+    checks = "`same-batch`, `overlap`, `scaling` and `mixing`"
+    for model, calls in grouped(run.trained, lambda one: one.model).items():
+        unread = [one for one in calls if one.unread]
+        if unread and not batches_of(calls):
+            problem = f"is given {unread[0].unread}, so {checks} could not be checked."
+            yield Unchecked(model, problem, unread[0].where)
+    if run.updates and not any(one.batch or one.unread for one in run.trained or run.forwards.values()):
+        yield Remark(f"No model was called with a batch, so {checks} do not apply.")
 
 
 def _run_whole(job: Job, label: str, steps: int, ulps: int = 0) -> Run:
@@ -78,7 +90,8 @@ class ScriptReplay(Replay):
         perturbed = trace_of(_run_whole(self._job, "perturbed run", self._longer, perturbation.ulps))
         places = {(one.optimizer, one.step): at for at, one in enumerate(self._again[: len(perturbed)])}
         following = [places.get((optimizer, step + 1), at) for (optimizer, step), at in places.items()]
-        return {key: course[following] for key, course in noise_between(self._again, perturbed, 2).items()}
+        gaps = gaps_between(self._again, perturbed)
+        return {key: np.minimum(gap.share[following, np.newaxis], 1) for key, gap in gaps.items()}
 
 
 def _names(trace: Trace, stage: str) -> dict[str, None]:
