@@ -338,6 +338,7 @@ DAMAGE = {
     "one value for a vast shape": (rewritten(widen_a_variable), "over the limit"),
     "lying .npy header": (lie_about_a_size, "damaged"),
     "many items": (rewritten(lambda header, _: header.update(names=[[]] * 1_100_000)), "MB of header"),
+    "many steps": (rewritten(lambda header, _: header.update(updates=[[]] * 200_000)), "MB of header"),
     "width of noise": (rewritten(change_a_width_of_noise), "do not fit"),
     "text for an array": (rewritten(lambda header, _: header["inputs"]["initial"].update(x="y")), "damaged"),
     "number for a stream": (rewritten(lambda header, _: header["inputs"].update(streams=[[*"abc", 1]])), "streams/0/3"),

@@ -25,6 +25,8 @@ _SCHEMA = Path(__file__).with_suffix(".schema.json")
 FREE, ANCHORED = "free", "anchored"
 # What a summary takes in memory, in all the forms that a comparison gives it.
 _SUMMARY_BYTES = 1000
+# An update is slow to validate, and an old header can list one in three bytes. So it counts as this much header.
+_UPDATE_BYTES = 320
 FEED, PIPELINE, PYTHON = "feed", "pipeline", "py_func"
 # What a random sample is made from, such as its limits or its logits. It is recorded, and never replayed.
 PARAMETER = "parameter"
@@ -112,6 +114,7 @@ def save(recording: Recording, path: Path, max_megabytes: float) -> None:
             yield [stage, names_index([name]), np.array(list(rows)), _narrowed(list(rows.values()))]
 
     free, inputs = recording.traces[FREE], recording.inputs
+    writer.check_header(_UPDATE_BYTES * len(free))
     header = {
         "format": migrations.FORMAT,
         "version": VERSION,
@@ -154,6 +157,7 @@ def load(path: Path, max_megabytes: float) -> Recording:
                     f"{VERSION}. Upgrade trainspec, or record again with this one."
                 )
             header = migrations.upgraded_header(stored)
+            reader.check_header(_UPDATE_BYTES * len(header["updates"]))
             validate(header, _SCHEMA)
             recording = _recording(header, reader)
     except UsageError:

@@ -97,14 +97,12 @@ class GraphReplay(Replay):
     def _set_traces(self, which: str, actual: Trace) -> None:
         """The recording's are of what both sides have, under the new names."""
         recorded, expected = self._recording.traces[which], []
-        shapes = [[loss.shape for loss in trace[0].tensors(LOSS).values()] for trace in (recorded, actual or recorded)]
-        if shapes[0] != shapes[1]:
+        then, now = ([loss.shape for loss in one[0].tensors(LOSS).values()] for one in (recorded, actual or recorded))
+        if then != now:
             self.notes = [*self.notes, "The losses are left out, since only one side's train op gives its loss."]
         for one in recorded:
             after = {name: value for name, value in one.tensors(UPDATE).items() if variable_of(name) in self._names}
-            expected.append(
-                one._replace(parts={UPDATE: after, LOSS: one.tensors(LOSS) if shapes[0] == shapes[1] else {}})
-            )
+            expected.append(one._replace(parts={UPDATE: after, LOSS: one.tensors(LOSS) if then == now else {}}))
         self.expected = self._rerun.with_starts(renamed(expected, self._names))
         self.actual = self._rerun.with_starts(actual)
         noise = self._inputs.noise.get(which, {})

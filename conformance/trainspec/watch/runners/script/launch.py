@@ -46,9 +46,9 @@ class Launcher:
     def __init__(self, job: Job, box: Sandbox) -> None:
         self.path, self.sandbox, self._job, self.held_back = str(job.target), box, job, ""
 
-    def run_whole(self, label: str, updates: int, saves: int = 0, ulps: int = 0, more_args: Sequence[str] = ()) -> Run:
+    def run_whole(self, label: str, updates: int, more_args: Sequence[str] = (), **options: int) -> Run:
         """For a comparison, in which missing evidence could hide a difference or make one."""
-        run = self.run(updates, False, f", {label}", saves, ulps, more_args)
+        run = self.run(updates, False, f", {label}", more_args, **options)
         gaps = [f"{gap.subject} {gap.problem}" for gap in run.anywhere(Unchecked)]
         if run.siblings:
             gaps.append(f"It trains in {len(run.siblings) + 1} processes that are no ranks of one group.")
@@ -58,19 +58,11 @@ class Launcher:
             raise UsageError(f"{self.path} took gradients, but made no update.")
         return run
 
-    def run(
-        self,
-        updates: int,
-        auditing: bool,
-        label: str = "",
-        saves: int = 0,
-        ulps: int = 0,
-        more_args: Sequence[str] = (),
-    ) -> Run:
-        """Raises `UsageError` if the script crashes, hangs or does not train. The arguments go into its `Config`."""
+    def run(self, updates: int, auditing: bool, label: str = "", more_args: Sequence[str] = (), **options: int) -> Run:
+        """Raises `UsageError` if the script crashes, hangs or does not train. The `options` go into its `Config`."""
         job, box, folder = self._job, self.sandbox, tempfile.mkdtemp(dir=self.sandbox.layout.shared)
         libraries = os.path.dirname(needed("wrapt").__path__[0])
-        config = Config(folder, libraries, job.publish, updates, auditing, saves, ulps, debug.is_on())
+        config = Config(folder, libraries, job.publish, updates, auditing, debug=debug.is_on(), **options)
         path = os.path.join(os.curdir, self.path) if self.path[0] == "-" else self.path
         command = [sys.executable, *map(box.inside, [path, *job.args, *more_args])]
         reader, log = Reader(folder, self._localised), Path(folder, "output")
