@@ -1,6 +1,7 @@
 """What release 0.1.0 (commit 575f849) wrote still opens, and what was written for it still runs.
 
 Its own code made the files in released/, from model.py. Release 0.2.0 (commit 9e5917c) made those with that number.
+Those with "-v2" in their names are recordings in the formats of release 0.2.0, written by code that still had them.
 Never regenerate them.
 """
 
