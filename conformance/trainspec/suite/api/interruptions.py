@@ -134,10 +134,10 @@ def check_survives(run: Run, kills: list[Kill], report: Callable[[str], Any] = s
             reached += kill.name == "SIGKILL"  # A step may have been saved but not logged.
         last_step = reached // 2 * 2 + 4
         check_start(run.to(last_step))
-        unbroken = run.but(logdir=os.path.join(folder, "unbroken"))
-        unbroken.to(last_step)
-        assert_close(stored_in(run.logdir), stored_in(unbroken.logdir), "the last checkpoint", EXACT)
-        assert_no_leftovers(run.logdir, unbroken.logdir)
+        uninterrupted = run.but(logdir=os.path.join(folder, "uninterrupted"))
+        uninterrupted.to(last_step)
+        assert_close(stored_in(run.logdir), stored_in(uninterrupted.logdir), "the last checkpoint", EXACT)
+        assert_no_leftovers(run.logdir, uninterrupted.logdir)
     return last_step
 
 

@@ -402,7 +402,9 @@ def test_resume(api, logdir, step):
     with pytest.raises(PowerCut):
         train(model_dir=logdir, save_every_n=step, after=at(f"T{step + 1}", cut_power))
     resumed = train(model_dir=logdir, save_every_n=0)
-    assert resumed.shares == whole.shares[step:], f"The batches after step {step} are not those of an unbroken run."
+    assert resumed.shares == whole.shares[step:], (
+        f"The batches after step {step} are not those of an uninterrupted run."
+    )
     assert_close(stored_in(logdir), whole.state, "after a resume", EXACT)
 
 

@@ -93,10 +93,10 @@ def test_resumes_exactly_around_an_epochs_end(api, pipeline, tmp_path):
         said = [str(one.message) for one in caught if one.category is UserWarning]
         assert ["cannot be saved" in one for one in said] == ([True] if pipeline == "generated" else [])
 
-    run(tmp_path / "unbroken", 11)
+    run(tmp_path / "uninterrupted", 11)
     for steps in (4, 5, 6, 8, 11):
         run(tmp_path / "resumed", steps)
-    assert stored(tmp_path / "resumed") == stored(tmp_path / "unbroken")
+    assert stored(tmp_path / "resumed") == stored(tmp_path / "uninterrupted")
 
 
 @requirement("FIT-004", SAFETY, sources.OURS, quick=None)
@@ -110,10 +110,10 @@ def test_a_gan_resumes_with_its_turn_and_its_noise(api, tmp_path):
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The step draws")
-        history = run(tmp_path / "unbroken", 7)
+        history = run(tmp_path / "uninterrupted", 7)
     run(tmp_path / "resumed", 4)
     run(tmp_path / "resumed", 7)
-    assert stored(tmp_path / "resumed") == stored(tmp_path / "unbroken")
+    assert stored(tmp_path / "resumed") == stored(tmp_path / "uninterrupted")
     assert np.isfinite(history["generator_loss"] + history["discriminator_loss"]).all()
 
 
@@ -493,7 +493,7 @@ def test_a_resume_through_other_stages_keeps_its_place(api, tmp_path):
 
     run("resumed", 7)
     with pytest.warns(UserWarning, match="read up to its place"):
-        assert run("resumed", 9, lambda dataset: dataset.take(5)) == run("unbroken", 9)
+        assert run("resumed", 9, lambda dataset: dataset.take(5)) == run("uninterrupted", 9)
 
 
 @requirement("FIT-029", SAFETY, sources.OURS, quick=None)

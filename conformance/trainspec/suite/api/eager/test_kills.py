@@ -34,17 +34,17 @@ def run_until(target, logdir, steps, kill=None):
 @requirement("FIT-031", SAFETY, sources.OURS, quick=None)
 def test_a_run_that_is_killed_again_and_again_ends_as_the_unbroken_one(target, tmp_path):
     """A run that is killed again and again at random ends as the uninterrupted one, and leaves no stray file."""
-    killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
+    killed, uninterrupted = tmp_path / "killed", tmp_path / "uninterrupted"
     count, seed = (int(os.environ.get(name, 3)) for name in ("TRAINSPEC_KILLS", "TRAINSPEC_KILLS_SEED"))
     for kill in random_kills(count, seed):
         with Child(run_until, target, killed, 10**9, kill, preload=["keras"]) as child:
             assert child.wait() == ending_by(kill.name)
     steps = stored(killed)["global_step"] + 5
     assert steps > 5
-    for logdir in (killed, unbroken):
+    for logdir in (killed, uninterrupted):
         run_until(target, logdir, steps)
-    assert stored(killed) == stored(unbroken)
-    assert stored(killed / "best")["model/0"] == stored(unbroken / "best")["model/0"]
+    assert stored(killed) == stored(uninterrupted)
+    assert stored(killed / "best")["model/0"] == stored(uninterrupted / "best")["model/0"]
     assert not [path.name for path in killed.rglob("*") if "temp" in path.name or "trainlib" in path.name]
 
 
@@ -78,7 +78,7 @@ def two_workers(target, logdir, steps, signal_at=None):
 
 def cluster_script(target, folder):
     legs = [(4, "SIGTERM"), (8, "SIGKILL"), None]
-    return two_workers(target, folder / "unbroken", 12), [
+    return two_workers(target, folder / "uninterrupted", 12), [
         two_workers(target, folder / "killed", 12, leg) for leg in legs
     ]
 
@@ -86,12 +86,12 @@ def cluster_script(target, folder):
 @requirement("FIT-032", SAFETY, sources.OURS, quick=None)
 def test_two_workers_equal_one_and_resume_after_one_is_killed(target, tmp_path):
     """Two workers give the run of one, only the chief writes, and they resume to the bit after either signal to one."""
-    unbroken, (terminated, killed, finished) = isolated(cluster_script, target, tmp_path)
+    uninterrupted, (terminated, killed, finished) = isolated(cluster_script, target, tmp_path)
     assert terminated == [ending_by("SIGTERM")] * 2 and killed[1] == ending_by("SIGKILL")
-    weights, score = unbroken[0][1]
-    for how, (own_weights, own_score) in [*unbroken, *finished]:
+    weights, score = uninterrupted[0][1]
+    for how, (own_weights, own_score) in [*uninterrupted, *finished]:
         assert how == "returned" and np.array_equal(own_weights, weights) and own_score == score
-    assert len(list((tmp_path / "unbroken").glob("*tfevents*"))) == 1, "Only the chief may write."
+    assert len(list((tmp_path / "uninterrupted").glob("*tfevents*"))) == 1, "Only the chief may write."
     alone = train(target.api, tf.distribute.get_strategy(), tmp_path / "alone", 12)
     np.testing.assert_allclose([*weights, score], [*alone[0], alone[1]], atol=1e-5)
 

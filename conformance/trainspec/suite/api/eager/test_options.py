@@ -103,7 +103,7 @@ def test_a_generator_outside_the_model_is_saved(api, tmp_path):
         return weight.numpy()
 
     run("resumed", 3)
-    assert run("resumed", 5) == run("unbroken", 5)
+    assert run("resumed", 5) == run("uninterrupted", 5)
 
 
 @requirement("FIT-044", SAFETY, sources.OURS, quick=None)

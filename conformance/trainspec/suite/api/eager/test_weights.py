@@ -112,16 +112,16 @@ def test_the_order_of_a_models_lines_does_not_matter(api, kind, tmp_path):
         api.fit(step, rows().batch(4), tmp_path, steps, **options)
         return model(X)
 
-    unbroken, served = run("ab", 3, save_every="3 batches"), pair(kind, "ba")
+    uninterrupted, served = run("ab", 3, save_every="3 batches"), pair(kind, "ba")
     api.warm_start(served, tmp_path)
-    np.testing.assert_allclose(served(X), unbroken, atol=1e-6)
+    np.testing.assert_allclose(served(X), uninterrupted, atol=1e-6)
     # Back to a checkpoint with half an accumulation cycle in it.
     (tmp_path / "checkpoint").write_text(
         'model_checkpoint_path: "model.ckpt-1"\nall_model_checkpoint_paths: "model.ckpt-1"'
     )
     for path in tmp_path.glob("model.ckpt-3.*"):
         path.unlink()
-    np.testing.assert_allclose(run("ba", 3), unbroken, atol=1e-6)
+    np.testing.assert_allclose(run("ba", 3), uninterrupted, atol=1e-6)
 
 
 @requirement("FIT-049", SAFETY, sources.OURS, quick=None)
@@ -174,7 +174,7 @@ def test_optimizers_in_another_order_keep_their_state(api, tmp_path):
         return a.numpy(), b.numpy()
 
     run("resumed", 4, 1)
-    assert run("resumed", 6, -1) == run("unbroken", 6, 1)
+    assert run("resumed", 6, -1) == run("uninterrupted", 6, 1)
 
 
 @requirement("FIT-052", SAFETY, sources.OURS, quick=None)
