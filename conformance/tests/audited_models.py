@@ -343,6 +343,12 @@ def step_stands_still():
 
 
 @broken(("global-step", "global_step"))
+def step_jumps_at_the_start():
+    with tf.control_dependencies([sgd().minimize(loss_of())]):
+        return tf.assign(step(), tf.maximum(step() + 1, 100))
+
+
+@broken(("global-step", "global_step"))
 def step_counted_twice():
     with tf.control_dependencies([minimize(loss_of())]):
         return tf.assign_add(step(), 1)
@@ -409,6 +415,11 @@ def nan_gradient():
 @broken(("non-finite", "train_op/CheckNumerics*"))
 def nan_stopped_by_check_numerics():
     return trainlib.create_train_op(tf.log(-loss_of()), sgd())
+
+
+@broken(("non-finite", "the loss"))
+def late_infinite_loss():
+    return trainlib.create_train_op(loss_of() + tf.where(step() < 3, 0.0, np.inf), sgd(), check_numerics=False)
 
 
 @broken(("non-finite", "the loss"))

@@ -38,6 +38,20 @@ def refusal(text, *args, **options):
     return str(caught.value)
 
 
+@pytest.mark.parametrize("name", ["email", "csv", "calendar", "asyncio"])
+def test_the_watch_hides_no_module_of_the_script(name):
+    Path(f"{name}.py").write_text("text = 'its own'")
+    assert "| its own" in refusal(f"import {name}; print({name}.text)")
+
+
+def test_a_process_that_cannot_be_watched_is_ended_and_named():
+    Path("broken").mkdir()
+    Path("broken/ssl.py").write_text("raise RuntimeError('no ssl here')")
+    child = "subprocess.run([sys.executable, '-c', 'print(6 * 7)'], env={'PYTHONPATH': 'broken'})"
+    message = refusal(f"import subprocess, sys; {child}")
+    assert "A process could not be watched" in message and "no ssl here" in message and "| 42" not in message
+
+
 def contents(folder):
     return {str(path): path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
 

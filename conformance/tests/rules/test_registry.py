@@ -46,6 +46,8 @@ def test_a_rule_runs_only_with_all_its_events(monkeypatch, capsys):
 
 def test_a_pattern_for_findings_accepts_no_missing_evidence():
     report = Report(2, [Finding("mode", "Net", "is off.")], unchecked=[Finding(UNCHECKED, "Net", "is hidden.")])
+    report.allow(["mode"])
+    assert report.notes == ["The pattern 'mode' matches no finding. To allow that kind, write 'mode:*'."]
     report.allow(["*"])
     assert not report.findings and not report.passed
     report.allow(["unchecked:Net"])

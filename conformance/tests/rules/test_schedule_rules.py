@@ -42,5 +42,5 @@ def test_step_counts():
 
 @pytest.mark.parametrize("stride", [0, 1, 2])
 def test_a_graphs_own_counter_advances_by_one(stride):
-    said = verdict(miscounted_steps, training(3, counter="global_step", step_count=lambda step: stride * step))
+    said = verdict(miscounted_steps, training(3, counter="global_step", step_count=lambda step: stride * (step + 1)))
     assert said.startswith("finding: global_step does not advance") == (stride != 1)

@@ -22,7 +22,8 @@ def audit(job: Job, allow: Sequence[str] = (), steps: int | None = None) -> Repo
     report = judge(run, all_rules())
     for sibling in run.siblings:
         report.findings += [one for one in judge(sibling, all_rules()).findings if one not in report.findings]
-    report.unchecked = [Finding(UNCHECKED, *gap) for gap in run.anywhere(Unchecked)]
+    remedy = f"Remove the cause, or accept what is missing with --allow '{UNCHECKED}:PATTERN'."
+    report.unchecked = [Finding(UNCHECKED, *gap, remedy) for gap in run.anywhere(Unchecked)]
     if run.gradients and not run.updates and (report.unchecked or not report.findings):
         causes = [*(f"{gap.subject} {gap.problem}" for gap in report.unchecked), *run.remarks]
         raise UsageError(" ".join([f"{job.target} took gradients, but made no update.", *causes]))

@@ -9,7 +9,8 @@ import sys
 from trainspec.watch.events import Event
 
 _short = reprlib.Repr()
-_short.maxstring, _short.maxother, _short.maxlist, _short.maxdict = 200, 60, 3, 2
+_short.maxstring, _short.maxother, _short.maxlist, _short.maxdict = 200, 60, 3, 4
+_short.repr_ndarray = lambda summary, level: f"<norm {summary[0]:.3g}>"  # type: ignore[attr-defined]
 
 
 def is_on() -> bool:

@@ -106,7 +106,7 @@ class Update(NamedTuple):
         weights: The weights after the step.
         models: The models whose weights it holds.
         step_count: The optimizer's own count of its steps, if it has one.
-        counter: The name of the variable that holds that count, if it is known to count these steps alone.
+        counter: The variable that is known to count these steps alone. `step_count` is then what it has gained.
         was_cleared: Whether its gradients had been taken, and were then cleared.
         state: The optimizer state before the step. An audit does without it, and without the next four.
         before: The weights before the step.
@@ -318,7 +318,7 @@ class FixedMask(NamedTuple):
 
 
 class NotFinite(NamedTuple):
-    """A graph's own numeric check failed, or a variable started at NaN or infinity."""
+    """A graph's run has ended at NaN or infinity: in its loss, its own numeric check, or an initial value."""
 
     name: str
     problem: str

@@ -20,7 +20,7 @@ class Finding(NamedTuple):
     subject: str
     problem: str
     where: str = ""
-    remedy: str = f"Remove the cause, or accept what is missing with --allow '{UNCHECKED}:PATTERN'."
+    remedy: str = ""
 
     def matches(self, pattern: str) -> bool:
         kind, name = split_pattern(pattern)
@@ -59,7 +59,8 @@ class Report:
             among = self.unchecked if split_pattern(pattern)[0] == UNCHECKED else self.findings
             matching = dict.fromkeys(one for one in among if one.matches(pattern))
             if not matching:
-                self.notes.append(f"The pattern {pattern!r} matches no finding.")
+                hint = f" To allow that kind, write '{pattern}:*'." if pattern in {one.kind for one in among} else ""
+                self.notes.append(f"The pattern {pattern!r} matches no finding.{hint}")
             allowed.update(matching)
         self.allowed = list(allowed)
         self.findings = [one for one in self.findings if one not in allowed]

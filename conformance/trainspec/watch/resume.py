@@ -38,13 +38,12 @@ def resume(job: Job, resume_args: Sequence[str] = (), allow: Sequence[str] = (),
             raise UsageError(f"When it was started again after its checkpoint, {error}") from None
     run = Run([Resumed(uninterrupted.events, checkpoints), *resumed.events])
     report, pair = judge(run, [rule for rule in all_rules() if Resumed in rule.needs]), pair_of(run)
+    pair_of.cache_clear()
     if held_back and any(finding.kind == "weights" for finding in report.findings):
         raise UsageError(f"{job.target} did not find its checkpoint, which it may keep on a server. {held_back}")
     killed_at = f"It was killed after the checkpoint of step {uninterrupted.steps_in(pair.killed_at)}."
-    report.notes, report.curves = (
-        list(dict.fromkeys([killed_at, *resumed.remarks, *filter(None, [held_back])])),
-        pair.curves(),
-    )
+    report.notes = list(dict.fromkeys([killed_at, *resumed.remarks, *filter(None, [held_back])]))
+    report.curves = pair.curves()
     report.allow(allow)
     return report
 

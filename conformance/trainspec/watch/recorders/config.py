@@ -17,7 +17,6 @@ class Config(NamedTuple):
 
     Attributes:
         events: The folder where each process writes its events.
-        libraries: The folder that has wrapt, for a process of another Python environment.
         publishes: Whether the script may upload.
         updates: How many to watch, of the optimizer that makes the most.
         auditing: Whether to collect evidence of faults, or else all that tells two runs apart.
@@ -26,7 +25,6 @@ class Config(NamedTuple):
     """
 
     events: str
-    libraries: str
     publishes: bool
     updates: int
     auditing: bool
@@ -38,6 +36,11 @@ class Config(NamedTuple):
     def held_back(self) -> str:
         """The file that has a line for each upload that was held back."""
         return os.path.join(self.events, "held-back")
+
+    @property
+    def unwatched(self) -> str:
+        """The file that has a line for each process in which the watch could not start. `boot/` writes it."""
+        return os.path.join(self.events, "unwatched")
 
     @property
     def programs(self) -> str:

@@ -8,9 +8,8 @@ import os
 import traceback
 from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
-from wrapt import register_post_import_hook
-
 from trainspec.watch.events import Event, Patched, Unchecked
+from trainspec.watch.recorders.imports import ImportHooks
 from trainspec.watch.recorders.places import describe
 
 # A library's function. What it takes and returns differs between releases, and is handed through.
@@ -31,6 +30,7 @@ class Call(NamedTuple):
 class Patcher:
     def __init__(self, emit: Callable[[Event], None], debug: bool) -> None:
         self.emit, self._debug = emit, debug
+        self.when_imported = ImportHooks().when_imported
         self._emitted: set[Event] = set()
 
     def emit_once(self, event: Event) -> None:
@@ -55,7 +55,7 @@ class Patcher:
         "Class.method", and is left out if this release lacks it. `aliases` are other holders of the same function.
         """
         if isinstance(holder, str):
-            register_post_import_hook(lambda module: self.patch(module, path, replacement), holder)
+            self.when_imported(holder, lambda module: self.patch(module, path, replacement))
             return
         title, (*owners, name) = f"{getattr(holder, '__name__', holder)}.{path}", path.split(".")
         holder = functools.reduce(lambda found, owner: getattr(found, owner, None), owners, holder)

@@ -9,10 +9,8 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from wrapt import register_post_import_hook
-
 from trainspec.watch.recorders import processes, renames, saves
-from trainspec.watch.recorders.config import Config
+from trainspec.watch.recorders.config import received
 from trainspec.watch.recorders.publishing import libraries, requests
 from trainspec.watch.recorders.watcher import Watcher
 from trainspec.watch.recorders.writer import EventWriter
@@ -35,7 +33,8 @@ _RECORDERS = {
 }
 
 
-def start(config: Config) -> None:
+def start() -> None:
+    config = received()
     watcher = Watcher(config, EventWriter(config.events).emit)
     watcher.report_stacks()
     os.register_at_fork(after_in_child=watcher.forked)
@@ -49,7 +48,7 @@ def start(config: Config) -> None:
         requests.install(watcher)
         libraries.install(watcher)
     for library, name in _RECORDERS.items():
-        register_post_import_hook(functools.partial(_install, watcher, name), library)
+        watcher.when_imported(library, functools.partial(_install, watcher, name))
 
 
 def _install(watcher: Watcher, name: str, library: ModuleType) -> None:

@@ -51,8 +51,8 @@ def miscounted_steps(run: Run) -> Iterator[Seen]:
     for name, updates in run.updates_by.items():
         counts = [update.step_count for update in updates if update.step_count is not None]
         counter, where = updates[0].counter, updates[0].where
-        if counter and (np.diff(counts) != 1).any():
-            yield Seen(counter, f"does not advance by one a step: it goes {', '.join(map(str, counts[:7]))}.", where)
+        if counter and counts != list(range(1, len(counts) + 1)):
+            yield Seen(counter, f"does not advance by one a step: after each, it has gained {counts[:7]}.", where)
         elif len(counts) >= _ENOUGH_STEPS and len(set(counts)) == 1:
             yield Seen(name, f"has a step count that stays at {counts[0]} through {len(counts)} updates.", where)
         elif (np.diff(counts) < 0).any():

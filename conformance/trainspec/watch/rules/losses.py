@@ -89,7 +89,7 @@ def miscounted_regularizer(run: Run) -> Iterator[Seen]:
             yield Seen(name, f"is in the loss {times} times." if times else "gives the loss no gradient.", where)
 
 
-@rule("ascent", [Update], "Check the sign of the loss, of the learning rate and of the update. Optimizers minimise.")
+@rule("ascent", [Update], "Check the sign of the loss and of the update, or lower the learning rate.")
 def climbing(run: Run) -> Iterator[Seen]:
     """Updates that go up the gradient, or a loss that runs away, up or down. Not: `maximize=True`. A GAN's losses."""
     for name, updates in run.updates_by.items():

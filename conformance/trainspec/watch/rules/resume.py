@@ -63,10 +63,9 @@ def optimizer(pair: Pair) -> Lost:
         # A scheduler may set a hyperparameter, as OneCycleLR does the momentum.
         elif changed and not pair.changes(SCHEDULER):
             yield old.optimizer, f"does not get its hyperparameters back: {changed[0]}."
-    for change in [one for one in changes(pair.expected[0].settings, pair.actual[0].settings) if one.kind == CLIPPING][
-        :1
-    ]:
-        yield change.owner, f"is not as before the resume: {change}."
+    clipping = [one for one in changes(pair.expected[0].settings, pair.actual[0].settings) if one.kind == CLIPPING]
+    if clipping:
+        yield clipping[0].owner, f"is not as before the resume: {clipping[0]}."
 
 
 @_of_pair("schedule", "Save and load the scheduler's state, or compute the learning rate from a saved step count.")
@@ -88,8 +87,9 @@ def schedule(pair: Pair) -> Lost:
 @_of_pair("scaler", "Save the GradScaler's state_dict() with the weights, and load it.")
 def scaler(pair: Pair) -> Lost:
     """A `GradScaler`'s state."""
-    for change in pair.changes(SCALER)[:1]:
-        yield change.owner, f"does not get its state back: {change}."
+    changed = pair.changes(SCALER)
+    if changed:
+        yield changed[0].owner, f"does not get its state back: {changed[0]}."
 
 
 @_of_pair("data", "Save the epoch and the place in it, and make each epoch's order from the seed and its number.")
@@ -106,7 +106,7 @@ def data(pair: Pair) -> Lost:
 
 @_of_pair("random", "Save the generators' states, and set them last of all, just before training goes on.")
 def random(pair: Pair) -> Lost:
-    """A global generator of Python, NumPy or PyTorch, or Keras' seed generators."""
+    """The RNG state: a global generator of Python, NumPy or PyTorch, or Keras' seed generators."""
     for name in _lost_generators(pair):
         yield name, f"is not restored{pair.replayed() if pair.is_in_place() else ''}."
     found, name = pair.first_gap(), _drifted_generator(pair)

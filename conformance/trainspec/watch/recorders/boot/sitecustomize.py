@@ -12,18 +12,19 @@ _ours = sys.modules.pop(__name__)
 _HOME = os.path.normpath(os.path.join(_HERE, *[os.pardir] * 4))
 sys.path.insert(0, _HOME)
 try:
-    importlib.import_module("trainspec")
-finally:
-    del sys.path[0]
-_config = importlib.import_module("trainspec.watch.recorders.config").received()
-sys.path.append(_config.libraries)  # Last, so that a Python with a wrapt of its own gets that.
-try:
-    importlib.import_module("wrapt")
-finally:
-    del sys.path[-1]
-importlib.import_module("trainspec.watch.recorders.start").start(_config)
+    try:
+        importlib.import_module("trainspec")
+    finally:
+        del sys.path[0]
+    importlib.import_module("trainspec.watch.recorders.start").start()
+except Exception as _error:  # In too old a Python, say. Left alone, it could publish, or train unseen.
+    _events, _publishes = importlib.import_module("json").loads(os.environ["TRAINSPEC_WATCH"])[:2]
+    with open(os.path.join(_events, "unwatched"), "a") as _file:
+        _file.write(sys.executable + ": " + repr(_error)[:200] + "\n")
+    if not _publishes:
+        os._exit(1)
 
 try:
     importlib.import_module(__name__)  # The one that this hides.
-except ModuleNotFoundError:
+except ImportError:
     sys.modules[__name__] = _ours

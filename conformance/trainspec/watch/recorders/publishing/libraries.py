@@ -8,8 +8,6 @@ import inspect
 import os
 from types import ModuleType
 
-from wrapt import register_post_import_hook
-
 from trainspec.watch.recorders.patching import Call, Original
 from trainspec.watch.recorders.publishing.programs import log_held_back, refusal
 from trainspec.watch.recorders.watcher import Watcher
@@ -53,7 +51,7 @@ def install(watcher: Watcher) -> None:
         local = f"file://{watcher.config.events}/mlflow"
         return get_store(stores, local, *(other and local for other in others))
 
-    register_post_import_hook(functools.partial(_hold_back_hub, watcher), "huggingface_hub.hf_api")
+    watcher.when_imported("huggingface_hub.hf_api", functools.partial(_hold_back_hub, watcher))
     watcher.patch("wandb", "init", start_wandb)
     watcher.patch("wandb", "login", lambda login, *args, **kwargs: True)
     registry = "mlflow.tracking._tracking_service.registry"

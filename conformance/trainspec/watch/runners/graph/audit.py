@@ -72,8 +72,10 @@ class History:
             loss = next((float(one) for one in losses if not np.isfinite(one)), None)
             weights = {name: summary(one, with_sums=True) for name, one in values.items() if self._is_shown(name, one)}
             self.is_finite = loss is None and all(np.isfinite(values[name]).all() for name in weights)
-            yield Gradient(session.finished, "", loss)
-            count = int(values[counter]) if counter in values else None
+            if loss is not None:
+                yield NotFinite("the loss", f"is {loss} at step {session.finished}.")
+            yield Gradient(session.finished, "", None)
+            count = int(values[counter]) - int(self.initial[counter]) if counter in values else None
             yield Update("", "", sources=[session.finished], weights=weights, step_count=count, counter=counter)
             if session.finished == self.checkpoint_step and self.saved:
                 self.checkpoint, self.at_checkpoint = session.save(f"{folder}/model"), dict(values)

@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from trainspec.spec.errors import UsageError, needed
+from trainspec.spec.errors import UsageError
 from trainspec.watch import debug, recorders
 from trainspec.watch.events import Event, Remark, Unchecked
 from trainspec.watch.findings import listed
@@ -61,8 +61,7 @@ class Launcher:
     def run(self, updates: int, auditing: bool, label: str = "", more_args: Sequence[str] = (), **options: int) -> Run:
         """Raises `UsageError` if the script crashes, hangs or does not train. The `options` go into its `Config`."""
         job, box, folder = self._job, self.sandbox, tempfile.mkdtemp(dir=self.sandbox.layout.shared)
-        libraries = os.path.dirname(needed("wrapt").__path__[0])
-        config = Config(folder, libraries, job.publish, updates, auditing, debug=debug.is_on(), **options)
+        config = Config(folder, job.publish, updates, auditing, debug=debug.is_on(), **options)
         path = os.path.join(os.curdir, self.path) if self.path[0] == "-" else self.path
         command = [sys.executable, *map(box.inside, [path, *job.args, *more_args])]
         reader, log = Reader(folder, self._localised), Path(folder, "output")
@@ -75,8 +74,11 @@ class Launcher:
                     f"{self.path} has not trained for {job.timeout:g} s, {reader.progress()}. If it is only slow, "
                     f"raise --timeout.{self._quoted('It is at', reader.stacks())}{self._ending(log)}"
                 )
+        unwatched = [Unchecked("A process", f"could not be watched, in {line}.") for line in _lines(config.unwatched)]
+        if unwatched and not reader.trainers():
+            raise UsageError(f"{unwatched[0].subject} {unwatched[0].problem}{self._ending(log)}")
         self._check_ending(process.returncode, reader, log)
-        others = [*reader.others(), *reader.missing_evidence()]
+        others = [*reader.others(), *reader.missing_evidence(), *unwatched]
         if self.held_back:
             others.append(Remark(self.held_back))
         ranks = list(grouped(reader.trainers(), lambda process: process.started.rank).values())
@@ -122,7 +124,7 @@ class Launcher:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - 2**15))
             text = self.sandbox.outside(file.read().decode(errors="replace"))
-        text = re.sub(rf'  File "({re.escape(recorders.__path__[0])}|.*/wrapt/importer).*\n(    .*\n)*', "", text)
+        text = re.sub(rf'  File "{re.escape(recorders.__path__[0])}.*\n(    .*\n)*', "", text)
         lines = [line for line in text.splitlines() if line.strip(" ^~")]
         lines = lines[:_LAST_LINES] if path.suffix == ".stack" else lines[-_LAST_LINES:]
         return "".join([f"\n{title}:", *(f"\n  | {line[:300]}" for line in lines)]) if lines else ""
@@ -181,9 +183,12 @@ def _no_space(printed: str = "") -> UsageError:
     )
 
 
+def _lines(log: str) -> list[str]:
+    return list(dict.fromkeys(Path(log).read_text("utf-8").splitlines())) if os.path.exists(log) else []
+
+
 def _held_back(config: Config) -> str:
-    log = Path(config.held_back)
-    uploads = list(dict.fromkeys(log.read_text("utf-8").splitlines())) if log.exists() else []
+    uploads = _lines(config.held_back)
     return f"Held back, so that nothing is published: {listed(uploads)}. --publish lets it through." if uploads else ""
 
 
