@@ -185,7 +185,7 @@ tokenizers.Tokenizer.from_file(sys.argv[1] + "/tokenizer.json")
 
 
 def test_stopped_script_runs_no_further_line(note):
-    path = script("torch_methods sliced").path
+    path = script("torch_methods sliced").target
     text = f"import runpy\ntry:\n    runpy.run_path({path!r})\nfinally:\n    open({str(note)!r}, 'w')"
     assert audit(written(text, "sliced", writable=[str(note.parent)]), steps=5).steps == 5
     assert not note.exists()
