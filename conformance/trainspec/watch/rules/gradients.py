@@ -69,7 +69,7 @@ def leaking(run: Run) -> Iterator[Seen]:
             yield Seen(name, problem, run.updates_by[name][0].where)
 
 
-@rule("clipping", [Clipped], "Clip after backward() and before step(). With a GradScaler, call unscale_() first.")
+@rule("clipping", [Clipped], "Clip between backward() and step(). With a GradScaler, call unscale_(optimizer) first.")
 def clipped_at_the_wrong_moment(run: Run) -> Iterator[Seen]:
     """In PyTorch, clipping before `backward`, after the step, or before unscaling. Not: A limit in scaled units."""
     waiting: list[Clipped] = []

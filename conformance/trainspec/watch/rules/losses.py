@@ -80,7 +80,7 @@ def _is_crossed(one: LossInput) -> bool:
     return len(flat) == 1 and column[1:] == (1,) and flat[0] != 1 and flat[0] in (column[0], None)
 
 
-@rule("penalty", [Regularizer], "Add each one to the loss once: sum(model.losses), or get_regularization_loss().")
+@rule("penalty", [Regularizer], "Add it to the loss once, as a tensor: sum(model.losses), get_regularization_loss().")
 def miscounted_regularizer(run: Run) -> Iterator[Seen]:
     """A regularization loss that gives no gradient, or is in the loss twice. Not: One that is added by hand."""
     for name, events in grouped(run.all(Regularizer), lambda one: one.name).items():

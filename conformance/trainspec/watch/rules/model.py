@@ -18,7 +18,7 @@ def examples_affect_each_other(run: Run) -> Iterator[Seen]:
     for model, where, on, change, is_sure in run.all(Probed):
         if on == "examples" and change:
             doubt = "" if is_sure else ", if its first axis is one"
-            evidence = f"in inference mode, replacing the others moves one's output by {change:.2g} of its size"
+            evidence = f"in inference mode, replacing the others moves one output by {change:.2g} of its size"
             yield Seen(model, f"mixes the examples of a batch{doubt}: {evidence}.", where, is_sure)
 
 

@@ -14,7 +14,11 @@ _FEW = 3
 _FREEZE = "If it is meant to stay fixed, freeze it, with requires_grad_(False) or trainable=False."
 
 
-@rule("untrained", [Parameter], f"Register it (nn.ModuleList, not a list), and make the optimizer after it. {_FREEZE}")
+@rule(
+    "untrained",
+    [Parameter],
+    f"Register it in the model (nn.ModuleList, not a list), and make the optimizer after it. {_FREEZE}",
+)
 def in_no_optimizer(run: Run) -> Iterator[Seen]:
     """A parameter that is used and in no optimizer. Not: Frozen or loaded backbones. Target networks."""
     for one in run.all(Parameter):
