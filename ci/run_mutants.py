@@ -19,8 +19,8 @@ import pytest
 from mutants import spy
 from mutants.registry import planted_mutants
 from mutants.trials import NO_CASE_RAN, Finding, Trial, run_trials
+from trainspec.commands.run import pytest_arguments
 from trainspec.harness import supervisor
-from trainspec.harness.command import pytest_arguments
 from trainspec.harness.loading import load_object
 from trainspec.harness.options import long_form
 from trainspec.harness.processes import in_new_process

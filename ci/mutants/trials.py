@@ -13,8 +13,8 @@ from typing import Iterable, Iterator, NamedTuple, Sequence
 
 import pytest
 
+from trainspec.commands.run import pytest_arguments
 from trainspec.harness.cases import name_of
-from trainspec.harness.command import pytest_arguments
 from trainspec.harness.options import long_form
 from trainspec.harness.processes import Child
 from trainspec.spec.errors import CRASH, UsageError

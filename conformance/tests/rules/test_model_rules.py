@@ -1,8 +1,10 @@
 import pytest
 from made import batch, forward, training, verdict
 
-from trainspec.watch.events import Diverged, FixedMask, IdleUpdate, Probed, Renamed, Statistic, Unsaved
-from trainspec.watch.rules import checkpoints, model, modes
+from trainspec.watch.events import Probed, Proven, Statistic
+from trainspec.watch.rules import model, modes
+from trainspec.watch.rules.registry import all_rules, judge
+from trainspec.watch.run import Run
 
 
 def test_training_in_inference_mode():
@@ -47,18 +49,7 @@ def test_mixing_along_an_axis_that_may_be_no_batch_is_a_note():
     assert verdict(model.examples_affect_each_other, [Probed("Net", "", "examples", 0.5, False)]).startswith("note:")
 
 
-@pytest.mark.parametrize(
-    ("check", "event", "words"),
-    [
-        (modes.idle_update_op, IdleUpdate("x", ["mean"]), "never runs, so nothing updates mean."),
-        (modes.fixed_mask, FixedMask("x"), "x samples the same mask"),
-        (modes.fixed_mask, FixedMask("x", is_seed=True), "x never advances"),
-        (checkpoints.unsaved_state, Unsaved("x", "It diverges."), "leaves it out. It diverges."),
-        (checkpoints.changing_names, Renamed("x", "x_1"), "is called x_1"),
-        (checkpoints.changing_names, Renamed("x", ""), "only one of two builds"),
-        (checkpoints.resumed_graph_diverges, Diverged("x", 3, "So.", ["lr"]), "at step 3. So. Look at lr"),
-    ],
-)
-def test_what_a_graph_shows_is_reported(check, event, words):
-    said = verdict(check, [event])
-    assert said.startswith("finding: x ") and words in said
+@pytest.mark.parametrize("kind", ["untrained", "update-op", "dropout", "unsaved", "names", "resume"])
+def test_what_a_graph_has_proven_is_one_finding_of_its_kind(kind):
+    (finding,) = judge(Run([Proven(kind, "x", "is wrong.")]), all_rules()).findings
+    assert finding[:3] == (kind, "x", "is wrong.") and finding.remedy

@@ -1,7 +1,7 @@
 import pytest
 from made import batch, forward, gradient, tensor, training, update, verdict
 
-from trainspec.watch.events import Clipped, Finished, Parameter, Sampled, Stuck, Unscaled
+from trainspec.watch.events import Clipped, Finished, Parameter, Sampled, Unscaled
 from trainspec.watch.rules import gradients, untrained
 
 
@@ -34,9 +34,8 @@ def test_a_parameter_that_never_moves():
     assert "finding" in verdict(untrained.never_moving, [gradient(), gradient(), gradient(), parameter()])
 
 
-def test_what_a_recorder_or_a_graph_shows_is_reported():
+def test_a_sample_that_cuts_the_graph():
     assert verdict(untrained.cut_by_sampling, [Sampled("Normal.sample", "")]).startswith("finding: Normal.sample")
-    assert verdict(untrained.stuck_in_the_graph, [Stuck("w", "it is unused")]).endswith("never changes: it is unused.")
 
 
 def test_gradients_that_are_never_cleared():

@@ -41,7 +41,7 @@ def add_allow_argument(parser: argparse.ArgumentParser, example: str) -> None:
         action="append",
         default=[],
         metavar="[KIND:]PATTERN",
-        help=f"declare the findings that begin with such a name as intended, as in '{example}'",
+        help=f"declare the findings with such a subject as intended, as in '{example}'",
     )
 
 

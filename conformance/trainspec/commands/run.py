@@ -9,12 +9,13 @@ import argparse
 
 import pytest
 
-from trainspec.harness.command import pytest_arguments
 from trainspec.harness.devices import GPU
+from trainspec.harness.discovery import absent_plugins
 from trainspec.harness.options import add_run_options, as_words, device_of, is_selection_option, long_form
 from trainspec.harness.origins import search_current_folder
 from trainspec.harness.preflight import check_options
 from trainspec.spec.errors import BAD_INPUT, CRASH
+from trainspec.spec.requirement import SUITE
 
 # Each worker holds a CUDA context of several hundred megabytes on the one card.
 _MOST_WORKERS_ON_A_GPU = 4
@@ -42,6 +43,13 @@ class _Command:
     def pytest_cmdline_main(self, config: pytest.Config) -> None:
         """Before the session, so that bad input reads as it does in our other commands."""
         check_options(config)
+
+
+def pytest_arguments() -> list[str]:
+    """What makes pytest run the installed suite alone, whatever project it is started in."""
+    settings = ["-c", str(SUITE / "pytest.ini"), "--rootdir", ".", "--confcutdir", str(SUITE)]
+    left_out = [word for name in ["cacheprovider", *absent_plugins()] for word in ("-p", f"no:{name}")]
+    return [str(SUITE), *settings, "-p", "trainspec.plugin", *left_out]
 
 
 def main(arguments: argparse.Namespace) -> int:

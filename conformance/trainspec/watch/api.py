@@ -37,7 +37,7 @@ def audit(
     Args:
         build: A script's path. Or a function without arguments that builds into the default graph, and returns a
             train op or `GANTrainOps`, alone or as in `return train_op, feeds`.
-        allow: Intended cases, each a shell pattern on the name that a finding begins with, or "KIND:PATTERN".
+        allow: Intended cases, each a shell pattern on a finding's subject, or "KIND:PATTERN".
         steps: How many to take: 60 of a script, and 6 of a function.
         args: What it finds in `sys.argv`, as a list or as one line.
         timeout: The seconds that a script may go without training.

@@ -296,25 +296,12 @@ class Sharded(NamedTuple):
     """Each rank holds its own part of the weights."""
 
 
-class Stuck(NamedTuple):
-    """A graph shows that a trainable variable can never change."""
+class Proven(NamedTuple):
+    """A fault that the graph runner has shown by itself. `kind` is one that `rules/graph.py` declares."""
 
-    name: str
-    cause: str
-
-
-class IdleUpdate(NamedTuple):
-    """No step runs this op of UPDATE_OPS, so the `stale` variables are not updated."""
-
-    name: str
-    stale: Sequence[str] = ()
-
-
-class FixedMask(NamedTuple):
-    """A dropout's random op gives the same values at each step, or its seed variable never advances."""
-
-    name: str
-    is_seed: bool = False
+    kind: str
+    subject: str
+    problem: str
 
 
 class NotFinite(NamedTuple):
@@ -322,29 +309,6 @@ class NotFinite(NamedTuple):
 
     name: str
     problem: str
-
-
-class Unsaved(NamedTuple):
-    """A checkpoint leaves out a variable that training changes. `effect` is what that did to a resume, if known."""
-
-    name: str
-    effect: str = ""
-
-
-class Renamed(NamedTuple):
-    """A second build of a graph has another name for a variable, or "" if only one build has it."""
-
-    name: str
-    new_name: str
-
-
-class Diverged(NamedTuple):
-    """A graph that was resumed after `step` trained differently. `suspects` get their values from Python."""
-
-    name: str
-    step: int
-    difference: str
-    suspects: Sequence[str] = ()
 
 
 class Resumed(NamedTuple):
@@ -399,7 +363,6 @@ class Finished(NamedTuple):
 
 InStep = Union[Forward, Gradient, Update, Clipped, Unscaled, LossInput, Regularizer, Sampled]
 BetweenSteps = Union[Seeded, WorkerRng, Saved, RngRestored, Replicated, Resumed]
-AtEnd = Union[Parameter, Statistic, Scheduler, Loader, Probed, Sharded]
-OfGraph = Union[Stuck, IdleUpdate, FixedMask, NotFinite, Unsaved, Renamed, Diverged]
+AtEnd = Union[Parameter, Statistic, Scheduler, Loader, Probed, Sharded, Proven, NotFinite]
 OfWatch = Union[Remark, Unchecked, Crashed, Patched, Started, Finished]
-Event = Union[InStep, BetweenSteps, AtEnd, OfGraph, OfWatch]
+Event = Union[InStep, BetweenSteps, AtEnd, OfWatch]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from trainspec.watch.events import FixedMask, Forward, IdleUpdate, Probed, Statistic, Update
+from trainspec.watch.events import Forward, Probed, Statistic, Update
 from trainspec.watch.findings import listed
 from trainspec.watch.rules.registry import Seen, rule
 from trainspec.watch.run import Run, examples_of, grouped
 
-_IN_A_GRAPH = "In a graph, call a Keras 3 layer as `tf.function(lambda x: layer(x, training=True))(x)`."
-_UNDER_OPS = "under tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS))"
+IN_A_GRAPH = "In a graph, call a Keras 3 layer as `tf.function(lambda x: layer(x, training=True))(x)`."
+UNDER_UPDATE_OPS = "under tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS))"
 
 
 def _with_modes(run: Run, calls: list[Forward]) -> Iterator[Forward]:
@@ -60,26 +60,10 @@ def validating_in_training_mode(run: Run) -> Iterator[Seen]:
             yield Seen(calls[0].model, "has a dropout that stays on in inference mode.", always_on[calls[0].entry])
 
 
-@rule("statistics", [Statistic], f"Use a momentum that moves them. {_IN_A_GRAPH} Build a train op {_UNDER_OPS}.")
+@rule("statistics", [Statistic], f"Use a momentum that moves them. {IN_A_GRAPH} Train {UNDER_UPDATE_OPS}.")
 def still_statistics(run: Run) -> Iterator[Seen]:
     """Moving statistics that never move. Not: A layer in inference mode."""
     for name, where, moved, cause in run.all(Statistic):
         if not moved and (cause or run.steps >= 3):
             why = f": {cause}" if cause else " of training its layer"
             yield Seen(name, f"did not move in {run.steps} steps{why}.", where)
-
-
-@rule("update-op", [IdleUpdate], f"After the whole model, build the train op with create_train_op, or {_UNDER_OPS}.")
-def idle_update_op(run: Run) -> Iterator[Seen]:
-    """An op in `UPDATE_OPS` that no step runs. Not: A second tower's, if another op updates the same variable."""
-    for name, stale in run.all(IdleUpdate):
-        purpose = f", so nothing updates {', '.join(stale)}" if stale else ""
-        yield Seen(name, f"is in UPDATE_OPS but never runs{purpose}.")
-
-
-@rule("dropout", [FixedMask], f"Use a seed that changes each step, such as one from the global step. {_IN_A_GRAPH}")
-def fixed_mask(run: Run) -> Iterator[Seen]:
-    """The same mask at each step, as with Keras 3 `Dropout` in a graph. Not: Seeded dropout. Fixed synthetic data."""
-    for name, is_seed in run.all(FixedMask):
-        cause = "never advances, so its layer " if is_seed else ""
-        yield Seen(name, f"{cause}samples the same mask at every step.")

@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 from typing import Iterator
 
-from trainspec.watch.events import Gradient, Parameter, Sampled, Stuck, Update
+from trainspec.watch.events import Gradient, Parameter, Sampled, Update
 from trainspec.watch.rules.registry import Seen, rule
 from trainspec.watch.run import Run
 from trainspec.watch.summaries import NORM
 
 _FEW = 3
-_FREEZE = "If it is meant to stay fixed, freeze it, with requires_grad_(False) or trainable=False."
+FREEZE = "If it is meant to stay fixed, freeze it, with requires_grad_(False) or trainable=False."
 
 
 @rule(
     "untrained",
     [Parameter],
-    f"Register it in the model (nn.ModuleList, not a list), and make the optimizer after it. {_FREEZE}",
+    f"Register it in the model (nn.ModuleList, not a list), and make the optimizer after it. {FREEZE}",
 )
 def in_no_optimizer(run: Run) -> Iterator[Seen]:
     """A parameter that is used and in no optimizer. Not: Frozen or loaded backbones. Target networks."""
@@ -29,7 +29,7 @@ def in_no_optimizer(run: Run) -> Iterator[Seen]:
             )
 
 
-@rule("untrained", [Parameter, Gradient], f"Use its layer's output, with no detach, stop_gradient or argmax. {_FREEZE}")
+@rule("untrained", [Parameter, Gradient], f"Use its layer's output, with no detach, stop_gradient or argmax. {FREEZE}")
 def without_gradient(run: Run) -> Iterator[Seen]:
     """A parameter that gets no gradient. Not: Tied weights."""
     causes = {"loss": "though its value reaches the loss", "dropped": "as its layer's output is not used"}
@@ -52,7 +52,7 @@ def steps_without_gradients(run: Run) -> Iterator[Seen]:
 @rule(
     "untrained",
     [Parameter],
-    f"Step its optimizer, with a learning rate above 0, and do not start two layers in a row at zero. {_FREEZE}",
+    f"Step its optimizer, with a learning rate above 0, and do not start two layers in a row at zero. {FREEZE}",
 )
 def never_moving(run: Run) -> Iterator[Seen]:
     """A parameter that never moves. Not: Adapters that start at zero."""
@@ -84,12 +84,3 @@ def cut_by_sampling(run: Run) -> Iterator[Seen]:
         yield Seen(
             name, "feeds a trained layer, and the loss after it gives no gradient to the layers before it.", where
         )
-
-
-@rule("untrained", [Stuck], f"Connect it to the loss and the optimizer, and look for a factor of zero. {_FREEZE}")
-def stuck_in_the_graph(run: Run) -> Iterator[Seen]:
-    """A trainable variable that nothing writes, or whose update stays zero: a zero learning rate or multiplier, dead
-    ReLUs, or layers that hold each other at zero. Not: A warm-up. A gradient that cancels, as before batch norm.
-    """
-    for name, cause in run.all(Stuck):
-        yield Seen(name, f"is trainable but never changes: {cause}.")

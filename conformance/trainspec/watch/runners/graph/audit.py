@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from trainspec.watch.comparing.snapshots import LOSS
-from trainspec.watch.events import Event, FixedMask, Gradient, IdleUpdate, NotFinite, Remark, Statistic, Stuck, Update
+from trainspec.watch.events import Event, Gradient, NotFinite, Proven, Remark, Statistic, Update
 from trainspec.watch.findings import listed
 from trainspec.watch.recorders.tf import wiring
 from trainspec.watch.runners.graph.model import Model
@@ -101,7 +101,7 @@ def losses(model: Model) -> Iterator[Event]:
             yield from wiring.collected_regularizers(loss, trained)
 
 
-def idle_updates(model: Model) -> Iterator[IdleUpdate]:
+def idle_updates(model: Model) -> Iterator[Proven]:
     items = tf.nest.flatten(model.graph.get_collection(tf.GraphKeys.UPDATE_OPS))
     # An assignment to a resource variable comes as a variable, whose op is the assignment.
     items = [item.op if hasattr(item, "initializer") else item for item in items if not callable(item)]
@@ -119,20 +119,23 @@ def idle_updates(model: Model) -> Iterator[IdleUpdate]:
         writers = reached([op], lambda child: writing_stale.intersection(parents(child)))
         stale = [name for _, name in sorted({entry for writer in writers for entry in stale_by_writer[writer]})]
         if stale or op not in writing:
-            yield IdleUpdate(op.name, stale)
+            purpose = f", so nothing updates {', '.join(stale)}" if stale else ""
+            yield Proven("update-op", op.name, f"is in UPDATE_OPS but never runs{purpose}.")
 
 
 def still_weights(model: Model, history: History) -> Iterator[Event]:
     zeros, waiting = stuck_variables(history.session, history.still), []
     for variable in (model.variables[name] for name in history.still if model.variables[name].trainable):
         if variable.name in zeros:
-            yield Stuck(variable.name, f"its update is zero, because {zeros[variable.name]}")
+            cause = f"its update is zero, because {zeros[variable.name]}"
         elif variable.written:
             waiting.append(variable.name)
+            continue
         elif variable.used:
-            yield Stuck(variable.name, "the step uses it, but it has no gradient or the optimizer was not given it")
+            cause = "the step uses it, but it has no gradient or the optimizer was not given it"
         else:
-            yield Stuck(variable.name, "the step does not use it")
+            cause = "the step does not use it"
+        yield Proven("untrained", variable.name, f"is trainable but never changes: {cause}.")
     if waiting:
         yield Remark(
             f"The optimizer reaches {listed(waiting)}, but made no change yet. That is expected during a warm-up, "
@@ -174,9 +177,10 @@ def _has_update(variable: Variable) -> bool:
     )
 
 
-def fixed_masks(model: Model, history: History) -> Iterator[FixedMask]:
+def fixed_masks(model: Model, history: History) -> Iterator[Proven]:
     seeds = [one for one in model.variables.values() if SEED_STATE.search(one.name) and one.used and not one.written]
-    yield from (FixedMask(seed.name, is_seed=True) for seed in seeds)
+    for seed in seeds:
+        yield Proven("dropout", seed.name, "never advances, so its layer samples the same mask at every step.")
     explained = descendants([seed.op for seed in seeds], model.ops, control=False)
     first, *later = history.session.samples
     for source, sample in first.items():
@@ -184,7 +188,7 @@ def fixed_masks(model: Model, history: History) -> Iterator[FixedMask]:
             op = model.graph.get_tensor_by_name(source.name).op
             # Other samples may be fixed on purpose, as synthetic data and a shuffle for the epoch are.
             if _becomes_mask(op) and op not in explained:
-                yield FixedMask(op.name)
+                yield Proven("dropout", op.name, "samples the same mask at every step.")
 
 
 def _becomes_mask(op: tf.Operation, depth: int = 4) -> bool:

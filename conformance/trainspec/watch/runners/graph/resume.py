@@ -9,7 +9,7 @@ import numpy as np
 from trainspec.spec.tolerances import ONE_STEP
 from trainspec.watch.comparing.differences import Difference, described
 from trainspec.watch.comparing.gaps import VALUE, Precision, first_difference
-from trainspec.watch.events import Diverged, Event, Remark, Renamed, Tensors, Unchecked, Unsaved
+from trainspec.watch.events import Event, Proven, Remark, Tensors, Unchecked
 from trainspec.watch.findings import listed
 from trainspec.watch.recordings.recording import PYTHON
 from trainspec.watch.runners.graph.audit import SEED_STATE, History, is_statistic
@@ -19,6 +19,7 @@ from trainspec.watch.runners.graph.structure import parents
 from trainspec.watch.summaries import variable_of
 from trainspec.watch.traversal import reached
 
+_UNSAVED = "changes in training, but a checkpoint leaves it out."
 _UNREPEATABLE = "two runs with the same inputs and random samples can differ already"
 # Where a graph leaves the order of two ops open, each session picks one. The chance that this alone makes five
 # resumed runs diverge and five uninterrupted ones agree is at most 1 in 1,024.
@@ -32,7 +33,7 @@ def try_resume(model: Model, history: History) -> Iterator[Event]:
         model.variables[name] for name in history.initial if name not in history.still and name not in history.saved
     ]
     unsaved = [one.name for one in changed if one.collection != "local" or one.trainable or is_statistic(one.name)]
-    yield from map(Unsaved, unsaved)
+    yield from (Proven("unsaved", name, _UNSAVED) for name in unsaved)
     resumer = _Resumer(model, history)
     rebuilt = resumer.rebuild()
     yield from _changed_names(model, rebuilt)
@@ -56,15 +57,17 @@ def _outline(model: Model) -> list[object]:
     return [*variables, *(source._replace(name="") for source in model.sources)]
 
 
-def _changed_names(model: Model, rebuilt: Model) -> Iterator[Renamed]:
+def _changed_names(model: Model, rebuilt: Model) -> Iterator[Proven]:
     # Keras 3 numbers its seed variables whatever their layers are called. A new process numbers them alike.
     first, second = (
         {v.name: v for v in m.variables.values() if v.collection == "global" and not SEED_STATE.search(v.name)}
         for m in (model, rebuilt)
     )
     gone, new = [name for name in first if name not in second], [name for name in second if name not in first]
-    yield from map(Renamed, gone, new)
-    yield from (Renamed(name, "") for name in gone[len(new) :] + new[len(gone) :])
+    for name, new_name in zip(gone, new):
+        yield Proven("names", name, f"is called {new_name} when the model is built again.")
+    for name in gone[len(new) :] + new[len(gone) :]:
+        yield Proven("names", name, "is in only one of two builds.")
 
 
 class _Resumer:
@@ -90,12 +93,14 @@ class _Resumer:
         remaining = self._resumed(self.rebuild(), lost) if lost else difference
         if remaining is None:
             names = [name for name in lost if name in self._not_restored and name not in known]
-            yield from (Unsaved(name, f"A resumed run therefore diverges. {difference}") for name in names)
+            yield from (Proven("unsaved", name, f"{_UNSAVED} A resumed run diverges. {difference}") for name in names)
         elif any(not self._resumed(self.rebuild(), lost) or self._from_the_start() for _ in range(_CONFIRMATIONS)):
             yield _unchecked(_UNREPEATABLE)
         else:
             suspects = [*settings, *(source.name for source in self.model.sources if source.kind == PYTHON)]
-            yield Diverged(variable_of(remaining.tensor), self.history.checkpoint_step, str(remaining), suspects)
+            advice = f" Look at {listed(suspects)}, whose value comes from Python." if suspects else ""
+            problem = f"diverges from the uninterrupted run after a resume at step {self.history.checkpoint_step}."
+            yield Proven("resume", variable_of(remaining.tensor), f"{problem} {remaining}{advice}")
 
     def _lost_state(self) -> Tensors:
         """The unsaved variables whose values can reach a saved one, which a metric's cannot."""
