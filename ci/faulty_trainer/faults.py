@@ -18,6 +18,7 @@ FAULTS = {
     "limit_counts_micro_batches": "ACCUM-015",
     "last_micro_batch_alone": "ACCUM-016",
     "last_micro_batch_alone_is_combined": "REPLICA-005",
+    "short_cycle_not_combined": "COMBINE-007",
     # Data
     "partial_batch_dropped": "DATA-001 DATA-003 REPLICA-008",
     "always_shuffles": "DATA-002",

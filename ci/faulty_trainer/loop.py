@@ -281,6 +281,8 @@ class Loop:
         overflowed = not all(is_finite(part.gradients) for part in parts)
         if fault == "gradients_not_combined" or (fault == "only_the_replica_that_overflows_skips" and overflowed):
             return [part for part in parts if part.replica == replica]
+        if fault == "short_cycle_not_combined" and len(parts) < count * self._data.accumulate:
+            return [part for part in parts if part.replica == replica]
         if fault == "last_micro_batch_alone_is_combined":
             return [part for part in parts[:-count] if part.replica == replica] + parts[-count:]
         return parts

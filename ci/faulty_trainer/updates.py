@@ -111,6 +111,7 @@ class Replica:
         if fault == "overflow_stays_in_the_sum":  # Which is cleared by multiplying it by 0.
             with np.errstate(invalid="ignore"):
                 self._leftover = gradients = {n: each + 0 * self._leftover.get(n, 0) for n, each in gradients.items()}
+        gradients = {name: each for name, each in gradients.items() if name in scenario.trained}
         largest = max(np.abs(gradient).max() for gradient in gradients.values()) * (scenario.loss_scale or 1)
         if not is_finite(gradients) or (fault == "scale_never_backs_off" and largest > 2.0**128):
             if fault == "skipped_update_decays":
@@ -154,4 +155,5 @@ class Replica:
         names = scenario.problem.trainable if self._fault == "frozen_variables_decay" else scenario.trained
         for name in names:
             if name not in scenario.no_decay or self._fault == "exclusions_ignored":
-                self.variables[name] = self.variables[name] * (1 - learning_rate * scenario.weight_decay)
+                own = learning_rate * scenario.group_rates.get(name, 1)
+                self.variables[name] = self.variables[name] * (1 - own * scenario.weight_decay)

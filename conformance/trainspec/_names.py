@@ -1,5 +1,6 @@
 """The names of the package itself."""
 
+from trainspec.searching.api import search
 from trainspec.spec.events import Batch, CutOff, Ended, EpochEnded, Event, Logged, OnReplica, Saved, Step, Validated
 from trainspec.spec.outcomes import Unsupported
 from trainspec.spec.recipes import Example, LogProbs, Outcome, Recipe
@@ -46,4 +47,5 @@ __all__ = [
     "compare",
     "record",
     "resume",
+    "search",
 ]

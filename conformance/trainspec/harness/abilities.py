@@ -1,18 +1,25 @@
-"""What the checkers of all tiers share: they ask a target only for what it has declared."""
+"""What the checkers of all tiers share: they ask a target only for what it has declared, and judge its runs."""
 
 from __future__ import annotations
 
+from typing import Callable, Collection, Iterable
+
+from trainspec.harness.invariants.registry import Verdict
 from trainspec.harness.loading import as_target
 from trainspec.harness.target import FEATURES
 from trainspec.spec import dialects
 from trainspec.spec.dialects import DialectValue
 from trainspec.spec.errors import check_name
-from trainspec.spec.outcomes import Unsupported
+from trainspec.spec.jobs import AnyJob
+from trainspec.spec.outcomes import NotRun, Unsupported
+from trainspec.spec.requirement import catalogue
 from trainspec.spec.tiers import METHODS
 
 
 class Abilities:
     tier: str
+    # The suite's cases set this. It says whether a job may break an invariant that its case is not about.
+    excuses: Callable[[Verdict, AnyJob], bool] | None = None
 
     def __init__(self, target: object, device: str = "cpu") -> None:
         self._target = as_target(target)
@@ -33,3 +40,13 @@ class Abilities:
         missing += [f"{name} of {value!r}" for name, value in dialect.items() if self.dialect[name] != value]
         if missing:
             raise Unsupported(*missing)
+
+    def _hold(self, verdicts: Iterable[Verdict], job: AnyJob, asked: Collection[str]) -> None:
+        __tracebackhide__ = True
+        for verdict in verdicts:
+            id, error = verdict
+            if id in asked and error:
+                raise error if isinstance(error, AssertionError) else NotRun(str(error))
+            if isinstance(error, AssertionError) and not (self.excuses and self.excuses(verdict, job)):
+                vars(error)["__notes__"] = [f"This breaks {id}: {catalogue()[id].statement}"]
+                raise error

@@ -1,23 +1,22 @@
-"""Runs scenarios on a target, and holds the traces against the oracle."""
+"""Runs scenarios on a target, and holds the traces to the invariants."""
 
 from __future__ import annotations
 
 import contextlib
-import tempfile
-from pathlib import Path
-from typing import Callable, Collection, Sequence
+from typing import Callable, Collection, Iterator, Sequence
 
 from trainspec.harness.abilities import Abilities
-from trainspec.harness.completeness import check_crash, check_events, check_length, check_numbers
+from trainspec.harness.invariants.behaviour import ORACLE, Run, invariants
+from trainspec.harness.invariants.registry import Verdict
 from trainspec.harness.replay import Replay, dialect_hint
-from trainspec.harness.segments import run_segment
-from trainspec.oracle.training import Segment
+from trainspec.harness.segments import run_job
 from trainspec.spec import dialects, reduction
 from trainspec.spec.dialects import DialectValue
 from trainspec.spec.errors import AdapterError, check_name
 from trainspec.spec.events import Step
+from trainspec.spec.jobs import Job, Segment
 from trainspec.spec.outcomes import NotRun, Unsupported
-from trainspec.spec.scenario import Scenario, restarted
+from trainspec.spec.scenario import Scenario
 from trainspec.spec.tiers import BEHAVIOUR
 from trainspec.spec.traces import Trace
 
@@ -30,6 +29,7 @@ class Checker(Abilities):
 
     `target` is an adapter, its class, a module of graph-mode functions, or a name as for --target.
     `run` and `follows_oracle` take scenarios whose batches are given, and `fit` and `fits_oracle` those with `data`.
+    `conforms` takes either.
 
     >>> from trainspec_fixtures import problems, tables
     >>> checker = Checker("torch")
@@ -67,59 +67,56 @@ class Checker(Abilities):
     def run(self, *segments: Segment, new_process: bool = False) -> list[Step]:
         """Train each (scenario, until_step) in turn in one new workdir, and return the steps."""
         __tracebackhide__ = True
-        segments = self._reduced(segments)
-        trace = self._run(segments, new_process)
-        self._keep(Replay(trace, self.dialect, segments))
-        return trace.steps
+        return self._checked(self._job_of(segments), new_process, self._unasked).steps
 
     def follows_oracle(self, *segments: Segment, new_process: bool = False) -> list[Step]:
-        """As `run`, and assert that every step is the oracle's."""
+        """As `run`, and assert that every step is the oracle's, and that every other invariant holds."""
         __tracebackhide__ = True
         self.needs_the_oracle()
-        segments = self._reduced(segments)
-        trace = self._run(segments, new_process)
-        batches = [batch.rows for batch in trace.batches]
-        assert len(batches) in (0, len(trace.steps)), f"{len(trace.steps)} steps were taken on {len(batches)} batches."
-        self._hold(Replay(trace, self.dialect, segments, batches))
-        return trace.steps
+        return self._checked(self._job_of(segments), new_process, [ORACLE]).steps
 
     def fit(
         self, scenario: Scenario, until_step: int | None = None, cuts: Sequence[int] = (), new_process: bool = False
     ) -> Trace:
         """Run a scenario with `data` to its end. Each of `cuts` is a simulated crash, after so many micro-batches."""
         __tracebackhide__ = True
-        trace = self._fit(scenario, until_step, cuts, new_process)
-        self._keep(Replay(trace, self.dialect))
-        return trace
-
-    def _fit(self, scenario: Scenario, until_step: int | None, cuts: Sequence[int], new_process: bool) -> Trace:
-        __tracebackhide__ = True
-        if scenario.data is None or (scenario.data.epochs is None) == (until_step is None):
-            raise ValueError("fit needs a scenario with `data`, and either its `epochs` or an `until_step`.")
-        if cuts and scenario.saving is None:
-            raise ValueError("A run with `cuts` needs `saving`.")
-        scenario = reduction.reduced(scenario, self._optional, self._target.features)
-        features = scenario.features
-        if until_step is not None:
-            features.add("step_limit")
-        self.needs(*features)
-        segments: list[tuple[Scenario, int | None]] = []
-        for crash_after in [*cuts, None]:
-            start = restarted(scenario) if segments else scenario
-            segments.append((start.but(cut_after=crash_after), until_step))
-        return self._trace(segments, new_process)
+        return self._checked(self._job_with_data(scenario, until_step, cuts), new_process, self._unasked)
 
     def fits_oracle(
         self, scenario: Scenario, until_step: int | None = None, cuts: Sequence[int] = (), new_process: bool = False
     ) -> Trace:
-        """As `fit`, and assert that each replica makes the oracle's updates, after the right micro-batches."""
+        """As `fit`, and assert that each replica makes the oracle's updates, and that every other invariant holds."""
         __tracebackhide__ = True
         self.needs_the_oracle()
-        trace = self._fit(scenario, until_step, cuts, new_process)
-        check_length(trace, until_step, "resume_position" in self._target.features)
-        for replica in trace.replicas:
-            self._hold(Replay(replica, self.dialect))
-        return trace
+        return self._checked(self._job_with_data(scenario, until_step, cuts), new_process, [ORACLE])
+
+    def conforms(
+        self,
+        scenario: Scenario,
+        until_step: int | None = None,
+        cuts: Sequence[int] = (),
+        new_process: bool = False,
+        to: str = "",
+    ) -> Trace:
+        """Run any scenario, and assert each invariant that applies to it.
+
+        Args:
+            cuts: As for `fit`. On given batches, the run stops and starts again after so many steps.
+            to: The ids of the invariants that the scenario is meant for. They come first, and must apply.
+        """
+        __tracebackhide__ = True
+        if scenario.data:
+            return self._checked(self._job_with_data(scenario, until_step, cuts), new_process, to.split())
+        if until_step is None or sum(cuts) > until_step:
+            raise ValueError("A scenario on given batches needs an `until_step`, which its `cuts` stay within.")
+        return self._checked(Job(self._reduced(scenario), until_step, cuts), new_process, to.split())
+
+    def verdicts(self, job: Job, asked: Sequence[str] = ()) -> Iterator[Verdict]:
+        """Run a job, and give the verdict of each invariant that applies. Only an `asked` one looks for its cause."""
+        self.needs(*job.features)
+        run = Run(job, self._trace(job), self._target, self._trace, asked)
+        run.diagnoses = ORACLE in asked
+        return invariants.verdicts(run)
 
     def by_dialect(self, name: str, check: Callable[[DialectValue], None]) -> None:
         """Call `check` with the target's value of a dialect. If it fails, name another value that would pass."""
@@ -140,45 +137,42 @@ class Checker(Abilities):
         if self._target.has_own_model:
             raise Unsupported("model that the oracle knows")
 
-    def _keep(self, replay: Replay) -> None:
-        if not self._target.has_own_model:
-            self._replays = [*self._replays, replay][-_MOST_REPLAYS:]
+    def _reduced(self, scenario: Scenario) -> Scenario:
+        return reduction.reduced(scenario, self._optional, self._target.features)
 
-    def _reduced(self, segments: Sequence[Segment]) -> tuple[Segment, ...]:
+    def _job_of(self, segments: Sequence[Segment]) -> Job:
         if not (segments and all(isinstance(segment, (tuple, list)) and len(segment) == 2 for segment in segments)):
             raise TypeError("Give each segment as a pair, as in run((scenario, until_step)).")
-        if "resume" in self._optional and not self.has("resume"):
-            segments = [(segments[0][0], segments[-1][1])]
-        return tuple((reduction.reduced(each, self._optional, self._target.features), last) for each, last in segments)
-
-    def _run(self, segments: Sequence[Segment], new_process: bool) -> Trace:
-        __tracebackhide__ = True
         if any(scenario.data for scenario, _ in segments):
             raise ValueError("A scenario with `data` goes to `fit` or `fits_oracle`.")
-        features = {name for scenario, _ in segments for name in scenario.features}
-        if len(segments) > 1:
-            features.add("resume")
-        self.needs(*features)
-        return self._trace(segments, new_process)
+        if "resume" in self._optional and not self.has("resume"):
+            segments = [(segments[0][0], segments[-1][1])]
+        edited = [(self._reduced(scenario), last) for scenario, last in segments]
+        return Job(edited[0][0], edited[-1][1], edited=edited)
 
-    def _trace(self, segments: Sequence[tuple[Scenario, int | None]], new_process: bool) -> Trace:
-        __tracebackhide__ = True
-        batch_dtype = "float64" if segments[0][0].dtype == "float64" else "float32"
-        traces = [Trace(segments[0][0]) for _ in range(segments[0][0].replicas)]
-        with tempfile.TemporaryDirectory(prefix="trainspec-") as workdir:
-            for index, (scenario, until_step) in enumerate(segments):
-                arguments = scenario.but(device=self._device), until_step, Path(workdir), new_process and index > 0
-                for trace, events in zip(traces, run_segment(self._target, *arguments, batch_dtype)):
-                    trace.replicas = traces
-                    check_crash(trace, events, scenario.cut_after)
-                    trace.add_segment(events)
-                    given = [event.number for event in events if isinstance(event, Step)]
-                    resumed_at = len(trace.steps) - len(given)
-                    check_numbers(given, resumed_at, len(trace.steps) if scenario.data else until_step or 0)
-        if segments[0][0].data:
-            check_events(traces[0], self._target.features, segments[-1][1])
-        return traces[0]
+    def _job_with_data(self, scenario: Scenario, until_step: int | None, cuts: Sequence[int]) -> Job:
+        if scenario.data is None or (scenario.data.epochs is None) == (until_step is None):
+            raise ValueError("fit needs a scenario with `data`, and either its `epochs` or an `until_step`.")
+        if cuts and scenario.saving is None:
+            raise ValueError("A run with `cuts` needs `saving`.")
+        return Job(self._reduced(scenario), until_step, cuts)
 
-    def _hold(self, replay: Replay) -> None:
+    @property
+    def _unasked(self) -> Sequence[str] | None:
+        """In the suite's cases, `run` and `fit` get the invariants too."""
+        return None if self.excuses is None else ()
+
+    def _checked(self, job: Job, new_process: bool, asked: Sequence[str] | None) -> Trace:
+        """With `asked` of None, the run is held to no invariant."""
         __tracebackhide__ = True
-        replay.hold()
+        self.needs(*job.features)
+        trace = self._trace(job, new_process)
+        if not self._target.has_own_model:
+            self._replays = [*self._replays, Replay(trace, self.dialect, job)][-_MOST_REPLAYS:]
+        if asked is not None:
+            self._hold(invariants.verdicts(Run(job, trace, self._target, self._trace, asked)), job, asked)
+        return trace
+
+    def _trace(self, job: Job, new_process: bool = False) -> Trace:
+        __tracebackhide__ = True
+        return run_job(self._target, job, self._device, new_process)

@@ -6,7 +6,7 @@ from typing import Collection, Sequence
 
 from trainspec.spec.errors import AdapterError
 from trainspec.spec.events import Ended, EpochEnded, Event, Logged, Saved, Validated
-from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Data, Every
+from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Every
 from trainspec.spec.traces import Trace
 
 
@@ -54,26 +54,12 @@ def check_events(trace: Trace, features: Collection[str], until_step: int | None
         Logged: scenario.log_every and Every(scenario.log_every, UPDATE),
         Saved: "save_events" in features and scenario.saving,
     }
+    counts = {EPOCH: len(trace.batches) // scenario.epoch_length, UPDATE: len(trace.steps), BATCH: len(trace.batches)}
+    # A run that is stopped may leave out what is due at its very end.
+    spared = bool(until_step or scenario.stopping)
     for kind, every in intervals.items():
-        if isinstance(every, Every) and len(trace.ends_of(every.unit)) >= every.n and not scenario.request_stop:
+        if isinstance(every, Every) and counts[every.unit] >= every.n + spared and not scenario.request_stop:
             assert trace.of(kind), (
                 f"The run gave no {kind.__name__} event after {len(trace.batches)} micro-batches. "
                 "Does the adapter report them?"
             )
-
-
-def check_length(trace: Trace, until_step: int | None, keeps_its_place: bool) -> None:
-    """The oracle replays what was trained, so it would agree with a run that leaves work out."""
-    __tracebackhide__ = True
-    scenario, epochs = trace.scenario, (trace.scenario.data or Data()).epochs or 0
-    if scenario.stopping or scenario.request_stop:
-        return
-    if until_step is not None:
-        assert len(trace.steps) >= until_step, f"The run should make {until_step} updates, and made {len(trace.steps)}."
-        return
-    # A resume in mid-epoch that does not promise its place may go on with the next epoch.
-    may_skip = scenario.saving and scenario.saving.unit != EPOCH and not keeps_its_place
-    spared = len(trace.resumes) if may_skip else 0
-    if len(trace.batches) < (epochs - spared) * scenario.epoch_length:
-        due, held = [scenario.epoch_length] * epochs, list(map(len, trace.epochs))
-        raise AssertionError(f"The epochs should hold {due} micro-batches, and held {held}.")

@@ -32,7 +32,10 @@ _SCHEMA = Path(__file__).with_suffix(".schema.json")
 
 
 class Deviation(NamedTuple):
-    """One expectation: a file's entry gives one for each of its requirements and case patterns."""
+    """One expectation: a file's entry gives one for each of its requirements and case patterns.
+
+    With `features`, it is of no fixed case, and excuses any run that has them all from that invariant.
+    """
 
     requirement: str
     cases: str
@@ -42,6 +45,7 @@ class Deviation(NamedTuple):
     reason: str
     device: str | None = None
     models: Collection[str] = ()
+    features: Collection[str] = ()
 
     def __str__(self) -> str:
         return self.requirement if self.cases == "*" else f"{self.requirement}[{self.cases}]"
@@ -128,14 +132,14 @@ def _expand(entry: dict[str, Any]) -> Iterator[Deviation]:
         near = difflib.get_close_matches(name, ["python", *known_packages()], n=1, cutoff=0.8)
         if near and near != [name] and not (name.isidentifier() and importlib.util.find_spec(name)):
             raise ValueError(f"there is no package {name!r}. Did you mean {near[0]!r}?")
-    listed = entry["requirement"], entry.get("cases", "*"), entry.get("models", ())
-    ids, patterns, models = ([each] if isinstance(each, str) else each for each in listed)
+    listed = entry["requirement"], entry.get("cases", "*"), entry.get("models", ()), entry.get("features", ())
+    ids, patterns, models, features = ([each] if isinstance(each, str) else each for each in listed)
     for requirement in ids:
         if requirement not in catalogue():
             raise ValueError(f"there is no requirement {requirement!r}. `trainspec list` shows them all.")
     kind, reason = entry["kind"], entry["reason"].strip()
     return (
-        Deviation(id, cases, versions, kind, match, reason, entry.get("device"), models)
+        Deviation(id, cases, versions, kind, match, reason, entry.get("device"), models, features)
         for id in ids
         for cases in patterns
     )

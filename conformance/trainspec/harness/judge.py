@@ -20,6 +20,12 @@ from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, KINDS, NOT_RUN, 
 from trainspec.spec.requirement import catalogue
 
 
+def deviations_of(target: TargetInfo, device: str) -> list[Deviation]:
+    """Those that hold for its versions and its model, on this device."""
+    listed = load_deviations(target.deviations) if target.deviations else []
+    return [each for each in listed if each.holds_for(target.versions, device, target.model_type)]
+
+
 class Judge:
     """Its methods raise `UsageError` if a deviation's pattern takes too long to match."""
 
@@ -27,11 +33,7 @@ class Judge:
         self.target = target
         self._options = options
         self._all_deviations = load_deviations(target.deviations) if target.deviations else []
-        self._deviations = [
-            each
-            for each in self._all_deviations
-            if each.holds_for(target.versions, device_of(options), target.model_type)
-        ]
+        self._deviations = [each for each in deviations_of(target, device_of(options)) if not each.features]
         # A user cannot edit our files, so an upstream fix must not fail their run.
         self._is_strict = options.trainspec_strict_deviations or not (
             target.deviations and is_built_in(target.deviations)

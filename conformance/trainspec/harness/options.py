@@ -54,9 +54,9 @@ def _destination(name: str) -> str:
     return f"trainspec_{name.replace('-', '_')}"
 
 
-def add_run_options(add: Callable[..., object]) -> None:
-    for name, settings in _OPTIONS.items():
-        add(f"--{name}", dest=_destination(name), **settings)
+def add_run_options(add: Callable[..., object], names: tuple[str, ...] = tuple(_OPTIONS)) -> None:
+    for name in names:
+        add(f"--{name}", dest=_destination(name), **_OPTIONS[name])
 
 
 def add_selection_options(add: Callable[..., object]) -> None:

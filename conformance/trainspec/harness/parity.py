@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
+import itertools
 import tempfile
 from pathlib import Path
-from typing import Callable, Mapping, cast
+from typing import Callable, Iterator, Mapping, Sequence, cast
 
 import numpy as np
 
 from trainspec.harness import devices
 from trainspec.harness.abilities import Abilities
+from trainspec.harness.invariants.recipes import invariants
+from trainspec.harness.invariants.registry import IllConditioned, Verdict
+from trainspec.harness.invariants.training import Training
 from trainspec.harness.replicas import in_replicas
 from trainspec.harness.target import Target
 from trainspec.spec import agreement
-from trainspec.spec.agreement import gap
 from trainspec.spec.errors import AdapterError
 from trainspec.spec.outcomes import NotRun
-from trainspec.spec.recipes import Outcome, Recipe, RecipeAdapter
+from trainspec.spec.recipes import Outcome, Recipe, RecipeAdapter, RecipeJob
 from trainspec.spec.tiers import PARITY
-from trainspec.spec.tolerances import EXACT, NOISE_MARGIN, TOLERANCES, Tolerance
+from trainspec.spec.tolerances import EXACT, Tolerance
 
 
 class Parity(Abilities):
@@ -37,53 +39,40 @@ class Parity(Abilities):
         self.needs(*(name for recipe in segments for name in recipe.features))
         return self._train([recipe.but(device=self._device) for recipe in segments])
 
+    def conforms(self, *segments: Recipe, to: str = "") -> None:
+        """Train as `train` does, and assert each invariant that applies. Most of them train once more, in another way.
+
+        `to` has the ids of those that the recipes are meant for. With it, no others are checked.
+        """
+        __tracebackhide__ = True
+        job, asked = RecipeJob(segments), to.split()
+        self._hold(itertools.islice(self.verdicts(job, asked), len(asked) or None), job, asked)
+
+    def verdicts(self, job: RecipeJob, asked: Sequence[str] = ()) -> Iterator[Verdict]:
+        """Train a job, and give the verdict of each invariant that applies."""
+        self.needs(*job.features)
+        run = Training(job, self.train, self._target.features, self.dialect, asked)
+        return invariants.verdicts(run, lambda id: id in asked or self._target.takes(id))
+
     def same_updates(
         self, recipe: Recipe, *segments: Recipe, tolerance: Tolerance | None = None
     ) -> tuple[Outcome, Outcome]:
         """Assert that the segments, trained in turn, change each weight as `recipe` does. Return both outcomes."""
         __tracebackhide__ = True
-        self.needs(*recipe.features)
-        got, expected = self.train(*segments), self.train(recipe)
-        how, tolerance = _with(recipe, *segments), tolerance or TOLERANCES[recipe.dtype]
-        agreement.assert_same_names(got.after, expected.after, how)
-        for name, weight in expected.before.items():
-            if not np.array_equal(weight, got.before.get(name, weight)):
-                raise AdapterError(f"Two runs began with different values of {name}. Seed the model's initialization.")
-        ours, theirs = agreement.updates_of(got), agreement.updates_of(expected)
-        names = agreement.differing_updates(ours, theirs, expected.after, tolerance, recipe.dtype)
-        if names and tolerance != EXACT:
-            self._rule_out_rounding(recipe, {name: (ours[name], theirs[name]) for name in names}, agreement.updates_of)
-        assert not names, f"{how}, {agreement.describe_updates(ours, theirs, names, tolerance)}"
-        return expected, got
+        return self._compared(segments, lambda run: run.same_updates(recipe, tolerance))
 
     def same_logits(self, recipe: Recipe, other: Recipe) -> tuple[Outcome, Outcome]:
         """Assert that the two end with models that give the same logits. Return both outcomes."""
         __tracebackhide__ = True
-        recipe, other = recipe.but(logits=True), other.but(logits=True)
-        self.needs(*recipe.features)
-        got, expected = self.train(other), self.train(recipe)
-        ours, theirs = agreement.all_logits(got), agreement.all_logits(expected)
-        try:
-            agreement.assert_close(ours, theirs, TOLERANCES[recipe.dtype], f"{_with(recipe, other)}, the logits")
-        except AssertionError:
-            if ours.shape == theirs.shape:
-                self._rule_out_rounding(recipe, {"": (ours, theirs)}, lambda one: {"": agreement.all_logits(one)})
-            raise
-        return expected, got
+        return self._compared([other.but(logits=True)], lambda run: run.same_logits(recipe))
 
-    def _rule_out_rounding(
-        self,
-        recipe: Recipe,
-        differing: Mapping[str, tuple[np.ndarray, np.ndarray]],
-        arrays_of: Callable[[Outcome], Mapping[str, np.ndarray]],
-    ) -> None:
-        """A deep or sharply gated model can amplify rounding past the tolerance. Then nothing can be told."""
-        if self.has("perturbed"):
-            noisy = arrays_of(self.train(recipe.but(perturbed=True)))
-            if all(
-                gap(got, right) <= NOISE_MARGIN * gap(noisy[name], right) for name, (got, right) in differing.items()
-            ):
-                raise NotRun("this model amplifies rounding errors so much that two runs cannot be compared")
+    def _compared(self, segments: Sequence[Recipe], compare: Callable[[Training], Outcome]) -> tuple[Outcome, Outcome]:
+        __tracebackhide__ = True
+        run = Training(RecipeJob(segments), self.train, self._target.features, self.dialect)
+        try:
+            return compare(run), run.outcome
+        except IllConditioned as doubt:
+            raise NotRun(str(doubt)) from None
 
     def _train(self, segments: list[Recipe]) -> Outcome:
         __tracebackhide__ = True
@@ -112,14 +101,6 @@ class Parity(Abilities):
             for name, weight in first.after.items():
                 agreement.assert_close(outcome.after[name], weight, EXACT, f"On rank {rank}, the entries of {name}")
         return first
-
-
-def _with(recipe: Recipe, *others: Recipe) -> str:
-    """What sets the others apart, as in "With accumulate=2"."""
-    names = [field.name for field in dataclasses.fields(Recipe) if field.name != "examples"]
-    changes = [(name, getattr(other, name)) for other in others for name in names]
-    words = dict.fromkeys(f"{name}={value!r}" for name, value in changes if value != getattr(recipe, name))
-    return f"With {', '.join(words) or 'other examples'}"
 
 
 def _outcome_of(target: Target, recipe: Recipe, workdir: Path) -> Outcome:

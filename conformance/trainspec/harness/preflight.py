@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import fnmatch
 import sys
 from os.path import realpath
@@ -30,6 +31,16 @@ def check_options(config: pytest.Config) -> None:
     selection_of(config)  # It adds a --case for each node id.
     options = config.option
     junit.begin(config)
+    check_run_options(options)
+    for pattern in options.trainspec_case or ():
+        if not any(fnmatch.fnmatchcase(id, pattern.partition("[")[0]) for id in catalogue()):
+            raise UsageError(f"--case {pattern} matches no requirement. `trainspec list` shows them all.")
+    if options.trainspec_time_limit is not None and not 0 < options.trainspec_time_limit < 1e6:
+        raise UsageError(f"--time-limit must be between 0 and a million seconds, not {options.trainspec_time_limit:g}.")
+
+
+def check_run_options(options: argparse.Namespace) -> None:
+    """Those that a search has too."""
     if options.trainspec_target is not None:
         # The user's own tests are yet to be imported, and must find what they would without the suite.
         with mock.patch.object(sys, "path", list(sys.path)):
@@ -49,8 +60,3 @@ def check_options(config: pytest.Config) -> None:
         raise UsageError(f"--json and --html both name {options.trainspec_json}.")
     if device_of(options) == devices.GPU:
         devices.require_driver_gpu()
-    for pattern in options.trainspec_case or ():
-        if not any(fnmatch.fnmatchcase(id, pattern.partition("[")[0]) for id in catalogue()):
-            raise UsageError(f"--case {pattern} matches no requirement. `trainspec list` shows them all.")
-    if options.trainspec_time_limit is not None and not 0 < options.trainspec_time_limit < 1e6:
-        raise UsageError(f"--time-limit must be between 0 and a million seconds, not {options.trainspec_time_limit:g}.")

@@ -59,14 +59,18 @@ class Child:
     def __exit__(self, *_: object) -> None:
         self.end()
 
-    def wait(self) -> tuple[str, Any]:
-        """("returned", the value), ("interrupted", None) or ("died", the exit code). What it raised is raised."""
+    def wait(self, joins: bool = True) -> tuple[str, Any]:
+        """("returned", the value), ("interrupted", None) or ("died", the exit code). What it raised is raised.
+
+        Without `joins`, it may also give a pair that the function has sent `to_parent`.
+        """
         try:
             how, value = self.connection.recv()
         except (EOFError, ConnectionError):
             self.process.join()
             return "died", self.process.exitcode
-        self.process.join(5)  # Time to exit tidily, and to write its coverage if that is being measured.
+        if joins:
+            self.process.join(5)  # Time to exit tidily, and to write its coverage if that is being measured.
         if how == "skipped":
             raise unittest.SkipTest(value)
         if how in ("failed", "raised"):

@@ -3,33 +3,19 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
-import io
-import unittest
-import warnings
 from fnmatch import fnmatchcase
 from typing import Callable, Mapping, NamedTuple, Sequence
-from unittest import mock
 
 import pytest
 
-from trainspec.harness.abilities import Abilities
-from trainspec.harness.checker import Checker
+from trainspec.harness.dry_runs import dry_run
 from trainspec.harness.exchange import Case
-from trainspec.harness.parity import Parity
-from trainspec.harness.replay import Replay
 from trainspec.harness.results import CaseResult
-from trainspec.harness.stream_reader import StreamReader
 from trainspec.harness.target import Target
-from trainspec.spec.dialects import DialectValue
 from trainspec.spec.outcomes import NOT_RUN, UNSUPPORTED, Unsupported
-from trainspec.spec.recipes import Outcome, Recipe
 from trainspec.spec.requirement import catalogue
-from trainspec.spec.scenario import Scenario
-from trainspec.spec.streams import Stream
 from trainspec.spec.tiers import API
-from trainspec.spec.traces import Trace
 
 
 class Plan(NamedTuple):
@@ -67,8 +53,9 @@ def plan(target: Target | None, cases: Mapping[pytest.Function, Case], with_slow
     variant_of = functools.lru_cache(maxsize=None)(lambda name: target.variant(name) if target and name else target)
     for item, case in cases.items():
         name, _, variant = case.name.partition("@")
+        tried, parameters = variant_of(variant), item.callspec.params if hasattr(item, "callspec") else {}
         try:
-            features = _dry_run(item, variant_of(variant))
+            features = dry_run(item.function, parameters, tried).features if tried else frozenset()
         except Unsupported as lack:
             left_out.append(CaseResult(case.requirement, case.name, UNSUPPORTED, message=lack.reason))
             continue
@@ -114,54 +101,3 @@ def _covering(
         picked.append(max(candidates, key=lambda each: len(uses(each) & missing)))
         missing -= uses(picked[-1])
     return picked
-
-
-def _dry_run(item: pytest.Function, target: Target | None) -> frozenset[str]:
-    """The features that a case would need, found without training. Raises `Unsupported` as the case would."""
-    kinds = [kind for fixture, kind in _DRY.items() if fixture in item.fixturenames]
-    if target is None or not kinds:
-        return frozenset()
-    checker = kinds[0](target)
-    parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    arguments = {name: parameters.get(name, checker) for name in item._fixtureinfo.argnames}
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            item.function(**arguments)
-        except Unsupported:
-            raise
-        except (Exception, unittest.SkipTest):
-            pass  # It has come to look at the results, and there are none.
-    return frozenset(checker.uses)
-
-
-class _Dry(Abilities):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        self.uses: set[str] = set()
-
-    def needs(self, *features: str, **dialect: DialectValue) -> None:
-        super().needs(*features, **dialect)
-        self.uses.update(features)
-
-
-class _DryChecker(_Dry, Checker):
-    def _trace(self, segments: Sequence[tuple[Scenario, int | None]], new_process: bool) -> Trace:
-        return mock.MagicMock(scenario=segments[0][0])
-
-    def _hold(self, replay: Replay) -> None:
-        """There is no trace to hold against the oracle."""
-
-
-class _DryParity(_Dry, Parity):
-    def _train(self, segments: list[Recipe]) -> Outcome:
-        return mock.MagicMock()
-
-
-class _DryReader(_Dry, StreamReader):
-    def _read(self, segments: list[Stream]) -> list[list[int]]:
-        return mock.MagicMock()
-
-
-# By the name of the fixture that each stands in for.
-_DRY: dict[str, type[_Dry]] = {"checker": _DryChecker, "parity": _DryParity, "reader": _DryReader}

@@ -8,18 +8,22 @@ import numpy as np
 
 from trainspec.oracle import epochs
 from trainspec.oracle.mistakes import usual_mistakes
-from trainspec.oracle.training import Cycle, Rule, Segment, Share, expected_trace
+from trainspec.oracle.rounding import Noisy
+from trainspec.oracle.training import Cycle, Rule, Share, expected_trace
 from trainspec.spec import dialects
 from trainspec.spec.comparison import TraceMismatch, first_divergence
 from trainspec.spec.diagnosis import CAUSE, OR_ELSE, kind_of_update, place_of
 from trainspec.spec.dialects import Dialect
 from trainspec.spec.events import Step
+from trainspec.spec.jobs import Job
 from trainspec.spec.settings import BATCH
-from trainspec.spec.tolerances import EXACT, TOLERANCES
+from trainspec.spec.tolerances import EXACT, NOISE_MARGIN, TOLERANCES, Tolerance
 from trainspec.spec.traces import Trace
 
 # A mistake must also explain so many steps after the first wrong one.
 _FURTHER_STEPS = 12
+# A near-tie tips over in every second replay with noise, so this many miss one in 4,000.
+_NOISY_REPLAYS = 12
 
 
 class _Misplaced(AssertionError):
@@ -27,25 +31,25 @@ class _Misplaced(AssertionError):
 
 
 class Replay:
-    """`trace` is one replica's. A run on given batches has its `segments`, and the ids of each step's `examples`."""
+    """`trace` is one replica's."""
 
-    def __init__(
-        self, trace: Trace, dialect: Dialect, segments: Sequence[Segment] = (), examples: Sequence[Sequence[int]] = ()
-    ) -> None:
-        self._trace, self._dialect, self._segments, self._examples = trace, dialect, segments, examples
-        self._tolerance = max(
-            TOLERANCES[each.dtype] for each in [trace.scenario, *(segment[0] for segment in segments)]
-        )
+    def __init__(self, trace: Trace, dialect: Dialect, job: Job) -> None:
+        self._trace, self._dialect, self._segments = trace, dialect, job.segments
+        # On given batches, an adapter may say which examples each step has had.
+        self._examples = [batch.rows for batch in trace.batches] if len(trace.batches) == len(trace.steps) else []
+        scenarios = [trace.scenario, *(scenario for scenario, _ in self._segments)]
+        self._tolerance = max(TOLERANCES[each.dtype] for each in scenarios)
         self._predictions: dict[str, list[Step]] = {}
         self._first_wrong_step = 0
 
-    def hold(self) -> None:
-        """Raise an `AssertionError` unless every step is the oracle's."""
+    def hold(self, diagnoses: bool) -> None:
+        """Raise an `AssertionError` unless every step is the oracle's. Looking for the cause takes many replays."""
         __tracebackhide__ = True
         if self.is_right():
             return
-        cause = self.cause()
-        change = None if cause else next(filter(self._matches, dialects.changes_to(self._dialect, self._matters)), None)
+        cause, change = self.cause() if diagnoses else "", None
+        if diagnoses and not cause:
+            change = next(filter(self._matches, dialects.changes_to(self._dialect, self._matters)), None)
         hint = dialect_hint(change) if change else ""
         try:
             expected = self._expected({})
@@ -77,6 +81,20 @@ class Replay:
         # inherit its dialect.
         restores = self._dialect["restored_settings"] != "none"
         return self._matches({}) or (restores and self._matches({"restored_settings": "none"}))
+
+    def is_ill_conditioned(self) -> bool:
+        """Whether noise of the size of rounding errors moves the oracle's own run by a good part of the tolerance.
+
+        Only the steps up to the first wrong one count, so a later near-tie excuses nothing.
+        """
+        until = None if self.is_right() else self._first_wrong_step or None
+        allowed = Tolerance(*(part / NOISE_MARGIN for part in self._tolerance))
+        try:
+            exact = self._predict(self._dialect, until=until)
+            rules = (Noisy(seed, self._trace.scenario.dtype) for seed in range(_NOISY_REPLAYS))
+            return any(first_divergence(exact, self._predict(self._dialect, rule, until), allowed) for rule in rules)
+        except _Misplaced:
+            return False
 
     def _expected(self, change: Dialect) -> list[Step]:
         """Under the dialect with these changes."""

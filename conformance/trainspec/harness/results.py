@@ -58,6 +58,38 @@ class CaseResult:
 
 
 @dataclasses.dataclass
+class SearchSummary:
+    """How far a search got.
+
+    Attributes:
+        scenarios: Those that were drawn and run. `discarded` of them had numbers that rounding errors could explain.
+        skipped: Those that were drawn, and were unsupported or could not be run.
+        pairs, triples: How many of the `possible_pairs` and `possible_triples` of features have met in a scenario.
+    """
+
+    seed: int
+    scenarios: int
+    discarded: int
+    skipped: int
+    pairs: int
+    possible_pairs: int
+    triples: int
+    possible_triples: int
+
+    def __str__(self) -> str:
+        counts = [f"{self.scenarios:,} scenarios", f"{self.discarded:,} discarded as ill-conditioned"]
+        if self.skipped:
+            counts.append(f"{self.skipped:,} more unsupported or not run")
+        pairs, triples = _share(self.pairs, self.possible_pairs), _share(self.triples, self.possible_triples)
+        return f"search with seed {self.seed}: {', '.join(counts)} | covered: {pairs} pairs, {triples} triples"
+
+
+def _share(part: int, whole: int) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{100 * part // whole if whole else 100}% of {whole:,}"
+
+
+@dataclasses.dataclass
 class Results:
     """One run.
 
@@ -67,6 +99,7 @@ class Results:
         problems: What fails the run apart from its cases, such as a deviation that matches nothing.
         quick: Whether it was a run with --quick. A file has this field only if it was.
         paths: Where each package under test was imported from. A file without this field is of version 1.
+        search: If it was one. Its cases are then each invariant that held, and each distinct cause of a failure.
     """
 
     target: str
@@ -77,6 +110,7 @@ class Results:
     problems: list[str] = dataclasses.field(default_factory=list)
     quick: bool = False
     paths: dict[str, str] = dataclasses.field(default_factory=dict)
+    search: SearchSummary | None = None
 
     def counts(self, level: str) -> dict[str, int]:
         """The number of cases with each outcome that occurs, among those that can apply."""
@@ -108,6 +142,10 @@ class Results:
 
     def verdict(self) -> str:
         parts = [f"{'PASS' if self.ok else 'FAIL'} {self.target}"]
+        if self.search:
+            counts = collections.Counter(case.outcome for case in self.cases)
+            causes = f"causes found: {counts[FAILED] + counts[ERRORED]}, known: {counts[DEVIATION]}"
+            return " | ".join([*parts, causes, str(self.search), f"invariants: {len(self.checked)}", *self.origins])
         if self.quick:
             parts.append("quick run")
         parts += [f"{level}: {self.counts_text(level)}" for level in LEVELS if self.counts(level)]
@@ -115,8 +153,9 @@ class Results:
 
     def write(self, path: Path) -> None:
         document = {"format": FORMAT, "version": FORMAT_VERSION, **_json_safe(dataclasses.asdict(self))}
-        if not self.quick:
-            del document["quick"]
+        for name in ("quick", "search"):
+            if not document[name]:
+                del document[name]
         if not self.paths:
             del document["paths"]
             document["version"] = 1
@@ -160,7 +199,8 @@ def _from_document(document: dict[str, Any]) -> Results:
         return kind(*(values[field.name] for field in dataclasses.fields(kind)))
 
     cases = [built(CaseResult, case) for case in document["cases"]]
-    return built(Results, {"quick": False, "paths": {}, **document, "cases": cases})
+    search = built(SearchSummary, document["search"]) if "search" in document else None
+    return built(Results, {"quick": False, "paths": {}, **document, "cases": cases, "search": search})
 
 
 def _json_safe(value: Any) -> Any:

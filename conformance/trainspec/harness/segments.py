@@ -1,30 +1,71 @@
-"""Runs one segment of a scenario, from a start or a resume, in each replica. It checks the form of the events."""
+"""Runs a job segment by segment, from its start and from each resume. It checks the form of the events."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import numbers
+import tempfile
 from pathlib import Path
-from typing import Iterable, Mapping
+from typing import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from trainspec.harness import devices
+from trainspec.harness.completeness import check_crash, check_events, check_numbers
 from trainspec.harness.processes import in_new_process
 from trainspec.harness.replicas import in_replicas, require_cpu, sendable
 from trainspec.harness.target import Target
 from trainspec.spec.errors import AdapterError
 from trainspec.spec.events import Batch, CutOff, Ended, EpochEnded, Event, Logged, OnReplica, Saved, Step, Validated
-from trainspec.spec.scenario import Scenario
-from trainspec.spec.settings import Data
+from trainspec.spec.jobs import Job
+from trainspec.spec.scenario import Scenario, restarted
+from trainspec.spec.settings import EPOCH, Data, Every
+from trainspec.spec.traces import Trace
 from trainspec_fixtures.problems import Arrays
 
 # Far more than any run gives, so that an endless one still ends.
 _EVENTS_PER_EXAMPLE = 100
 
 
-def run_segment(
+def run_job(target: Target, job: Job, device: str, new_process: bool) -> Trace:
+    """The first replica's trace. With `new_process`, each resume is in one."""
+    __tracebackhide__ = True
+    batch_dtype = "float64" if job.scenario.dtype == "float64" else "float32"
+    traces = [Trace(job.scenario) for _ in range(job.scenario.replicas)]
+    segments = job.segments or _segments_with_data(job, traces[0], "resume_finished" in target.features)
+    with tempfile.TemporaryDirectory(prefix="trainspec-") as workdir:
+        for index, (scenario, until_step) in enumerate(segments):
+            arguments = scenario.but(device=device), until_step, Path(workdir), new_process and index > 0
+            for trace, events in zip(traces, _run_segment(target, *arguments, batch_dtype)):
+                trace.replicas = traces
+                check_crash(trace, events, scenario.cut_after)
+                trace.add_segment(events)
+                given = [event.number for event in events if isinstance(event, Step)]
+                resumed_at = len(trace.steps) - len(given)
+                check_numbers(given, resumed_at, len(trace.steps) if scenario.data else until_step or 0)
+    if job.scenario.data:
+        check_events(traces[0], target.features, job.until_step)
+    return traces[0]
+
+
+def _segments_with_data(job: Job, trace: Trace, restarts_when_finished: bool) -> Iterator[tuple[Scenario, int | None]]:
+    """Each depends on the `trace` of those before it."""
+    for crash_after in [*job.cuts, None]:
+        if trace.of(Ended) and not (restarts_when_finished and _has_saved_its_end(trace)):
+            return
+        # Until there is a checkpoint, a run starts again from its own initial values.
+        start = restarted(job.scenario) if trace.saved_events else job.scenario
+        yield start.but(cut_after=crash_after), job.until_step
+
+
+def _has_saved_its_end(trace: Trace) -> bool:
+    scenario = trace.scenario
+    is_cut_short = (scenario.saving or Every()).unit == EPOCH and len(trace.batches) % scenario.epoch_length
+    return len(trace.saved_events) == len(trace.events) and not (is_cut_short or scenario.request_stop)
+
+
+def _run_segment(
     target: Target, scenario: Scenario, until_step: int | None, workdir: Path, new_process: bool, batch_dtype: str
 ) -> list[list[Event]]:
     """The events of each replica."""

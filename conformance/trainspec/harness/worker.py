@@ -19,6 +19,9 @@ from trainspec.harness.checker import Checker
 from trainspec.harness.collection import ROOT_ID, SuiteNode
 from trainspec.harness.environment import own_the_process
 from trainspec.harness.exchange import Case
+from trainspec.harness.invariants.registry import Verdict
+from trainspec.harness.judge import deviations_of
+from trainspec.harness.known import Known
 from trainspec.harness.loading import target_by_options
 from trainspec.harness.options import DEFAULT_TIME_LIMIT, device_of, target_of
 from trainspec.harness.selection import Selection
@@ -28,7 +31,8 @@ from trainspec.harness.time_limit import TimeLimit
 from trainspec.harness.without_hypothesis import stub_if_missing
 from trainspec.spec.comparison import TraceMismatch
 from trainspec.spec.errors import BAD_INPUT, UsageError
-from trainspec.spec.requirement import SUITE, case_name, catalogue
+from trainspec.spec.jobs import AnyJob
+from trainspec.spec.requirement import CORE, SUITE, case_name, catalogue
 
 if TYPE_CHECKING:
     from pluggy import Result
@@ -43,6 +47,7 @@ class Worker:
         self._time_limit = TimeLimit(config, exchange.stack_dump(folder, self._name) if self._name else None)
         # By `Case.target`. None for one that would not load, or that only pytest can make.
         self._targets: dict[str, Target | None] = {}
+        self._known: dict[tuple[str, str], Known] = {}
         self._load_failed = False
         # In the order of collection, which no other plugin has changed.
         self._cases: dict[pytest.Function, Case] = {}
@@ -221,14 +226,26 @@ class Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:
-        """A target whose fixture takes arguments is known only now."""
         if not isinstance(item, pytest.Function) or item not in self._cases:
             return
         key, target = self._cases[item].target, item.funcargs.get("target")
+        # A target whose fixture takes arguments is known only now.
         if self._targets.get(key) is None and isinstance(target, Target):
             self._targets[key] = target
             with self._reporting_bad_input():
                 self._announce(key, target, has_variant_cases=False)
+        checker = item.funcargs.get("checker")
+        if isinstance(checker, Checker) and isinstance(target, Target):
+            checker.excuses = functools.partial(self._excuses, key, target, str(item.funcargs.get("variant", "")))
+
+    def _excuses(self, key: str, target: Target, variant: str, verdict: Verdict, job: AnyJob) -> bool:
+        """Whether a case may break an invariant that it is not about: one above the run's level, or a known fault."""
+        if self._options.trainspec_level == CORE and catalogue()[verdict.requirement].level != CORE:
+            return True
+        if (key, variant) not in self._known:
+            info, device = exchange.read(self._folder, exchange.target_info(key)), device_of(self._options)
+            self._known[key, variant] = Known(target, variant, deviations_of(info, device) if info else [], device)
+        return self._known[key, variant].excuses(verdict, job)
 
     def pytest_assertrepr_compare(self, op: str, left: object, right: object) -> None:
         self._comparison = failures.Comparison(left, op, right)

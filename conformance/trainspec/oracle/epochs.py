@@ -9,9 +9,10 @@ from typing import Iterator, Mapping, Sequence
 import numpy as np
 
 from trainspec.oracle.network import Pass
-from trainspec.oracle.training import Cycle, Rule, Share, Update, are_finite, descend
+from trainspec.oracle.rounding import Noisy
+from trainspec.oracle.training import Cycle, Rule, Share, Update, descend, overflows
 from trainspec.spec.dialects import Dialect, DialectValue
-from trainspec.spec.events import Batch, Step, Validated
+from trainspec.spec.events import Batch, Step
 from trainspec.spec.scenario import Scenario
 from trainspec.spec.settings import EPOCH, Data
 from trainspec.spec.traces import Trace
@@ -27,7 +28,7 @@ class ExpectedCycle:
         epoch: The number of epochs finished before its last micro-batch.
         resumes: The number of resumes before that.
         costs: The metrics of the validations before that, signed so that lower is better.
-        losses: The loss of each micro-batch.
+        losses, weights: The mean loss of each share, and what it counts by, by micro-batch and replica.
         is_skipped: Whether a gradient overflows, so that nothing moves.
     """
 
@@ -37,7 +38,8 @@ class ExpectedCycle:
     resumes: int
     costs: list[float]
     rate: float = 0.0
-    losses: list[float] = dataclasses.field(default_factory=list)
+    losses: np.ndarray = dataclasses.field(init=False)
+    weights: np.ndarray = dataclasses.field(init=False)
     is_skipped: bool = False
     step: Step = dataclasses.field(init=False)
 
@@ -56,12 +58,15 @@ def expected_cycles(
         inputs = _inputs_of(scenario, dialect, variables, cycles[: finished + 1])
         cycle.rate = inputs.rate
         if scenario.rivals:
-            return _rival_update(scenario, variables, cycle, scenario.rivals.role_after(finished), dialect)
+            update = _rival_update(scenario, variables, cycle, scenario.rivals.role_after(finished), dialect)
+            return rule.perturb(update, variables) if isinstance(rule, Noisy) else update
         with np.errstate(invalid="ignore"):
             backward = inputs.backward()
-            losses = {(share.micro_batch, share.replica): loss for share, loss in zip(inputs.shares, backward.losses)}
-            cycle.losses = [losses.get((index, 0), 0.0) for index in range(len(cycle.parts))]
-            cycle.is_skipped = not are_finite(backward.gradients)
+            cycle.losses, cycle.weights = np.zeros((2, len(cycle.parts), scenario.replicas))
+            for share, loss in zip(inputs.shares, backward.losses):
+                at = share.micro_batch, share.replica
+                cycle.losses[at], cycle.weights[at] = loss, share.weight
+            cycle.is_skipped = overflows(scenario, backward.gradients)
             if made and inputs.resumed_at != finished:
                 inputs = inputs.but(previous=made[-1])
             made.append(inputs.update(backward) if rule is Cycle.update else rule(inputs))
@@ -70,6 +75,11 @@ def expected_cycles(
     for cycle, step in zip(cycles, descend(scenario.problem.initial, range(len(cycles)), update_at, **dialect)):
         cycle.step = step
     return cycles
+
+
+def cycle_ends(trace: Trace, dialect: Dialect) -> list[int]:
+    """The micro-batches that an update should follow."""
+    return [cycle.end for cycle in _cycles(trace, dialect["short_window"] == "carried")]
 
 
 def _inputs_of(scenario: Scenario, dialect: Dialect, variables: Arrays, so_far: Sequence[ExpectedCycle]) -> Cycle:
@@ -101,17 +111,15 @@ def _cycles(trace: Trace, carried: bool) -> Iterator[ExpectedCycle]:
     sign = -1 if scenario.validation and scenario.validation.mode == "max" else 1
     ends_of_epochs = list(itertools.accumulate(lengths))[: len(trace.ends_of(EPOCH))]
     parts: list[Sequence[Batch]] = []
-    costs: list[float] = []
-    seen = finished = 0
+    rounds, seen = trace.rounds, 0
     for at, event in enumerate(trace.events):
-        if isinstance(event, Validated):
-            costs.append(sign * scenario.score_after(finished))
-        elif trace.trains(event):
+        if trace.trains(event):
             parts, seen = [*parts, next(shares)], seen + 1
             if len(parts) == (scenario.data or Data()).accumulate or (seen in ends_of_epochs and not carried):
                 epoch, resumes = sum(end < seen for end in ends_of_epochs), sum(each <= at for each in trace.resumes)
-                yield ExpectedCycle(parts, seen, epoch, resumes, list(costs))
-                parts, finished = [], finished + 1
+                costs = [sign * scenario.score_after(each.updates) for each in rounds if each.place < seen]
+                yield ExpectedCycle(parts, seen, epoch, resumes, costs)
+                parts = []
 
 
 def _weights_of(sizes: np.ndarray, examples: np.ndarray, accumulate: int, dialect: Dialect) -> np.ndarray:
@@ -158,9 +166,10 @@ def _rival_update(scenario: Scenario, variables: Arrays, cycle: ExpectedCycle, r
 
 
 def held_out_loss(scenario: Scenario, variables: Mapping[str, np.ndarray]) -> float:
-    """In inference mode, and over all the examples as one batch."""
+    """In inference mode, over all the examples as one batch, and with the regularization losses."""
     problem = scenario.problem
-    return Pass(problem, dict(variables), {}, [layer.name for layer in problem.layers]).run(problem.held_out)
+    forward_call = Pass(problem, dict(variables), {}, [layer.name for layer in problem.layers])
+    return forward_call.run(problem.held_out, None, scenario.weight_penalty, scenario.activity_penalty)
 
 
 def averages(steps: Sequence[Step], scenario: Scenario, start: DialectValue) -> Arrays:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, Tuple, TypeVar, cast
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence, TypeVar, cast
 
 import numpy as np
 
@@ -12,11 +12,10 @@ from trainspec.oracle.optimizers import Numbers, OptimizerState
 from trainspec.oracle.rates import factor_at, rate_at
 from trainspec.spec.dialects import Dialect, DialectValue, complete
 from trainspec.spec.events import Step
+from trainspec.spec.jobs import Segment
 from trainspec.spec.scenario import Optimizer, Scenario
 from trainspec_fixtures.problems import Arrays, BatchNorm
 
-# A scenario, and the step to train it until. Each segment resumes from the one before.
-Segment = Tuple[Scenario, int]
 _Input = TypeVar("_Input")
 
 
@@ -110,7 +109,7 @@ class Cycle:
     def update(self, backward: Backward | None = None) -> Update:
         gradients, loss, _, statistics, looked_up = backward or self.backward()
         scenario = self.scenario
-        if (scenario.skip_overflows or scenario.loss_scale) and not are_finite(gradients):
+        if (scenario.skip_overflows or scenario.loss_scale) and overflows(scenario, gradients):
             return Update({}, scenario.optimizer, self.rate, loss)
         update = update_from(scenario, gradients, self.rate, self.dialect)
         return update._replace(loss=loss, statistics=statistics, looked_up=looked_up)
@@ -120,8 +119,8 @@ class Cycle:
 Rule = Callable[[Cycle], Update]
 
 
-def are_finite(gradients: Arrays) -> bool:
-    return all(np.isfinite(gradient).all() for gradient in gradients.values())
+def overflows(scenario: Scenario, gradients: Arrays) -> bool:
+    return not all(np.isfinite(gradients[name]).all() for name in scenario.trained)
 
 
 def descend(

@@ -109,6 +109,8 @@ def scheduler_for(scenario: Scenario, optimizer: optim.Optimizer) -> lr_schedule
         mode = scenario.validation.mode if scenario.validation else "min"
         # Its patience is the number of bad metrics that it lets pass.
         return lr_scheduler.ReduceLROnPlateau(optimizer, mode, curve.factor, curve.patience - 1, threshold=0)
+    if curve.end and curve.kind.startswith("cosine") and scenario.group_rates:
+        raise Unsupported("cosine that ends at a learning rate of its own for each group")
     if not curve.warmup:
         return _curve(curve, optimizer)
     # It refuses to start from exactly 0.

@@ -25,8 +25,8 @@ class Change(NamedTuple):
 
 def changes(old: Results, new: Results) -> list[Change]:
     before, after = ({(case.requirement, case.case): case for case in run.cases} for run in (old, new))
-    # Which of a requirement's cases a quick run picks follows the target's features.
-    may_differ = new.checked if old.quick and new.quick else set()
+    # Which of a requirement's cases a quick run picks follows the target's features. A search has one for each cause.
+    may_differ = new.checked if (old.quick and new.quick) or (old.search and new.search) else set()
     found = []
     for key in sorted({*before, *after}):
         was, now = _state(before.get(key)), _state(after.get(key))

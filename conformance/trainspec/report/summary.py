@@ -28,6 +28,8 @@ def summary_row(run: Results) -> list[str]:
     verdict = "PASS" if run.ok else "FAIL"
     if run.quick:
         verdict += " (quick)"
+    if run.search:
+        verdict += " (search)"
     return [run.target, ", ".join(versions_of(run)), run.device, verdict, *counts, run.coverage]
 
 

@@ -197,3 +197,26 @@ class RecipeAdapter(Protocol):
 
     def train_recipe(self, recipe: Recipe, workdir: Path) -> Outcome:
         """Resume from `workdir` if that holds a checkpoint, and train. With replicas, each process calls this."""
+
+
+class RecipeJob(NamedTuple):
+    """Recipes that are trained in turn in one workdir. All but the last have a `stop_at`."""
+
+    segments: Sequence[Recipe]
+
+    @property
+    def features(self) -> set[str]:
+        needed = {name for recipe in self.segments for name in recipe.features}
+        return needed | ({"reshard"} if len({recipe.replicas for recipe in self.segments}) > 1 else set())
+
+    @property
+    def traits(self) -> frozenset[str]:
+        recipe = self.segments[-1]
+        circumstances = {
+            "adamw": recipe.optimizer == "adamw",
+            "several_updates": recipe.updates > 1,
+            "several_resumes": len(self.segments) > 2,
+            "no_prompts": not any(example.prompt for example in recipe.examples),
+            "temperature": recipe.temperature != 1,
+        }
+        return frozenset(self.features).union(name for name, holds in circumstances.items() if holds)

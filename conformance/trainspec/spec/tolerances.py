@@ -27,6 +27,8 @@ TOLERANCES = {
     "mixed_bfloat16": Tolerance(relative=2.0**-6, absolute=0.0),
 }
 EXACT = Tolerance(0.0, 0.0)
+# For two runs whose sums are taken in another order.
+ROUNDING = TOLERANCES["float32"]
 # One value from a few float32 operations, such as a decayed learning rate or a single update.
 ONE_STEP = Tolerance(relative=1e-5, absolute=1e-12)
 # What one step adds to a variable, in any float type. Adam's 1 - 0.999^t alone is off by up to 6e-5 in float32.
@@ -36,3 +38,5 @@ UPDATE = Tolerance(relative=TOLERANCES["float32"].relative, absolute=0.0)
 GRADIENT_NOISE = 1e-5
 # Moving each weight by one ULP gives one sample of the rounding noise. Another may be this many times as large.
 NOISE_MARGIN = 4
+# Random samples are called too alike only if chance would make them so less than once in 2^30 runs.
+COINCIDENCE_BITS = 30

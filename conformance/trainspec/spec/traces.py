@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Sequence, TypeVar
+from typing import NamedTuple, Sequence, TypeVar
 
-from trainspec.spec.events import Batch, Ended, EpochEnded, Event, Step
+from trainspec.spec.events import Batch, Ended, EpochEnded, Event, Step, Validated
 from trainspec.spec.scenario import Scenario
-from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Every
+from trainspec.spec.settings import BATCH, EPOCH, UPDATE
 
 Kind = TypeVar("Kind")
+
+
+class Round(NamedTuple):
+    """One validation. `place` and `updates` count the micro-batches and updates before it. `at` is its index."""
+
+    place: int
+    updates: int
+    loss: float
+    batches: list[Batch]
+    at: int
+
+    @property
+    def examples(self) -> list[int]:
+        return [id for batch in self.batches for id in batch.rows]
 
 
 class Trace:
@@ -29,17 +43,18 @@ class Trace:
     def add_segment(self, events: Sequence[Event]) -> None:
         """Add a segment. What an earlier one did after its last checkpoint is lost, as it was to the framework."""
         if self.events:
-            self.events = self.events[: self._end_of_last_save(self.scenario.saving)]
+            self.events = self.saved_events
             self.resumes.append(len(self.events))
         self.events += events
 
-    def _end_of_last_save(self, saving: Every | None) -> int:
+    @property
+    def saved_events(self) -> list[Event]:
+        """Those up to the first micro-batch after the last checkpoint that was due."""
+        saving = self.scenario.saving
         if saving is None:
-            return len(self.events)
+            return self.events
         due = self.ends_of(saving.unit)[saving.n - 1 :: saving.n]
-        if not due:
-            return 0
-        return next((at for at in self.ends_of(BATCH) if at > due[-1]), len(self.events))
+        return self.events[: next((at for at in self.ends_of(BATCH) if at > due[-1]), None)] if due else []
 
     def ends_of(self, unit: str) -> list[int]:
         """The index of the event that ends each epoch, update or micro-batch. An epoch without a batch is none."""
@@ -85,6 +100,24 @@ class Trace:
     def orders(self) -> list[list[int]]:
         """The example ids of each epoch, as they came."""
         return [[row for batch in epoch for row in batch.rows] for epoch in self.epochs]
+
+    @property
+    def rounds(self) -> list[Round]:
+        """The validations. One that a resume does again, as its checkpoint came before it, counts once."""
+        rounds: list[Round] = []
+        batches: list[Batch] = []
+        place = updates = 0
+        for at, event in enumerate(self.events):
+            if self.trains(event) or at in self.resumes:
+                batches = []  # A framework may try a batch or two before training begins.
+            if isinstance(event, Batch) and not self.trains(event):
+                batches.append(event)
+            place, updates = place + self.trains(event), updates + isinstance(event, Step)
+            if isinstance(event, Validated):
+                if not (rounds and rounds[-1].place == place and any(rounds[-1].at < r <= at for r in self.resumes)):
+                    rounds.append(Round(place, updates, event.loss, batches, at))
+                batches = []
+        return rounds
 
     @property
     def end(self) -> Ended:

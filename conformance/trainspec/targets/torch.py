@@ -51,6 +51,11 @@ class Loop:
         trained = nn.parallel.DistributedDataParallel(model) if scenario.replicas > 1 else model
         rank = torch.distributed.get_rank() if scenario.replicas > 1 else 0
         loader = _loader(scenario)
+        saves_by_epoch = scenario.saving.n if scenario.saving and not is_given_batches else 0
+
+        def ended() -> list[Event]:
+            average = parts["average"].module.state_dict() if scenario.average else None
+            return model.ended(averages=average and model.variables(average))
 
         for epoch in itertools.islice(itertools.count(), first_epoch, data.epochs):
             if scenario.replicas > 1:
@@ -58,8 +63,9 @@ class Loop:
             skipped = model.recorder.finished % len(loader) if is_given_batches else 0
             for number, batch in itertools.islice(enumerate(loader, 1), skipped, None):
                 if until_step is not None and model.recorder.finished >= until_step:
-                    _save(parts, epoch, workdir / "state.pt")
-                    return model.ended()
+                    if is_given_batches:
+                        _save(parts, epoch, workdir / "state.pt")
+                    return ended()
                 is_due = number % data.accumulate == 0 or number == len(loader)
                 with contextlib.nullcontext() if is_due or trained is model else trained.no_sync():
                     with torch.autocast(device, torch.bfloat16, enabled=scenario.dtype == "mixed_bfloat16"):
@@ -74,9 +80,9 @@ class Loop:
             if by_epoch:
                 scheduler.step()
             model.recorder.add(EpochEnded())
-            if scenario.saving == Every() and rank == 0:
+            if rank == 0 and saves_by_epoch and (epoch + 1) % saves_by_epoch == 0:
                 _save(parts, epoch + 1, workdir / "state.pt")
-        return model.ended(averages=model.variables(parts["average"].module.state_dict()) if scenario.average else None)
+        return ended()
 
 
 def _loader(scenario: Scenario) -> DataLoader:

@@ -3,18 +3,15 @@
 import pytest
 
 from trainspec.spec import sources
-from trainspec.spec.comparison import assert_close
-from trainspec.spec.events import Step
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.spec.settings import BATCH
-from trainspec.suite.behaviour.jobs import ROUNDING, assert_same_updates, in_one_batch, job
+from trainspec.spec.runs import assert_same_updates
+from trainspec.suite.behaviour.jobs import in_one_batch, job
 from trainspec_fixtures import tables
 
 
 def assert_equals_one_batch(checker, scenario):
-    accumulated, whole = checker.fit(scenario), checker.fit(in_one_batch(scenario))
-    assert_same_updates(whole, accumulated)
-    return whole, accumulated
+    accumulated = checker.fit(scenario)
+    assert_same_updates(checker.fit(in_one_batch(scenario)), accumulated)
 
 
 @requirement("ACCUM-001", CORE, sources.report("Lightning-AI/pytorch-lightning#18619"))
@@ -28,10 +25,7 @@ def test_micro_batches_equal_one_batch(checker, steps):
 @pytest.mark.parametrize("steps", [2, 6])
 def test_one_update_for_each_window(checker, steps):
     """The optimizer steps after every kth micro-batch, and after no other."""
-    ends = checker.fit(job("plain", accumulate=steps)).counts_at(Step, BATCH)
-    assert ends == list(range(steps, 13, steps)), (
-        f"With {steps} accumulation steps, updates followed micro-batches {ends}."
-    )
+    checker.conforms(job("plain", accumulate=steps), to="ACCUM-002")
 
 
 @requirement("ACCUM-003", CORE, sources.ACCUMULATION)
@@ -91,8 +85,7 @@ def test_weight_decay_once_an_update(checker):
 @requirement("ACCUM-010", CORE, sources.docs("Lightning's WeightAveraging"))
 def test_average_once_an_update(checker):
     """A moving average of the weights advances once an update."""
-    whole, accumulated = assert_equals_one_batch(checker, job("average-accumulate"))
-    assert_close(accumulated.end.averages, whole.end.averages, "the averages", ROUNDING)
+    checker.conforms(job("average-accumulate"), to="MODEL-008")
 
 
 @requirement("ACCUM-011", CORE, sources.ACCUMULATION)
@@ -124,11 +117,7 @@ def test_penalty_counts_once(checker):
 @requirement("ACCUM-015", CORE, sources.ACCUMULATION)
 def test_step_limit_counts_updates(checker):
     """A limit in steps counts updates, so that the last accumulation cycle is a whole one."""
-    trace = checker.fit(job("accumulate", epochs=None), until_step=4)
-    found = len(trace.steps), len(trace.batches)
-    assert found == (4, 8), (
-        f"A limit of 4 steps should give 4 updates on 8 micro-batches, not {found[0]} on {found[1]}."
-    )
+    checker.conforms(job("accumulate", epochs=None), until_step=4, to="STOP-002 ACCUM-002")
 
 
 @requirement("ACCUM-016", CORE, sources.ACCUMULATION)

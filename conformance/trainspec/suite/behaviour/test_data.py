@@ -5,13 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
+from trainspec.harness.invariants.behaviour import ORACLE
 from trainspec.spec import sources
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.suite.behaviour.jobs import assert_each_row_once, assert_same_batches, assert_same_run, job, noise_of
-
-
-def sizes_of(trace):
-    return [[len(batch.rows) for batch in epoch] for epoch in trace.epochs]
+from trainspec.spec.runs import assert_same_batches, assert_same_run
+from trainspec.suite.behaviour.jobs import job
 
 
 def all_differ(values):
@@ -22,24 +20,21 @@ def all_differ(values):
 @pytest.mark.parametrize("case", ["plain", "shuffle", "partial-shuffle", "last_1"])
 def test_each_row_once_an_epoch(checker, case):
     """Every epoch trains on every example exactly once."""
-    scenario = job(case, epochs=3)
-    assert_each_row_once(checker.fit(scenario).orders, scenario)
+    checker.conforms(job(case, epochs=3), to="DATA-001 STOP-001")
 
 
 @requirement("DATA-002", CORE, sources.LOADERS)
 def test_order_is_kept(checker):
     """Without shuffling, every epoch has the table's order."""
-    orders = checker.fit(job("partial")).orders
-    assert orders == [list(range(22))] * 2, f"Without shuffling, the examples came as {orders}, and not as 0 to 21."
+    checker.conforms(job("partial"), to="DATA-002")
 
 
 @requirement("DATA-003", CORE, sources.LOADERS)
-@pytest.mark.parametrize(("size", "sizes"), [(5, [5, 5, 5, 5, 4]), (32, [24])], ids=["5", "32"])
-def test_batches_have_their_size(checker, size, sizes):
+@pytest.mark.parametrize("size", [5, 32])
+def test_batches_have_their_size(checker, size):
     """All batches but an epoch's last have the size that is asked for, even one larger than the table."""
     checker.optional("shuffle")
-    found = sizes_of(checker.fit(job("shuffle", batch_size=size)))
-    assert found == [sizes] * 2, f"The batches held {found} examples, and should hold {sizes} in each epoch."
+    checker.conforms(job("shuffle", batch_size=size), to="DATA-003")
 
 
 @requirement("DATA-004", CORE, sources.LOADERS)
@@ -50,22 +45,16 @@ def test_partial_batch_is_its_own_mean(checker, case):
 
 
 @requirement("DATA-005", CORE, sources.LOADERS)
-@pytest.mark.parametrize(("case", "batches"), [("partial", 5), ("plain", 6)], ids=["partial", "full"])
-def test_drop_last_drops_only_a_partial_batch(checker, case, batches):
+@pytest.mark.parametrize("case", ["partial", "plain"], ids=["partial", "full"])
+def test_drop_last_drops_only_a_partial_batch(checker, case):
     """`drop_last` leaves out a partial last batch, and never a full one."""
-    found = sizes_of(checker.fit(job(f"{case}-drop_last")))
-    assert found == [[4] * batches] * 2, (
-        f"With drop_last, the batches held {found} examples, not {[[4] * batches] * 2}."
-    )
+    checker.conforms(job(f"{case}-drop_last"), to="DATA-003")
 
 
 @requirement("DATA-006", CORE, sources.LOADERS)
 def test_shuffle_differs_by_epoch(checker):
     """A shuffle gives each epoch an order of its own, and none is the table's."""
-    orders = checker.fit(job("shuffle", epochs=3)).orders
-    assert all_differ([*orders, list(range(24))]), (
-        f"The shuffle gave two epochs one order, or left the table's. The examples came as {orders}."
-    )
+    checker.conforms(job("shuffle", epochs=3), to="DATA-006")
 
 
 @requirement("DATA-007", SAFETY, sources.OURS)
@@ -92,38 +81,33 @@ def test_shuffle_keeps_rows_whole(checker, case):
 @requirement("DATA-010", CORE, sources.LOADERS)
 def test_shuffle_mixes_the_batches(checker):
     """A shuffle puts other examples together in each epoch, and does not only reorder fixed batches."""
-    first, second = ({frozenset(batch.rows) for batch in epoch} for epoch in checker.fit(job("shuffle")).epochs)
-    assert first != second, "Both epochs held the same batches."
+    checker.conforms(job("shuffle"), to="DATA-010")
 
 
 @requirement("DATA-011", CORE, sources.LOADERS)
 def test_dropped_rows_differ_by_epoch(checker):
     """With shuffling and `drop_last`, it is not always the same examples that are left out."""
-    seen = set(itertools.chain(*checker.fit(job("partial-shuffle-drop_last", epochs=3)).orders))
-    assert len(seen) > 20, f"The examples {sorted(set(range(22)) - seen)} were left out of every epoch."
+    checker.conforms(job("partial-shuffle-drop_last", epochs=5), to="DATA-011")
 
 
 @requirement("DATA-012", CORE, sources.LOOPS)
 def test_short_epochs(checker):
     """An epoch that is limited to n batches holds n, and the next one goes on training."""
-    found = sizes_of(checker.fit(job("plain", batches_per_epoch=2, epochs=3)))
-    assert found == [[4, 4]] * 3, f"The batches held {found} examples, and each of 3 epochs should hold two of 4."
+    checker.conforms(job("plain", batches_per_epoch=2, epochs=3), to="DATA-003 STOP-001")
 
 
 @requirement("DATA-013", CORE, sources.DROPOUT)
 def test_dropout_is_on_in_training(checker):
     """Training runs in training mode: dropout drops entries, and scales the rest."""
-    trace = checker.fits_oracle(job("dropout"))
-    assert all(batch.training for batch in trace.batches), "A micro-batch of training ran in inference mode."
-    share = np.mean([batch.kept for batch in trace.batches])
-    assert 0.35 < share < 0.65, f"Dropout of 0.5 kept {share:.0%} of 288 entries."
+    checker.needs_the_oracle()
+    checker.conforms(job("dropout"), to=f"{ORACLE} DATA-013")
 
 
 @requirement("DATA-014", CORE, sources.DROPOUT)
 @pytest.mark.parametrize("case", ["plain", "accumulate"])
 def test_each_micro_batch_draws_anew(checker, case):
     """No two micro-batches have the same dropout mask, within an accumulation cycle or across epochs."""
-    assert all_differ([batch.kept for batch in checker.fit(job(f"{case}-dropout")).batches]), "A mask came twice."
+    checker.conforms(job(f"{case}-dropout"), to="DATA-014")
 
 
 @requirement("DATA-015", CORE, sources.SEEDS)
@@ -138,7 +122,4 @@ def test_draws_follow_the_seed(checker):
 @pytest.mark.parametrize("case", ["plain", "shuffle"])
 def test_augmentation_differs_by_epoch(checker, case):
     """A random augmentation in the input pipeline samples new numbers in each epoch, though the run has a seed."""
-    # Sorted, since a shuffle would hand the same numbers to other examples.
-    sampled = [sorted(noise_of(epoch)) for epoch in checker.fit(job(f"{case}-augment", epochs=3)).epochs]
-    assert len(sampled) == 3, f"There should be 3 epochs, and there were {len(sampled)}."
-    assert all_differ(sampled), "Two epochs drew the same random numbers for their augmentation."
+    checker.conforms(job(f"{case}-augment", epochs=3), to="DATA-016")

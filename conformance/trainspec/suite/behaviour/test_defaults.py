@@ -7,7 +7,8 @@ from trainspec.spec import defaults, sources
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.requirement import CORE, SAFETY, requirement
 from trainspec.spec.scenario import restarted
-from trainspec.suite.behaviour.jobs import ROUNDING, job
+from trainspec.spec.tolerances import ROUNDING
+from trainspec.suite.behaviour.jobs import job
 from trainspec.suite.behaviour.scenarios import scenario_of
 
 OPTIMIZER_DEFAULTS = {

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from trainspec.harness.invariants.behaviour import ORACLE
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_same_trace
 from trainspec.spec.features import OPTIMIZERS
@@ -74,9 +75,8 @@ def test_repeated_rows_clip_as_dense(checker, clip):
 @pytest.mark.parametrize("case", [f"{optimizer}-mlp" for optimizer in OPTIMIZERS] + ["adam-batch_norm-optimize_loss"])
 def test_other_variables_stay(checker, case):
     """Variables outside the trained subset stay bit-identical under every optimizer."""
-    scenario = scenario_of(f"{case}-subset")
-    trace = checker.follows_oracle((scenario, 4))
-    assert_unchanged(scenario, trace, set(scenario.problem.trainable) - set(scenario.trained))
+    checker.needs_the_oracle()
+    checker.conforms(scenario_of(f"{case}-subset"), 4, to=f"{ORACLE} MODEL-001")
 
 
 AXES = OPTIMIZERS, ["batch_norm", "sparse"], ["", *CLIPS], ["", "multiplied"], ["", "subset"], ["", "decay"]

@@ -3,51 +3,21 @@
 import pytest
 
 from trainspec.spec import sources
-from trainspec.spec.comparison import assert_close
-from trainspec.spec.diagnosis import CAUSE
-from trainspec.spec.errors import AdapterError
-from trainspec.spec.events import Batch, Logged, Saved, Step
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Curve, Every, Stopping, Validation
-from trainspec.spec.tolerances import EXACT
-from trainspec.suite.behaviour.jobs import (
-    ROUNDING,
-    assert_each_row_once,
-    assert_resumes,
-    assert_same_run,
-    assert_same_updates,
-    job,
-    noise_of,
-    scored,
-)
+from trainspec.spec.runs import assert_same_run
+from trainspec.spec.settings import EPOCH, UPDATE, Curve, Every, Stopping, Validation
+from trainspec.suite.behaviour.jobs import assert_resumes, job, scored
 
 # How a run saves, and the micro-batches after which it dies.
 PLACES = {"epoch_end": ("save_by_epoch", 6), "mid_epoch": ("save_by_update", 8)}
-# In RESUME-019, by the epoch of the resume and the one after which the run then stops.
-LOST_BY_EARLY_STOPPING = {
-    (3, 5): "the checkpoint is written before early stopping has counted that epoch's validation",
-    (3, 6): "early stopping's count of validations without improvement was not restored at the resume",
-    (3, 7): "early stopping's best metric was not restored at the resume",
-}
 each_place = pytest.mark.parametrize("place", PLACES)
 
 
-def assert_resumes_at(checker, place, case, **changes):
+def assert_resumes_at(checker, place, case, to="", **changes):
     saving, crash = PLACES[place]
     if place == "mid_epoch":
         checker.needs("resume_position")
-    return assert_resumes(checker, job(f"{case}-{saving}", **{"epochs": 3, **changes}), crash)
-
-
-def held_out_orders(trace):
-    """The held-out examples as they came, by the number of micro-batches that had been trained on."""
-    orders, trained = {}, 0
-    for batch in trace.of(Batch):
-        if trace.trains(batch):
-            trained += 1
-        else:
-            orders.setdefault(trained, []).extend(batch.rows)
-    return orders
+    assert_resumes(checker, job(f"{case}-{saving}", **{"epochs": 3, **changes}), crash, to=to)
 
 
 @requirement("RESUME-006", CORE, sources.CHECKPOINTS)
@@ -61,8 +31,7 @@ def test_resume_at_an_epochs_end(checker, case):
 @pytest.mark.parametrize("epoch", [1, 2])
 def test_only_the_remaining_epochs_run(checker, epoch):
     """A resume runs the epochs that were left, no more and no fewer."""
-    scenario = job("save_by_epoch", epochs=3)
-    assert_each_row_once(checker.fit(scenario, cuts=[6 * epoch]).orders, scenario)
+    checker.conforms(job("save_by_epoch", epochs=3), cuts=[6 * epoch], to="STOP-001 DATA-001")
 
 
 @requirement("RESUME-008", CORE, sources.CHECKPOINTS)
@@ -84,12 +53,8 @@ def test_mid_epoch_checkpoint_holds_the_state(checker, case):
 @pytest.mark.parametrize("case", ["plain", "shuffle"])
 def test_mid_epoch_resume_finishes_the_epoch(checker, case, crash):
     """After a resume in mid-epoch, that epoch still trains on each example exactly once."""
-    if case == "shuffle":
-        checker.needs("resume_position", "resume_shuffle")
-    else:
-        checker.needs("resume_position")
-    scenario = job(f"{case}-save_by_update")
-    assert_each_row_once(checker.fit(scenario, cuts=[crash]).orders, scenario)
+    checker.needs("resume_position", *(["resume_shuffle"] if case == "shuffle" else []))
+    checker.conforms(job(f"{case}-save_by_update"), cuts=[crash], to="DATA-001 STOP-001")
 
 
 @requirement("RESUME-011", SAFETY, sources.OURS)
@@ -97,7 +62,7 @@ def test_mid_epoch_resume_finishes_the_epoch(checker, case, crash):
 def test_shuffles_resume(checker, place):
     """A resumed run has the uninterrupted run's order, in that epoch and in the later ones."""
     checker.needs("resume_shuffle")
-    assert_resumes_at(checker, place, "shuffle")
+    assert_resumes_at(checker, place, "shuffle", to="RESUME-011")
 
 
 @requirement("RESUME-012", SAFETY, sources.OURS)
@@ -105,7 +70,7 @@ def test_shuffles_resume(checker, place):
 def test_dropout_resumes(checker, place):
     """A resumed run samples the uninterrupted run's dropout masks."""
     checker.needs("resume_draws")
-    assert_resumes_at(checker, place, "dropout")
+    assert_resumes_at(checker, place, "dropout", to="RESUME-012")
 
 
 @requirement("RESUME-013", CORE, sources.CHECKPOINTS)
@@ -148,10 +113,7 @@ def test_resume_with_accumulation(checker, crash):
 def test_place_in_the_window_resumes(checker, crash):
     """After a checkpoint inside an accumulation cycle, updates follow the uninterrupted run's micro-batches."""
     checker.needs("resume_position")
-    ends = checker.fit(job("save_by_batch", accumulate=3), cuts=[crash]).counts_at(Step, BATCH)
-    assert ends == [3, 6, 9, 12], (
-        f"Resumed after micro-batch {crash}, with 3 accumulation steps, updates followed {ends}."
-    )
+    checker.conforms(job("save_by_batch", accumulate=3), cuts=[crash], to="ACCUM-002 STOP-001")
 
 
 @requirement("RESUME-018", SAFETY, sources.OURS)
@@ -168,27 +130,20 @@ def test_patience_resumes(checker, epoch):
     """Early stopping comes at the same epoch after a resume: it keeps its best metric, and how long it has waited."""
     checker.needs("resume_scores")
     scenario = scored([1, 3, 2, 2, 2, 2, 2], case="save_by_epoch", stopping=Stopping(3))
-    whole, resumed = checker.fit(scenario), checker.fit(scenario, cuts=[2 * epoch])
-    due, found = len(whole.epochs), len(resumed.epochs)
-    cause = LOST_BY_EARLY_STOPPING.get((epoch, found)) if due == 4 else None
-    assert not cause, f"Resumed after epoch {epoch}, it stopped after epoch {found}, and not {due}.\n{CAUSE}{cause}."
-    assert_same_run(whole, resumed)
+    assert_resumes(checker, scenario, 2 * epoch, to="STOP-003")
 
 
 @requirement("RESUME-020", CORE, sources.CHECKPOINTS)
 def test_best_score_resumes(checker):
     """A worse metric after a resume does not replace the best checkpoint from before it."""
     checker.needs("resume_scores")
-    trace = checker.fit(scored([3, 1, 4, 2], case="save_by_epoch", keep_best=True), cuts=[4])
-    assert_close(trace.end.best, dict(trace.steps[3].variables), "the best checkpoint, against epoch 2", EXACT)
+    checker.conforms(scored([3, 1, 4, 2], case="save_by_epoch", keep_best=True), cuts=[4], to="STOP-010")
 
 
 @requirement("RESUME-021", CORE, sources.CHECKPOINTS)
 def test_average_resumes(checker):
     """A moving average of the weights goes on across a resume."""
-    scenario = job("average-save_by_epoch")
-    resumed = assert_resumes(checker, scenario, 6)
-    assert_close(resumed.end.averages, checker.fit(scenario).end.averages, "the averages", EXACT)
+    assert_resumes(checker, job("average-save_by_epoch"), 6, to="MODEL-008")
 
 
 @requirement("RESUME-022", CORE, sources.CHECKPOINTS)
@@ -240,31 +195,23 @@ def test_resume_after_a_short_window(checker, place):
 @requirement("RESUME-027", CORE, sources.CHECKPOINTS)
 def test_logs_resume(checker):
     """After a resume, the log goes on with the right step numbers and losses."""
-    scenario = job("save_by_epoch", log_every=1)
-    uninterrupted, resumed = (
-        {entry.step: entry.loss for entry in checker.fit(scenario, cuts=cuts).of(Logged)} for cuts in ([], [6])
-    )
-    assert_close(resumed, uninterrupted, "the logged loss of each step")
+    checker.conforms(job("save_by_epoch", log_every=1), cuts=[6], to="LOG-006 LOG-001")
 
 
 @requirement("RESUME-028", CORE, sources.docs("Transformers' save_steps"))
-@pytest.mark.parametrize(("unit", "due"), [(UPDATE, [2, 4, 6, 8, 10, 12]), (EPOCH, [6, 12])], ids=[UPDATE, EPOCH])
-def test_checkpoints_come_when_due(checker, unit, due):
+@pytest.mark.parametrize("unit", [UPDATE, EPOCH])
+def test_checkpoints_come_when_due(checker, unit):
     """Checkpoints are written at every multiple of their interval, which counts updates and not micro-batches."""
     checker.needs("save_events")
     accumulate = 2 if checker.has("accumulate") else 1
-    trace = checker.fit(
-        job("plain", batch_size=8 // accumulate, accumulate=accumulate, epochs=4, saving=Every(2, unit))
-    )
-    saved = sorted(set(trace.counts_at(Saved, UPDATE)) - {0})  # One before the first update is a matter of taste.
-    assert saved == due, f"Checkpoints should follow the updates {due}, and followed {saved}."
+    scenario = job("plain", batch_size=8 // accumulate, accumulate=accumulate, epochs=4, saving=Every(2, unit))
+    checker.conforms(scenario, to="RESUME-028")
 
 
 @requirement("RESUME-029", CORE, sources.CHECKPOINTS)
 def test_step_limit_is_a_total(checker):
     """A limit in steps counts those from before a resume."""
-    steps = len(checker.fit(job("save_by_update", epochs=None), until_step=9, cuts=[4]).steps)
-    assert steps == 9, f"With a limit of 9, and a resume after 4, there were {steps} steps."
+    checker.conforms(job("save_by_update", epochs=None), until_step=9, cuts=[4], to="STOP-002")
 
 
 @requirement("RESUME-034", SAFETY, sources.OURS)
@@ -272,55 +219,32 @@ def test_step_limit_is_a_total(checker):
 def test_augmentation_resumes(checker, place):
     """A resumed run samples the uninterrupted run's augmentation, in that epoch and in the later ones."""
     checker.needs("resume_augment")
-    sampled = noise_of(assert_resumes_at(checker, place, "augment").batches)
-    assert len(set(sampled)) > 1, "The augmentation drew the same number for every example."
+    assert_resumes_at(checker, place, "augment", to="RESUME-034")
 
 
 @requirement("RESUME-035", SAFETY, sources.OURS)
 @each_place
 def test_validation_shuffle_resumes(checker, place):
     """Shuffled validation keeps the uninterrupted run's orders on a resume, so a sample gives the same metric."""
-    if place == "mid_epoch":
-        checker.needs("resume_position")
-    saving, crash = PLACES[place]
-    scenario = job(saving, epochs=3, validation=Validation(shuffle=True))
-    whole, resumed = checker.fit(scenario), checker.fit(scenario, cuts=[crash])
-    assert_same_run(whole, resumed)
-    wanted, found = held_out_orders(whole), held_out_orders(resumed)
-    if all(order == sorted(order) for order in wanted.values()):
-        raise AdapterError("With Validation.shuffle, the held-out examples must not come in the table's order.")
-    # A trainer may also validate as it starts, so only the rounds at the later epochs' ends are compared.
-    for end in (12, 18):
-        assert found.get(end) == wanted[end], (
-            f"After the resume, validation of epoch {end // 6} took the examples {found.get(end)}, not {wanted[end]}."
-        )
+    assert_resumes_at(checker, place, "plain", to="RESUME-035", validation=Validation(shuffle=True))
 
 
 @requirement("RESUME-036", SAFETY, sources.OURS)
 def test_validated_average_resumes(checker):
     """A checkpoint that follows a validation of the moving average keeps the average and the trained weights apart."""
     checker.needs("validate_with_average")
-    scenario = job("average-validate_by_epoch-save_by_epoch")
-    whole, resumed = checker.fit(scenario), checker.fit(scenario, cuts=[6])
-    # Not to the bit, since a trainer may swap the two in place by adding and subtracting, as Keras does.
-    assert_same_updates(whole, resumed)
-    assert_close(resumed.end.averages, whole.end.averages, "the averages", ROUNDING)
+    assert_resumes(checker, job("average-validate_by_epoch-save_by_epoch"), 6, to="MODEL-008")
 
 
 @requirement("RESUME-039", SAFETY, sources.OURS)
 @pytest.mark.parametrize("ending", ["epoch_limit", "step_limit", "early_stop"])
 def test_a_finished_run_trains_no_more(checker, ending):
     """A run that has ended makes no update when it is started again, as a job scheduler may do."""
-    if ending == "early_stop":
-        checker.needs("resume_finished", "resume_scores")
-    else:
-        checker.needs("resume_finished")
-    scenario, limit = {
-        "epoch_limit": (job("save_by_epoch"), None),
-        "step_limit": (job("save_by_update", epochs=None), 4),
-        "early_stop": (scored([1, 2, 2, 2, 2], case="save_by_epoch", stopping=Stopping(2)), None),
+    checker.needs("resume_finished", *(["resume_scores"] if ending == "early_stop" else []))
+    scenario, limit, invariant = {
+        "epoch_limit": (job("save_by_epoch"), None, "STOP-001"),
+        "step_limit": (job("save_by_update", epochs=None), 4, "STOP-002"),
+        "early_stop": (scored([1, 2, 2, 2, 2], case="save_by_epoch", stopping=Stopping(2)), None, "STOP-003"),
     }[ending]
-    once = len(checker.fit(scenario, limit).steps)
     # The first segment ends by itself, long before its simulated crash.
-    twice = len(checker.fit(scenario, limit, cuts=[1000]).steps)
-    assert twice == once, f"The run had ended after {once} updates. Started again, it trained on to update {twice}."
+    checker.conforms(scenario, limit, cuts=[1000], to=invariant)

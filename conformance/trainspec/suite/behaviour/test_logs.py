@@ -1,47 +1,16 @@
 """What a trainer tells its logger."""
 
-import numpy as np
 import pytest
 
-from trainspec.oracle.epochs import expected_cycles
 from trainspec.spec import sources
-from trainspec.spec.comparison import assert_close
-from trainspec.spec.events import Logged
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.spec.settings import UPDATE
-from trainspec.suite.behaviour.jobs import ROUNDING, assert_same_run, job
-
-
-def expected_loss(cycles, log_every, dialect):
-    """For a log after the last of these updates."""
-    if dialect == "last_batch":
-        return cycles[-1].losses[-1]
-    if dialect == "last_update":
-        return cycles[-1].step.loss
-    if dialect == "since_last_log":
-        return np.mean([cycle.step.loss for cycle in cycles[-log_every:]])
-    epoch = [cycle for cycle in cycles if cycle.epoch == cycles[-1].epoch]
-    sizes = [len(shares[0].rows) for cycle in epoch for shares in cycle.parts]
-    return np.average([loss for cycle in epoch for loss in cycle.losses], weights=sizes)
-
-
-def logs_and_cycles(checker, scenario):
-    checker.needs_the_oracle()
-    trace = checker.fit(scenario)
-    cycles = expected_cycles(trace, checker.dialect)
-    due = range(scenario.log_every, len(cycles) + 1, scenario.log_every)
-    return trace, dict(zip(trace.counts_at(Logged, UPDATE), trace.of(Logged))), cycles, due
+from trainspec.spec.runs import assert_same_run
+from trainspec.suite.behaviour.jobs import job
 
 
 def assert_logs_the_loss(checker, case, log_every=1):
-    _, logs, cycles, due = logs_and_cycles(checker, job(case, log_every=log_every))
-    logged = {step: entry.loss for step, entry in logs.items()}
-
-    def check(dialect):
-        wanted = {step: expected_loss(cycles[:step], log_every, dialect) for step in due}
-        assert_close(logged, wanted, "the logged loss of each step", ROUNDING)
-
-    checker.by_dialect("logged_loss", check)
+    checker.needs_the_oracle()
+    checker.conforms(job(case, log_every=log_every), to="LOG-001 LOG-006")
 
 
 @requirement("LOG-001", SAFETY, sources.OURS)
@@ -71,9 +40,8 @@ def test_logged_rate(checker, case):
     """The logged learning rate is the one that the update used, not the next one's."""
     checker.optional("linear")
     checker.needs("logged_rate")
-    _, logs, cycles, due = logs_and_cycles(checker, job(case, log_every=1))
-    wanted = {step: cycles[step - 1].rate for step in due}
-    assert_close({step: entry.rate for step, entry in logs.items()}, wanted, "the logged learning rate of each step")
+    checker.needs_the_oracle()
+    checker.conforms(job(case, log_every=1), to="LOG-004 LOG-006")
 
 
 @requirement("LOG-005", CORE, sources.LOGGING)
@@ -90,9 +58,7 @@ def test_logging_changes_nothing(checker):
 @pytest.mark.parametrize("case", ["plain", "accumulate"])
 def test_logs_are_numbered_by_update(checker, case):
     """A log comes after every nth update, under that update's number."""
-    trace = checker.fit(job(case, log_every=2))
-    found = list(zip(trace.counts_at(Logged, UPDATE), (entry.step for entry in trace.of(Logged))))
-    assert found == [(n, n) for n in range(2, len(trace.steps) + 1, 2)], f"Updates so far, and the log's step: {found}."
+    checker.conforms(job(case, log_every=2), to="LOG-006")
 
 
 @requirement("LOG-007", SAFETY, sources.OURS)

@@ -3,24 +3,19 @@
 import numpy as np
 import pytest
 
-from trainspec.oracle.epochs import averages
+from trainspec.harness.invariants.behaviour import ORACLE
 from trainspec.spec import sources
-from trainspec.spec.comparison import assert_close
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.suite.behaviour.jobs import ROUNDING, assert_resumes, assert_same_run, assert_same_updates, job
+from trainspec.spec.runs import assert_same_run, assert_same_updates
+from trainspec.suite.behaviour.jobs import assert_resumes, job
 from trainspec_fixtures import tables
 
 APART_FROM_NORM = ("hidden/kernel", "hidden/bias", "output/kernel", "output/bias")
 
 
-def assert_still(trace, names):
-    initial = trace.scenario.problem.initial
-    for number, variables in [
-        *((step.number, step.variables) for step in trace.steps),
-        ("the last", trace.end.variables),
-    ]:
-        moved = [name for name in names if not np.array_equal(variables[name], initial[name])]
-        assert not moved, f"{', '.join(moved)} should be frozen, and had moved after update {number}."
+def assert_still(checker, scenario):
+    checker.needs_the_oracle()
+    checker.conforms(scenario, to=f"{ORACLE} MODEL-001")
 
 
 def frozen_norm(case):
@@ -33,20 +28,20 @@ def test_frozen_variables_stay(checker, case):
     """Frozen variables stay to the bit, under weight decay, accumulation and averaging too."""
     checker.optional("no_decay")
     scenario = job("plain", train_only=("output/kernel", "output/bias")) if case == "layer" else job(f"{case}-subset")
-    assert_still(checker.fits_oracle(scenario), set(scenario.problem.trainable) - set(scenario.trained))
+    assert_still(checker, scenario)
 
 
 @requirement("MODEL-002", CORE, sources.LAYERS)
 def test_frozen_statistics(checker):
     """A batch norm layer that the user has frozen runs on its moving statistics, and leaves them as they are."""
-    assert_still(checker.fits_oracle(frozen_norm("plain")), ["norm/moving_mean", "norm/moving_variance"])
+    assert_still(checker, frozen_norm("plain"))
 
 
 @requirement("MODEL-003", CORE, sources.LOOPS)
 @pytest.mark.parametrize("way", ["validate_by_epoch", "validate_by_update"])
 def test_frozen_statistics_outlast_validation(checker, way):
     """Going back to training after a validation does not thaw a frozen layer."""
-    assert_still(checker.fit(frozen_norm(way)), ["norm/moving_mean", "norm/moving_variance"])
+    checker.conforms(frozen_norm(way), to="MODEL-001")
 
 
 @requirement("MODEL-004", CORE, sources.LAYERS)
@@ -86,15 +81,7 @@ def test_constraint(checker, name, case):
 @pytest.mark.parametrize("epochs", [1, 2])
 def test_average(checker, epochs):
     """A moving average of the weights takes in each update's result, from the start that the dialect says."""
-    scenario = job("average", epochs=epochs)
-    trace = checker.fit(scenario)
-    assert trace.end.averages, "Ended reports no averages."
-
-    def check(dialect):
-        wanted = averages(trace.steps, scenario, dialect)
-        assert_close(trace.end.averages, wanted, "the averages", ROUNDING)
-
-    checker.by_dialect("average_start", check)
+    checker.conforms(job("average", epochs=epochs), to="MODEL-008")
 
 
 @requirement("MODEL-009", CORE, sources.OPTIMIZERS)

@@ -33,3 +33,17 @@ def test_each_part_resumes(checker, case):
 def test_each_part_works_on_replicas(checker, case):
     """Partial batches, frozen and tied variables, loss scaling, dropout and sparse gradients work on replicas."""
     checker.fits_oracle(job(f"{case}-replicas"))
+
+
+# Each shows a fault that no pair of its parts does.
+MIXES = {
+    "short_cycle-replicas": lambda: job("momentum-replicas", accumulate=4),
+    "clip_each-loss_scale-accumulate": lambda: job("clip_each-loss_scale-accumulate"),
+}
+
+
+@requirement("COMBINE-007", CORE, sources.LOOPS)
+@pytest.mark.parametrize("case", MIXES)
+def test_any_mix_works(checker, case):
+    """Any mix of the features that a target declares runs without an error, and makes the oracle's updates."""
+    checker.fits_oracle(MIXES[case]())

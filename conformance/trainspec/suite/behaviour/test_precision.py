@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from trainspec.spec import sources
-from trainspec.spec.events import EpochEnded
 from trainspec.spec.requirement import CORE, SAFETY, requirement
+from trainspec.spec.runs import assert_same_updates
 from trainspec.spec.scenario import Optimizer
-from trainspec.spec.settings import UPDATE
-from trainspec.suite.behaviour.jobs import assert_same_updates, fast_sgd, job
+from trainspec.suite.behaviour.jobs import fast_sgd, job
 from trainspec_fixtures import tables
 
 WAYS = {"loss_scale": {"loss_scale": 1024.0}, "skip_overflows": {"skip_overflows": True}}
@@ -22,17 +21,6 @@ def assert_scale_cancels(checker, case, scale=1024.0):
 
 def overflowing(case, way, example):
     return job(case, problem=tables.overflowing(tables.mlp(), example), **WAYS[way])
-
-
-def assert_recovers(trace):
-    """That no weight is spoilt, and that the last epoch still trains."""
-    for step in trace.steps:
-        spoilt = [name for name, value in step.variables.items() if not np.isfinite(value).all()]
-        assert not spoilt, f"After update {step.number}, {spoilt} are not finite."
-    made = trace.counts_at(EpochEnded, UPDATE)[-2]
-    before = trace.steps[made - 1].variables if made else trace.scenario.problem.initial
-    moved = any(not np.array_equal(value, before[name]) for name, value in trace.end.variables.items())
-    assert moved, "The last epoch moved no weight: every update is still skipped."
 
 
 def one_wide_step(dtype):
@@ -101,7 +89,7 @@ def test_mixed_precision_keeps_small_updates(checker):
 @each_way
 def test_overflow_inside_a_window(checker, way):
     """A micro-batch that overflows spoils neither the weights nor the accumulation cycles after its own."""
-    assert_recovers(checker.fit(overflowing("momentum-accumulate", way, 9)))
+    checker.conforms(overflowing("momentum-accumulate", way, 9), to="PRECISION-008")
 
 
 @requirement("PRECISION-009", CORE, sources.MIXED_PRECISION)
@@ -113,7 +101,7 @@ def test_overflow_on_one_replica(checker):
 @requirement("PRECISION-010", CORE, sources.MIXED_PRECISION)
 def test_scale_backs_off(checker):
     """A loss scale that makes finite gradients overflow is lowered until training goes on."""
-    assert_recovers(checker.fit(job("plain", loss_scale=2.0**127, weight_penalty=4.0, epochs=3)))
+    checker.conforms(job("plain", loss_scale=2.0**127, weight_penalty=4.0, epochs=3), to="PRECISION-008")
 
 
 @requirement("PRECISION-011", SAFETY, sources.OURS)

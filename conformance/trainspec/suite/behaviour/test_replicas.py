@@ -1,27 +1,12 @@
 """Two real replicas, each with its share of every batch."""
 
-import itertools
-
-import numpy as np
 import pytest
 
-from trainspec.oracle.epochs import held_out_loss
 from trainspec.spec import sources
-from trainspec.spec.comparison import assert_close
-from trainspec.spec.diagnosis import miscounted
-from trainspec.spec.events import Logged, Saved, Validated
 from trainspec.spec.requirement import CORE, SAFETY, requirement
+from trainspec.spec.runs import assert_same_updates
 from trainspec.spec.settings import BY_REPLICA, UNSEEDED, Curve, Stopping, Validation
-from trainspec.spec.tolerances import EXACT
-from trainspec.suite.behaviour.jobs import (
-    ROUNDING,
-    assert_each_row_once,
-    assert_same_batches,
-    assert_same_run,
-    assert_same_updates,
-    job,
-    scored,
-)
+from trainspec.suite.behaviour.jobs import assert_resumes, job, scored
 from trainspec_fixtures import tables
 
 each_seeding = pytest.mark.parametrize("seeding", [UNSEEDED, BY_REPLICA])
@@ -32,11 +17,6 @@ def assert_equals_one(checker, scenario):
     alone = checker.fit(scenario)
     for replica in shared.replicas:
         assert_same_updates(alone, replica)
-
-
-def orders_of_all(trace):
-    by_epoch = itertools.zip_longest(*(replica.orders for replica in trace.replicas), fillvalue=[])
-    return [list(itertools.chain(*shares)) for shares in by_epoch]
 
 
 @requirement("REPLICA-001", CORE, sources.DATA_PARALLEL)
@@ -50,9 +30,7 @@ def test_replicas_equal_one(checker, optimizer):
 def test_replicas_stay_identical(checker):
     """After every update all replicas hold the very same weights, whatever each has sampled."""
     checker.optional("dropout", "shuffle")
-    first, second = checker.fit(job("momentum-dropout-shuffle-replicas")).replicas
-    assert first.steps, "There was no update."
-    assert_same_updates(first, second, EXACT)
+    checker.conforms(job("momentum-dropout-shuffle-replicas"), to="REPLICA-002")
 
 
 @requirement("REPLICA-003", CORE, sources.DATA_PARALLEL)
@@ -87,29 +65,20 @@ def test_uneven_shards(checker, case):
 @pytest.mark.parametrize("case", ["plain", "shuffle"])
 def test_replicas_share_out_each_epoch(checker, case):
     """Between them, the replicas train on every example exactly once an epoch."""
-    scenario = job(f"{case}-replicas")
-    assert_each_row_once(orders_of_all(checker.fit(scenario)), scenario)
+    checker.conforms(job(f"{case}-replicas"), to="DATA-001 STOP-001")
 
 
 @requirement("REPLICA-008", CORE, sources.DATA_PARALLEL)
 def test_no_row_is_lost_to_uneven_shards(checker):
     """Examples that do not divide evenly are all trained on. A dialect may repeat some, but less than a batch."""
     checker.optional("shuffle")
-    orders = orders_of_all(checker.fit(job("last_3-shuffle-replicas")))
-
-    def check(dialect):
-        most = 26 if dialect == "padded" else 23
-        for order in orders:
-            assert len(set(order)) == 23 and len(order) <= most, f"In an epoch, {miscounted(order, range(23))}."
-
-    checker.by_dialect("uneven_shards", check)
+    checker.conforms(job("last_3-shuffle-replicas"), to="DATA-001")
 
 
 @requirement("REPLICA-009", CORE, sources.DATA_PARALLEL)
 def test_shards_differ_by_epoch(checker):
     """With shuffling, a replica does not get the same examples in the same order in each epoch."""
-    first, second = checker.fit(job("shuffle-replicas")).orders
-    assert first != second, f"The first replica had the examples {first} in both epochs."
+    checker.conforms(job("shuffle-replicas"), to="DATA-006")
 
 
 @requirement("REPLICA-010", CORE, sources.report("huggingface/accelerate#3459"))
@@ -123,19 +92,15 @@ def test_shards_follow_the_seed(checker):
 @requirement("REPLICA-011", SAFETY, sources.OURS)
 def test_early_stop_reaches_every_replica(checker):
     """Early stopping ends every replica, after the same update."""
-    trace = checker.fit(scored([3, 2, 4, 4, 1], case="replicas", stopping=Stopping(2)))
-    counts = [len(replica.steps) for replica in trace.replicas]
-    assert counts == [8, 8], f"Each replica should make 8 updates, and they made {counts}."
+    checker.conforms(scored([3, 2, 4, 4, 1], case="replicas", stopping=Stopping(2)), to="STOP-003 REPLICA-002")
 
 
 @requirement("REPLICA-012", CORE, sources.LOOPS)
 def test_only_the_chief_writes(checker):
     """The first replica alone writes the weights and the log."""
     checker.needs("save_events")
-    logs = checker.has("log_every")
-    trace = checker.fit(job("replicas-save_by_epoch", log_every=1 if logs else None))
-    writing = [(bool(replica.of(Saved)), bool(replica.of(Logged))) for replica in trace.replicas]
-    assert writing == [(True, logs), (False, False)], f"Whether each replica saved, and logged: {writing}."
+    scenario = job("replicas-save_by_epoch", log_every=1 if checker.has("log_every") else None)
+    checker.conforms(scenario, to="REPLICA-012")
 
 
 @requirement("REPLICA-013", CORE, sources.CHECKPOINTS)
@@ -146,9 +111,7 @@ def test_every_replica_resumes(checker, saving, crash):
     """Every replica resumes with the saved weights and optimizer state, and with its own share of what is left."""
     if saving == "save_by_update":
         checker.needs("resume_position")
-    scenario = job(f"adam-replicas-{saving}")
-    for resumed, uninterrupted in zip(checker.fit(scenario, cuts=[crash]).replicas, checker.fit(scenario).replicas):
-        assert_same_run(uninterrupted, resumed)
+    assert_resumes(checker, job(f"adam-replicas-{saving}"), crash)
 
 
 @requirement("REPLICA-014", SAFETY, sources.OURS)
@@ -156,12 +119,8 @@ def test_validation_covers_every_shard(checker):
     """The held-out loss is the mean over all replicas' examples, not the first one's alone."""
     checker.needs_the_oracle()
     # An even number of examples, so that no dialect pads them.
-    problem = tables.mlp()
-    problem.held_out.update({key: column[:6] for key, column in problem.held_out.items()})
-    scenario = job("replicas", problem=problem, epochs=1, validation=Validation(batch_size=6))
-    trace = checker.fit(scenario)
-    wanted = [held_out_loss(scenario, trace.steps[-1].variables)]
-    assert_close([each.loss for each in trace.of(Validated)], wanted, "the held-out loss", ROUNDING)
+    scenario = job("replicas", problem=tables.mlp(held_out=6), epochs=1, validation=Validation(batch_size=6))
+    checker.conforms(scenario, to="VALID-011")
 
 
 @requirement("REPLICA-015", SAFETY, sources.OURS)
@@ -189,31 +148,21 @@ def test_plateau_reaches_every_replica(checker):
 def test_replicas_draw_their_own_masks(checker):
     """Each replica samples dropout masks of its own, as the examples of one large batch would."""
     checker.needs("replica_draws")
-    # 24 entries in each mask, so that none comes twice by chance.
-    first, second = checker.fit(job("dropout-replicas", batch_size=8)).replicas
-    assert second.batches, "The second replica reported no batch."
-    pairs = enumerate(zip(first.batches, second.batches), 1)
-    alike = [number for number, (one, other) in pairs if np.array_equal(one.kept, other.kept)]
-    assert not alike, f"In the micro-batches {alike}, both replicas drew the same dropout mask."
+    checker.conforms(job("dropout-replicas", batch_size=8), to="REPLICA-018")
 
 
 @requirement("REPLICA-019", SAFETY, sources.OURS)
 def test_replicas_resume_their_own_masks(checker):
     """After a resume, each replica goes on with its own dropout masks, and not with the first replica's."""
     checker.needs("replica_draws", "resume_draws")
-    scenario = job("dropout-replicas-save_by_epoch")
-    for resumed, whole in zip(checker.fit(scenario, cuts=[6]).replicas, checker.fit(scenario).replicas):
-        assert_same_batches(whole, resumed)
+    checker.conforms(job("dropout-replicas-save_by_epoch"), cuts=[6], to="RESUME-012")
 
 
 @requirement("REPLICA-020", CORE, sources.report("Lightning-AI/pytorch-lightning#17713"))
 @each_seeding
 def test_shards_need_no_shared_seed(checker, seeding):
     """Replicas whose global generators differ still split one shuffle, so an epoch trains on every example once."""
-    scenario = job("shuffle-replicas", seeding=seeding)
-    trace = checker.fit(scenario)
-    assert_each_row_once(orders_of_all(trace), scenario)
-    assert trace.orders[0] != trace.orders[1], f"The first replica had the examples {trace.orders[0]} in both epochs."
+    checker.conforms(job("shuffle-replicas", seeding=seeding), to="DATA-001 STOP-001 DATA-006")
 
 
 @requirement("REPLICA-021", CORE, sources.DATA_PARALLEL)
@@ -229,5 +178,4 @@ def test_shards_resume_without_a_shared_seed(checker, seeding):
     """Replicas whose global generators differ still split one shuffle after a resume, in mid-epoch if they can."""
     keeps_its_place = all(map(checker.has, ["save_by_update", "resume_position", "resume_shuffle"]))
     saving, crash = ("save_by_update", 8) if keeps_its_place else ("save_by_epoch", 6)
-    scenario = job(f"shuffle-replicas-{saving}", epochs=3, seeding=seeding)
-    assert_each_row_once(orders_of_all(checker.fit(scenario, cuts=[crash])), scenario)
+    checker.conforms(job(f"shuffle-replicas-{saving}", epochs=3, seeding=seeding), cuts=[crash], to="DATA-001 STOP-001")

@@ -5,11 +5,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from trainspec.spec import sources
-from trainspec.spec.comparison import assert_same_trace
 from trainspec.spec.features import OPTIMIZERS
 from trainspec.spec.requirement import CORE, SAFETY, requirement
 from trainspec.spec.scenario import Optimizer, restarted
-from trainspec.spec.tolerances import EXACT
 from trainspec.suite.behaviour.scenarios import STEPS, scenario_of
 from trainspec.suite.drawing import briefly
 
@@ -49,8 +47,7 @@ def test_resume_in_a_new_process(checker, case):
 @pytest.mark.parametrize("case", ["adam-mlp", "adam-mlp-float64", "rmsprop-batch_norm-decay-ref"])
 def test_resume_is_exact(checker, case):
     """A resumed run is bit-identical to the same target's uninterrupted run."""
-    scenario = scenario_of(case)
-    assert_same_trace(checker.run((scenario, STEPS)), checker.run(*interrupted(scenario, 5)), EXACT)
+    checker.conforms(scenario_of(case), STEPS, cuts=[5], to="RESUME-004")
 
 
 @requirement("RESUME-005", SAFETY, sources.OURS)

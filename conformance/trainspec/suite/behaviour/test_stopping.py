@@ -5,15 +5,15 @@ from math import nan
 import numpy as np
 import pytest
 
-from trainspec.oracle.epochs import held_out_loss
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.diagnosis import spans
 from trainspec.spec.errors import AdapterError
-from trainspec.spec.events import Ended, Validated
+from trainspec.spec.events import Ended
 from trainspec.spec.requirement import CORE, SAFETY, requirement
 from trainspec.spec.settings import UPDATE, Stopping
-from trainspec.suite.behaviour.jobs import ROUNDING, job, may_be_a_refusal, scored
+from trainspec.spec.tolerances import EXACT
+from trainspec.suite.behaviour.jobs import job, may_be_a_refusal, scored
 
 each_mode = pytest.mark.parametrize("mode", ["min", "max"])
 # Names that leave no doubt about which way is better.
@@ -25,23 +25,12 @@ def better_by(mode, costs):
     return [cost if mode == "min" else -cost for cost in costs], mode
 
 
-def assert_stops_after(checker, epoch, metrics, mode="min", **stopping):
-    epochs = len(checker.fit(scored(metrics, mode, stopping=Stopping(**stopping))).epochs)
-    assert epochs == epoch, (
-        f"With the scripted metrics {metrics} it should stop after epoch {epoch}, and did after {epochs}."
-    )
+def assert_stops_in_time(checker, metrics, mode="min", **stopping):
+    checker.conforms(scored(metrics, mode, stopping=Stopping(**stopping)), to="STOP-003")
 
 
-def assert_from_epoch(trace, variables, epoch, what):
-    assert variables is not None, f"Ended does not report {what}."
-    alike = [s.number / 2 for s in trace.steps if all(np.array_equal(s.variables[n], variables[n]) for n in variables)]
-    found = f"epoch {alike[0]:g}" if alike else "no epoch"
-    assert alike == [epoch], f"{what.capitalize()} should be from epoch {epoch}, and is from {found}."
-
-
-def assert_best_is(checker, epoch, metrics, mode="min"):
-    trace = checker.fit(scored(metrics, mode, keep_best=True))
-    assert_from_epoch(trace, trace.end.best, epoch, "the best checkpoint")
+def assert_keeps_the_best(checker, metrics, mode="min"):
+    checker.conforms(scored(metrics, mode, keep_best=True), to="STOP-010")
 
 
 def updates_of_each_fit(trace):
@@ -70,67 +59,54 @@ def holds(content, array):
 @pytest.mark.parametrize("epochs", [1, 3])
 def test_epoch_limit(checker, epochs):
     """A limit of n epochs gives n whole epochs, with an update for each batch."""
-    trace = checker.fit(job("plain", epochs=epochs))
-    found = len(trace.epochs), len(trace.steps)
-    assert found == (epochs, 6 * epochs), (
-        f"A limit of {epochs} epochs should give {6 * epochs} updates, and gave {found[1]} in {found[0]} epochs."
-    )
+    checker.conforms(job("plain", epochs=epochs), to="STOP-001 ACCUM-002")
 
 
 @requirement("STOP-002", CORE, sources.LOOPS)
 @pytest.mark.parametrize("limit", [1, 6, 7, 15])
 def test_step_limit(checker, limit):
     """A limit of n steps gives n updates, within an epoch, at its end, and over as many epochs as that takes."""
-    trace = checker.fit(job("plain", epochs=None), until_step=limit)
-    assert len(trace.steps) == len(trace.batches) == limit, (
-        f"With a limit of {limit} steps, it made {len(trace.steps)} updates on {len(trace.batches)} batches."
-    )
+    checker.conforms(job("plain", epochs=None), until_step=limit, to="STOP-002 ACCUM-002")
 
 
 @requirement("STOP-003", CORE, sources.CALLBACKS)
 @pytest.mark.parametrize("patience", [1, 3])
 def test_patience(checker, patience):
     """Training stops when `patience` validations in a row have not beaten the best metric."""
-    assert_stops_after(checker, 2 + patience, [3, 2, 5, 4, 3, 6, 7], patience=patience)
+    assert_stops_in_time(checker, [3, 2, 5, 4, 3, 6, 7], patience=patience)
 
 
 @requirement("STOP-004", CORE, sources.CALLBACKS)
 def test_improvement_starts_the_wait_again(checker):
     """An improvement starts the wait again, and a run that keeps improving reaches its limit."""
-    assert_stops_after(checker, 7, [5, 6, 4, 6, 3, 6, 2], patience=2)
+    assert_stops_in_time(checker, [5, 6, 4, 6, 3, 6, 2], patience=2)
 
 
 @requirement("STOP-005", CORE, sources.CALLBACKS)
 def test_higher_is_better(checker):
     """Where a higher metric is better, patience runs out on falling metrics and not on rising ones."""
-    assert_stops_after(checker, 5, [1, 2, 3, 2, 1, 0, 9], "max", patience=2)
+    assert_stops_in_time(checker, [1, 2, 3, 2, 1, 0, 9], "max", patience=2)
 
 
 @requirement("STOP-006", CORE, sources.CALLBACKS)
 @each_mode
 def test_a_tie_is_no_improvement(checker, mode):
     """A metric that only equals the best is no improvement."""
-    assert_stops_after(checker, 4, *better_by(mode, [3, 2, 2, 2, 1, 1]), patience=2)
+    assert_stops_in_time(checker, *better_by(mode, [3, 2, 2, 2, 1, 1]), patience=2)
 
 
 @requirement("STOP-007", SAFETY, sources.OURS)
-@pytest.mark.parametrize(
-    ("metrics", "epoch"), [([3, nan, 2, nan, nan, 1], 5), ([nan, 3, 2, 1, 4, 4, 0], 6)], ids=["later", "first"]
-)
-def test_nan_is_no_improvement(checker, metrics, epoch):
+@pytest.mark.parametrize("metrics", [[3, nan, 2, nan, nan, 1], [nan, 3, 2, 1, 4, 4, 0]], ids=["later", "first"])
+def test_nan_is_no_improvement(checker, metrics):
     """A metric of NaN is no improvement, and does not hide the ones after it."""
-    assert_stops_after(checker, epoch, metrics, patience=2)
+    assert_stops_in_time(checker, metrics, patience=2)
 
 
 @requirement("STOP-008", SAFETY, sources.OURS)
 @each_mode
 def test_min_delta(checker, mode):
     """A gain of less than `min_delta` is no improvement. The dialect says whether small gains add up."""
-    metrics, _ = better_by(mode, [9, 8.375, 7.75, 7.625, 7.5, 0])
-    epochs = {"last_improvement": 5, "best_score": 3}
-    checker.by_dialect(
-        "min_delta_from", lambda way: assert_stops_after(checker, epochs[way], metrics, mode, patience=2, min_delta=1.0)
-    )
+    assert_stops_in_time(checker, *better_by(mode, [9, 8.375, 7.75, 7.625, 7.5, 0]), patience=2, min_delta=1.0)
 
 
 @requirement("STOP-009", CORE, sources.CALLBACKS)
@@ -138,10 +114,8 @@ def test_min_delta(checker, mode):
 def test_zero_is_a_score(checker, mode):
     """A best metric of exactly 0 counts as any other, for patience and for the best checkpoint."""
     checker.optional("keep_best")
-    trace = checker.fit(scored(*better_by(mode, [1, 0, 3, 2, 1, 1]), stopping=Stopping(2), keep_best=True))
-    assert len(trace.epochs) == 4, f"It should stop after epoch 4, and did after {len(trace.epochs)}."
-    if checker.has("keep_best"):
-        assert_from_epoch(trace, trace.end.best, 2, "the best checkpoint")
+    scenario = scored(*better_by(mode, [1, 0, 3, 2, 1, 1]), stopping=Stopping(2), keep_best=True)
+    checker.conforms(scenario, to="STOP-003 STOP-010" if checker.has("keep_best") else "STOP-003")
 
 
 @requirement("STOP-010", CORE, sources.CALLBACKS)
@@ -151,22 +125,20 @@ def test_best_checkpoint(checker, epoch, mode):
     """The best checkpoint holds the weights that had the best metric, be they the first, the last or between."""
     costs = [4, 2, 5, 3]
     costs[epoch - 1] = 1
-    assert_best_is(checker, epoch, *better_by(mode, costs))
+    assert_keeps_the_best(checker, *better_by(mode, costs))
 
 
 @requirement("STOP-011", SAFETY, sources.OURS)
 def test_best_of_equals(checker):
     """Of two checkpoints with the best metric, the first is kept, unless the dialect says the last."""
-    checker.by_dialect(
-        "best_of_equals", lambda way: assert_best_is(checker, 2 if way == "first" else 4, [3, 1, 2, 1, 2])
-    )
+    assert_keeps_the_best(checker, [3, 1, 2, 1, 2])
 
 
 @requirement("STOP-012", SAFETY, sources.OURS)
-@pytest.mark.parametrize(("metrics", "epoch"), [([3, 2, nan, 4], 2), ([nan, 3, 2, 4], 3)], ids=["later", "first"])
-def test_nan_is_never_best(checker, metrics, epoch):
+@pytest.mark.parametrize("metrics", [[3, 2, nan, 4], [nan, 3, 2, 4]], ids=["later", "first"])
+def test_nan_is_never_best(checker, metrics):
     """A metric of NaN never makes the best checkpoint, and does not block later ones."""
-    assert_best_is(checker, epoch, metrics)
+    assert_keeps_the_best(checker, metrics)
 
 
 @requirement("STOP-013", CORE, sources.CALLBACKS)
@@ -175,31 +147,27 @@ def test_early_stop_restores_the_best(checker, mode):
     """A run that stops early and restores its best ends with that epoch's weights and statistics."""
     checker.optional("batch_norm")
     scenario = scored(*better_by(mode, [3, 1, 2, 2, 0]), "batch_norm", stopping=Stopping(2), restore_best=True)
-    trace = checker.fit(scenario)
-    assert_from_epoch(trace, trace.end.variables, 2, "the final model")
+    checker.conforms(scenario, to="STOP-013")
 
 
 @requirement("STOP-014", CORE, sources.report("keras-team/keras#12511"))
 def test_full_run_restores_the_best(checker):
     """The best weights are restored too when the run reaches its limit before patience runs out."""
-    trace = checker.fit(scored([3, 1, 2], stopping=Stopping(5), restore_best=True))
-    assert_from_epoch(trace, trace.end.variables, 2, "the final model")
+    checker.conforms(scored([3, 1, 2], stopping=Stopping(5), restore_best=True), to="STOP-013")
 
 
 @requirement("STOP-015", CORE, sources.LOOPS)
 def test_final_weights_are_the_last(checker):
     """Unless it is asked to restore the best, a run ends with its last update's weights."""
     checker.optional("keep_best")
-    trace = checker.fit(scored([3, 1, 2, 2, 0], stopping=Stopping(2), keep_best=True))
-    assert_from_epoch(trace, trace.end.variables, 4, "the final model")
+    checker.conforms(scored([3, 1, 2, 2, 0], stopping=Stopping(2), keep_best=True), to="STOP-015")
 
 
 @requirement("STOP-016", CORE, sources.LOOPS)
 @pytest.mark.parametrize("update", [4, 6])
 def test_stop_request(checker, update):
     """A callback's request to stop ends the run after that update, in mid-epoch or at an epoch's end."""
-    steps = len(checker.fit(job("plain", request_stop=update)).steps)
-    assert steps == update, f"Asked to stop after update {update}, it made {steps}."
+    checker.conforms(job("plain", request_stop=update), to="STOP-016")
 
 
 @requirement("STOP-017", CORE, sources.report("Lightning-AI/pytorch-lightning#19177"))
@@ -261,7 +229,8 @@ def test_best_checkpoint_without_a_mode(checker, metric):
 
     def check(dialect):
         epoch = 2 if dialect == "by_name" and DIRECTIONS[metric] == "max" else 3
-        assert_from_epoch(trace, trace.end.best, epoch, f"the checkpoint with the best {metric}")
+        what = f"the checkpoint with the best {metric}, against the weights of epoch {epoch}"
+        assert_close(trace.end.best, dict(trace.steps[2 * epoch - 1].variables), what, EXACT)
 
     if trace is not None:
         checker.by_dialect("default_mode", check)
@@ -274,12 +243,7 @@ def test_best_weights_are_those_that_were_validated(checker, use):
     checker.needs("validate_with_average")
     checker.needs_the_oracle()
     scenario = scored([3, 1, 2], case="average", stopping=Stopping(5), **{use: True})
-    trace = checker.fit(scenario.but(validation=scenario.validation._replace(batch_size=7)))
-    best = trace.end.best if use == "keep_best" else trace.end.variables
-    assert best is not None, "Ended does not report the best checkpoint."
-    validations = dict(zip(trace.counts_at(Validated, UPDATE), trace.of(Validated)))
-    what = "the held-out loss of the best weights, against that of epoch 2"
-    assert_close(held_out_loss(scenario, best), validations[4].loss, what, ROUNDING)
+    checker.conforms(scenario, to="VALID-011 STOP-010" if use == "keep_best" else "VALID-011 STOP-013")
 
 
 @requirement("STOP-023", SAFETY, sources.OURS)

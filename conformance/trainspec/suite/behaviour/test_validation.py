@@ -1,16 +1,13 @@
 """Validation looks, and changes nothing."""
 
-import numpy as np
 import pytest
 
-from trainspec.oracle.epochs import averages, held_out_loss
 from trainspec.spec import sources
-from trainspec.spec.comparison import assert_close
-from trainspec.spec.diagnosis import miscounted
-from trainspec.spec.events import Batch, Validated
+from trainspec.spec.events import Validated
 from trainspec.spec.requirement import CORE, SAFETY, requirement
+from trainspec.spec.runs import assert_same_run
 from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Every, Validation
-from trainspec.suite.behaviour.jobs import ROUNDING, assert_same_run, job
+from trainspec.suite.behaviour.jobs import job
 
 each_way = pytest.mark.parametrize("way", ["validate_by_epoch", "validate_by_update"])
 
@@ -21,17 +18,9 @@ def assert_changes_nothing(checker, case, way, **changes):
     assert_same_run(checker.fit(job(case, **changes)), validated)
 
 
-def assert_losses_are_the_oracles(checker, scenario):
+def assert_losses_are_the_oracles(checker, scenario, to=""):
     checker.needs_the_oracle()
-    trace = checker.fit(scenario)
-    wanted = [held_out_loss(scenario, trace.steps[n - 1].variables) for n in trace.counts_at(Validated, UPDATE)]
-    assert wanted, "There was no validation."
-    assert_close([each.loss for each in trace.of(Validated)], wanted, "the held-out loss of each round", ROUNDING)
-    return trace
-
-
-def held_out_batches(trace):
-    return [batch for batch in trace.of(Batch) if not trace.trains(batch)]
+    checker.conforms(scenario, to=f"VALID-011 {to}")
 
 
 @requirement("VALID-001", CORE, sources.LOOPS)
@@ -83,17 +72,14 @@ def test_order_stays(checker, way):
 @pytest.mark.parametrize("layer", ["batch_norm", "dropout"])
 def test_inference_mode(checker, layer):
     """Validation runs in inference mode: without dropout, and on batch norm's moving statistics."""
-    trace = assert_losses_are_the_oracles(checker, job(layer, validation=Validation(batch_size=7)))
-    assert not any(batch.training for batch in held_out_batches(trace)), "Validation ran in training mode."
+    assert_losses_are_the_oracles(checker, job(layer, validation=Validation(batch_size=7)), to="VALID-006")
 
 
 @requirement("VALID-007", CORE, sources.LOOPS)
 @each_way
 def test_training_mode_comes_back(checker, way):
     """After a validation, training goes on in training mode."""
-    trace = checker.fit(job(f"dropout-{way}"))
-    still = [number for number, batch in enumerate(trace.batches, 1) if not batch.training or np.all(batch.kept)]
-    assert not still, f"The micro-batches {still} ran in inference mode."
+    checker.conforms(job(f"dropout-{way}"), to="DATA-013")
 
 
 @requirement("VALID-008", CORE, sources.LOOPS)
@@ -107,31 +93,15 @@ def test_partial_batch_is_weighted(checker, size):
 @pytest.mark.parametrize("case", ["plain", "shuffle"])
 def test_each_held_out_row_once(checker, case):
     """Each round runs every held-out example exactly once."""
-    trace = checker.fit(job(f"{case}-validate_by_epoch", epochs=3))
-    rounds, examples = [], []
-    # A framework may try a batch or two before training begins.
-    for event in trace.events[trace.ends_of(BATCH)[0] :]:
-        if isinstance(event, Validated):
-            rounds, examples = [*rounds, examples], []
-        elif isinstance(event, Batch) and not trace.trains(event):
-            examples += event.rows
-    faults = [miscounted(examples, range(24, 31), "validated") for examples in rounds]
-    assert faults == [""] * 3, f"In the 3 rounds: {faults}."
+    checker.conforms(job(f"{case}-validate_by_epoch", epochs=3), to="VALID-009")
 
 
 @requirement("VALID-010", CORE, sources.LOOPS)
-@pytest.mark.parametrize(
-    ("every", "due"),
-    [(Every(2, EPOCH), [12, 24]), (Every(4, UPDATE), [8, 16, 24]), (Every(4, BATCH), [4, 8, 12, 16, 20, 24])],
-    ids=[EPOCH, UPDATE, BATCH],
-)
-def test_rounds_come_when_due(checker, every, due):
+@pytest.mark.parametrize("every", [Every(2, EPOCH), Every(4, UPDATE), Every(4, BATCH)], ids=[EPOCH, UPDATE, BATCH])
+def test_rounds_come_when_due(checker, every):
     """Validation comes at every multiple of its interval, which is counted in its own unit and across epochs."""
     checker.optional("accumulate")
-    if every.unit == UPDATE and not checker.has("accumulate"):
-        due = [4, 8, 12, 16, 20, 24]
-    found = checker.fit(job("accumulate", epochs=4, validation=Validation(every))).counts_at(Validated, BATCH)
-    assert found == due, f"Validation should follow the micro-batches {due}, and followed {found}."
+    checker.conforms(job("accumulate", epochs=4, validation=Validation(every)), to="VALID-010")
 
 
 @requirement("VALID-011", CORE, sources.LOOPS)
@@ -147,30 +117,12 @@ def test_each_round_starts_afresh(checker, way):
 def test_the_average_is_validated(checker, way):
     """With a moving average, validation uses the average that the run hands on, unless the dialect says otherwise."""
     checker.needs("validate_with_average")
-    checker.needs_the_oracle()
     scenario = job(f"average-{way}")
     scenario = scenario.but(validation=scenario.validation._replace(batch_size=7))
-    trace = checker.fit(scenario)
-    assert trace.end.averages, "Ended reports no averages."
-    found = [each.loss for each in trace.of(Validated)]
-
-    def check(dialect):
-        runs_so_far = [trace.steps[:count] for count in trace.counts_at(Validated, UPDATE)]
-        if dialect == "average":
-            weights = [averages(steps, scenario, checker.dialect["average_start"]) for steps in runs_so_far]
-            assert_close(trace.end.averages, weights[-1], "the averages", ROUNDING)
-        else:
-            weights = [steps[-1].variables for steps in runs_so_far]
-        wanted = [held_out_loss(scenario, each) for each in weights]
-        assert_close(found, wanted, f"the held-out loss of the {dialect} weights in each round", ROUNDING)
-
-    checker.by_dialect("validated_weights", check)
+    assert_losses_are_the_oracles(checker, scenario, to="MODEL-008")
 
 
 @requirement("VALID-013", SAFETY, sources.OURS)
 def test_held_out_batches_have_their_own_size(checker):
     """Validation runs in batches of the size that is asked for it, and not of training's."""
-    trace = checker.fit(job("plain", epochs=1, validation=Validation(batch_size=3)))
-    # A framework may try a batch or two before training begins.
-    sizes = [len(batch.rows) for batch in held_out_batches(trace)][-3:]
-    assert sizes == [3, 3, 1], f"With a validation batch size of 3, the 7 held-out examples came in batches of {sizes}."
+    checker.conforms(job("plain", epochs=1, validation=Validation(batch_size=3)), to="VALID-013")

@@ -1,12 +1,10 @@
 """Low-rank adapters."""
 
-import numpy as np
 import pytest
 
-from trainspec.spec import agreement, sources
+from trainspec.spec import sources
 from trainspec.spec.recipes import Recipe
 from trainspec.spec.requirement import CORE, requirement
-from trainspec.spec.tolerances import EXACT, TOLERANCES
 from trainspec.suite.parity.examples import UNEQUAL
 
 kinds = pytest.mark.parametrize("kind", ["linear", "dora", "embedding", "tied_embedding"])
@@ -32,20 +30,14 @@ def test_starts_as_the_base(parity, kind):
 @kinds
 def test_merged_equals_unmerged(parity, kind):
     """Merging a trained LoRA into its base does not change the logits."""
-    unmerged, _ = parity.same_logits(adapted(kind), adapted(kind, afterwards="merge"))
-    base = parity.train(base_of(kind).but(logits=True))
-    change = agreement.gap(agreement.all_logits(unmerged), agreement.all_logits(base))
-    assert change > TOLERANCES["float32"].relative, "Training the LoRA has not changed the logits."
+    parity.conforms(adapted(kind, afterwards="merge", logits=True), to="LORA-002")
 
 
 @requirement("LORA-003", CORE, sources.LORA)
 @kinds
 def test_base_never_moves(parity, kind):
     """Training a LoRA leaves every weight of the base as it was."""
-    after = parity.train(adapted(kind)).after
-    for name, weight in parity.train(base_of(kind)).before.items():
-        assert name in after, f"With LoRA, the model has no {name}."
-        assert np.array_equal(after[name], weight), f"{name} has moved, though it is the base model's."
+    parity.conforms(adapted(kind), to="LORA-003")
 
 
 @requirement("LORA-004", CORE, sources.CHECKPOINTS)
@@ -53,4 +45,4 @@ def test_base_never_moves(parity, kind):
 def test_resume_is_exact(parity, kind):
     """A LoRA run that is saved and resumed ends on exactly the weights of an uninterrupted one."""
     recipe = adapted(kind, updates=3, dropout=parity.has("dropout"))
-    parity.same_updates(recipe, recipe.but(stop_at=2), recipe, tolerance=EXACT)
+    parity.conforms(recipe.but(stop_at=2), recipe, to="LORA-004")

@@ -1,10 +1,8 @@
 """What must hold of a causal language model, however it is computed and stored."""
 
-import numpy as np
 import pytest
 
 from trainspec.spec import agreement, sources
-from trainspec.spec.outcomes import NotRun
 from trainspec.spec.recipes import Recipe
 from trainspec.spec.requirement import CORE, SAFETY, requirement
 from trainspec.spec.tolerances import TOLERANCES
@@ -19,17 +17,15 @@ RELOADED = {"whole": {}, "tied": {"tied": True}, "lora": {"lora": "linear"}}
 @pytest.mark.parametrize("kind", ["reentrant", "non_reentrant"])
 def test_gradient_checkpointing_changes_nothing(parity, kind, settings):
     """Gradient checkpointing changes no update, with dropout or with a frozen embedding too."""
-    recipe = Recipe(UNEQUAL, **settings)
-    plain, checkpointed = parity.same_updates(recipe, recipe.but(checkpointing=kind))
-    if plain.recomputed or not checkpointed.recomputed:
-        raise NotRun("switching gradient checkpointing on has not changed whether layers are recomputed")
+    parity.conforms(Recipe(UNEQUAL, checkpointing=kind, **settings), to="LM-001")
 
 
 @requirement("LM-002", CORE, sources.ATTENTION)
 @pytest.mark.parametrize("batch", [EQUAL, UNEQUAL], ids=["unpadded", "padded"])
 def test_sdpa_equals_eager_attention(parity, batch):
     """Scaled dot-product attention gives the update of eager attention."""
-    parity.same_updates(Recipe(batch, attention="eager"), Recipe(batch, attention="sdpa"))
+    parity.needs("attention_eager")
+    parity.conforms(Recipe(batch, attention="sdpa"), to="LM-002")
 
 
 @requirement("LM-003", CORE, sources.CAUSAL_LM)
@@ -70,11 +66,7 @@ def test_every_parameter_is_trained(parity):
 @pytest.mark.parametrize("settings", RELOADED.values(), ids=list(RELOADED))
 def test_reloaded_model_is_the_same(parity, settings):
     """A model that is saved and loaded has the same weights and logits, and its tied weights are still tied."""
-    recipe = Recipe(UNEQUAL, **settings)
-    kept, reloaded = parity.same_logits(recipe, recipe.but(afterwards="reload"))
-    agreement.assert_same_names(reloaded.after, kept.after, "After a reload")
-    changed = [name for name, weight in kept.after.items() if not np.array_equal(weight, reloaded.after[name])]
-    assert not changed, f"A reload has changed {len(changed)} parameters, such as {changed[0]}."
+    parity.conforms(Recipe(UNEQUAL, afterwards="reload", logits=True, **settings), to="LM-005")
 
 
 @requirement("LM-006", CORE, sources.DROPOUT)

@@ -2,10 +2,9 @@
 
 import pytest
 
-from trainspec.spec import agreement, sources
+from trainspec.spec import sources
 from trainspec.spec.recipes import Recipe
 from trainspec.spec.requirement import CORE, requirement
-from trainspec.spec.tolerances import TOLERANCES
 from trainspec.suite.parity.examples import UNEQUAL, examples_for, splits
 
 
@@ -17,8 +16,7 @@ def test_micro_batches_change_nothing(parity, split):
     In the first update the model still equals its reference, which hides most of a loss's shape.
     """
     parity.needs("preferences", loss_couples_examples=False)
-    recipe = Recipe(examples_for(parity, split), updates=2)
-    parity.same_updates(recipe, recipe.but(**split))
+    parity.conforms(Recipe(examples_for(parity, split), updates=2, **split), to="PREF-001")
 
 
 @requirement("PREF-002", CORE, sources.PREFERENCES)
@@ -28,9 +26,7 @@ def test_reference_stays_fixed(parity, resumes, lora):
     """The reference model's log-probabilities stay those of the untrained model, after a resume too."""
     parity.needs("reference")
     recipe = Recipe(UNEQUAL, updates=3, optimizer="adamw", learning_rate=2.0**-6, lora=lora)
-    outcome = parity.train(*[recipe.but(stop_at=2)] * resumes, recipe)
-    assert any(update.any() for update in agreement.updates_of(outcome).values()), "Training has moved no weight."
-    agreement.assert_close(*outcome.reference, TOLERANCES["float32"], "The reference's log-probabilities")
+    parity.conforms(*([recipe.but(stop_at=2)] if resumes else []), recipe, to="PREF-002")
 
 
 @requirement("RL-001", CORE, sources.PREFERENCES)
@@ -38,8 +34,7 @@ def test_reference_stays_fixed(parity, resumes, lora):
 def test_micro_batches_change_nothing_in_rl(parity, accumulate):
     """Accumulating the same sampled completions in micro-batches gives the update of the whole batch."""
     parity.needs("rollouts", loss_couples_examples=False, window_weighting="by_size")
-    recipe = Recipe(UNEQUAL)
-    parity.same_updates(recipe, recipe.but(accumulate=accumulate))
+    parity.conforms(Recipe(UNEQUAL, accumulate=accumulate), to="RL-001")
 
 
 @requirement("RL-002", CORE, sources.PREFERENCES)
@@ -47,5 +42,4 @@ def test_micro_batches_change_nothing_in_rl(parity, accumulate):
 def test_training_has_the_log_probabilities_of_sampling(parity, temperature):
     """The loss gives each sampled token the log-probability by which it was sampled, at any temperature."""
     parity.needs("rollouts")
-    outcome = parity.train(Recipe(UNEQUAL, temperature=temperature))
-    agreement.assert_close(*outcome.sampling, TOLERANCES["float32"], "The log-probabilities in the loss")
+    parity.conforms(Recipe(UNEQUAL, temperature=temperature), to="RL-002")

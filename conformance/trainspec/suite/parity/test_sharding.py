@@ -5,7 +5,6 @@ import pytest
 from trainspec.spec import sources
 from trainspec.spec.recipes import Recipe
 from trainspec.spec.requirement import CORE, requirement
-from trainspec.spec.tolerances import EXACT
 from trainspec.suite.parity.examples import examples
 
 # They make equal micro-batches on two ranks and on three.
@@ -30,8 +29,7 @@ def spread(parity, recipe, replicas=2, **changes):
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=list(SETTINGS))
 def test_sharded_equals_one_process(parity, settings):
     """Ranks, sharded or not, make the updates of one process on the whole batch, with accumulation and clipping too."""
-    recipe = Recipe(TWELVE, updates=3, **settings)
-    parity.same_updates(recipe.but(accumulate=1), spread(parity, recipe))
+    parity.conforms(spread(parity, Recipe(TWELVE, updates=3, **settings)), to="SHARD-001")
 
 
 @requirement("SHARD-002", CORE, sources.report("deepspeedai/DeepSpeed#7985"))
@@ -50,13 +48,12 @@ def test_sharded_equals_one_process_in_bfloat16(parity, accumulate):
 def test_sharded_resume_is_exact(parity, dtype):
     """A run on several ranks that is saved and resumed ends on the weights of an uninterrupted one."""
     recipe = spread(parity, Recipe(TWELVE, updates=4, accumulate=2, dtype=dtype, **ADAMW))
-    parity.same_updates(recipe, recipe.but(stop_at=2), recipe, tolerance=EXACT)
+    parity.conforms(recipe.but(stop_at=2), recipe, to="SHARD-003")
 
 
 @requirement("SHARD-004", CORE, sources.SHARDING)
 @pytest.mark.parametrize(("first", "second"), [(2, 3), (2, 1)], ids=["2_to_3", "2_to_1"])
 def test_resume_on_another_number_of_ranks(parity, first, second):
     """A checkpoint that is resumed on another number of ranks goes on as one process would have."""
-    parity.needs("reshard")
     recipe = Recipe(TWELVE, updates=4, **ADAMW)
-    parity.same_updates(recipe, spread(parity, recipe, first, stop_at=2), spread(parity, recipe, second))
+    parity.conforms(spread(parity, recipe, first, stop_at=2), spread(parity, recipe, second), to="SHARD-004")

@@ -1,0 +1,163 @@
+"""Where a run ends, and with which weights."""
+
+from __future__ import annotations
+
+import math
+from typing import Mapping
+
+import numpy as np
+
+from trainspec.harness.invariants.registry import require
+from trainspec.harness.invariants.run import Run, invariant
+from trainspec.harness.invariants.validation import validated_variables, validation_of
+from trainspec.oracle import metrics
+from trainspec.spec.comparison import worst_entry
+from trainspec.spec.diagnosis import CAUSE, OR_ELSE
+from trainspec.spec.tolerances import EXACT, ROUNDING
+
+
+def _costs(run: Run) -> list[float]:
+    """The metric of each validation, signed so that lower is better."""
+    validation = validation_of(run)
+    require(validation.mode and run.keeps_its_metrics, "a metric with a direction, which resumes keep")
+    return [
+        (-1 if validation.mode == "max" else 1) * run.scenario.score_after(each.updates) for each in run.trace.rounds
+    ]
+
+
+def _after_update(run: Run, number: int | None) -> float:
+    return run.updates_at[number - 1] if number and number <= len(run.updates_at) else math.inf
+
+
+def _when_patience_runs_out(run: Run) -> float:
+    if not run.scenario.stopping:
+        return math.inf
+    index = metrics.stopping_round(_costs(run), run.scenario.stopping, run.dialect["min_delta_from"])
+    return math.inf if index is None else run.trace.rounds[index].place
+
+
+def _due_end(run: Run, id: str) -> float:
+    """The place at which the run should end. Each reason to end has an invariant, and `id` must be the one for this."""
+    scenario, epochs = run.scenario, run.data.epochs
+    reasons = {
+        "STOP-003": (scenario.stopping, _when_patience_runs_out(run)),
+        "STOP-016": (scenario.request_stop, _after_update(run, scenario.request_stop)),
+        "STOP-002": (run.job.until_step, _after_update(run, run.job.until_step)),
+        "STOP-001": (epochs, (epochs or math.inf) * scenario.epoch_length),
+    }
+    places = {name: place for name, (setting, place) in reasons.items() if setting}
+    first = min(places, key=places.__getitem__)
+    # A run that ends too soon has most likely heeded a reason to stop early.
+    require(id in run.asked or id == (first if run.end >= places[first] else next(iter(places))), "that reason to end")
+    require(run.keeps_its_place or first != "STOP-001" or id == first, "resumes that keep their place")
+    return places[first]
+
+
+def _in_words(run: Run, place: float) -> str:
+    epochs, rest = divmod(place, run.scenario.epoch_length)
+    return f"micro-batch {place}" if rest else f"epoch {epochs}"
+
+
+@invariant("STOP-001", after="DATA-003")
+def epoch_limit_is_met(run: Run) -> None:
+    due, length = _due_end(run, "STOP-001"), run.scenario.epoch_length
+    # A resume in mid-epoch that does not promise its place may go on with the next epoch, or begin this one again.
+    slack = 0 if run.keeps_its_place else len(run.resumed_at) * length
+    held = list(map(len, run.trace.epochs))
+    assert abs(run.end - due) <= slack, (
+        f"The epochs should hold {[length] * (run.data.epochs or 0)} micro-batches, and held {held}."
+    )
+
+
+@invariant("STOP-002", after="ACCUM-002")
+def step_limit_is_met(run: Run) -> None:
+    assert run.end == _due_end(run, "STOP-002"), (
+        f"With a limit of {run.job.until_step} steps, it made {len(run.trace.steps)} updates on {run.end} batches."
+    )
+
+
+@invariant("STOP-016", after="ACCUM-002")
+def request_to_stop_is_met(run: Run) -> None:
+    assert run.end == _due_end(run, "STOP-016"), (
+        f"Asked to stop after update {run.scenario.request_stop}, it made {len(run.trace.steps)}."
+    )
+
+
+@invariant("STOP-003", after="ACCUM-002 VALID-010", dialects="min_delta_from")
+def patience_runs_out(run: Run) -> None:
+    due = _due_end(run, "STOP-003")
+    seen = [run.scenario.score_after(each.updates) for each in run.trace.rounds]
+    wanted = f"stop after {_in_words(run, due)}" if due < math.inf else "go on"
+    assert run.end == due, (
+        f"With the scripted metrics {seen} it should {wanted}, and it stopped after {_in_words(run, run.end)}."
+        f"{_what_the_resume_lost(run)}"
+    )
+
+
+def _what_the_resume_lost(run: Run) -> str:
+    """A line on the part of early stopping's state whose loss would end the run where it ended, or no text."""
+    stopping, way, costs = run.scenario.stopping, run.dialect["min_delta_from"], _costs(run)
+    if not (stopping and run.resumed_at and costs):
+        return ""
+    before = [cost for cost, each in zip(costs, run.trace.rounds) if each.place <= run.resumed_at[-1]]
+    after = costs[len(before) :]
+    # What early stopping would have seen.
+    histories = {
+        "the checkpoint is written before early stopping has counted that epoch's validation": before[:-1] + after,
+        "early stopping's count of validations without improvement was not restored at the resume": [
+            min(before, default=math.inf),
+            *after,
+        ],
+        "early stopping's best metric was not restored at the resume": after,
+    }
+    causes = [text for text, seen in histories.items() if metrics.stopping_round(seen, stopping, way) == len(seen) - 1]
+    return f"\n{CAUSE}{OR_ELSE.join(causes)}." if causes else ""
+
+
+def _best_place(run: Run) -> int:
+    index = metrics.best_round(_costs(run), run.dialect["best_of_equals"])
+    require(index is not None, "a metric that is a number")
+    return run.trace.rounds[index or 0].place
+
+
+def _assert_is_from(run: Run, found: Mapping[str, np.ndarray] | None, place: int, what: str) -> None:
+    __tracebackhide__ = True
+    assert found is not None, f"Ended does not report {what}."
+    tolerance = ROUNDING if run.scenario.average else EXACT
+
+    def is_from(wanted: Mapping[str, np.ndarray]) -> bool:
+        return all(worst_entry(wanted[name], found[name], tolerance) is None for name in wanted)
+
+    if not is_from(validated_variables(run, place) if run.scenario.average else run.variables_at(place)):
+        alike = [_in_words(run, at) for at in run.updates_at if is_from(run.variables_at(at))]
+        source = alike[0] if alike else "no update"
+        raise AssertionError(f"{what.capitalize()} should be from {_in_words(run, place)}, and is from {source}.")
+
+
+def _require_known_weights(run: Run) -> None:
+    require(run.scenario.dtype != "bfloat16" and run.trace.steps, "updates in a type that holds the initial values")
+
+
+@invariant("STOP-010", after="VALID-010 VALID-011", dialects="best_of_equals")
+def best_checkpoint_has_the_best_metric(run: Run) -> None:
+    require(run.scenario.keep_best, "a best checkpoint")
+    _require_known_weights(run)
+    _assert_is_from(run, run.trace.end.best, _best_place(run), "the best checkpoint")
+
+
+@invariant("STOP-013", after="STOP-010", dialects="best_of_equals")
+def best_weights_are_restored(run: Run) -> None:
+    scenario = run.scenario
+    require(scenario.restore_best, "`restore_best`")
+    # Early stopping may keep the weights itself, and then a gain within `min_delta` is none to it.
+    require(not (scenario.stopping and scenario.stopping.min_delta), "one meaning of the best metric")
+    _require_known_weights(run)
+    _assert_is_from(run, run.trace.end.variables, _best_place(run), "the final model")
+
+
+@invariant("STOP-015", after="ACCUM-002")
+def final_weights_are_the_last(run: Run) -> None:
+    # A fit may end by putting the averages into the model.
+    require(run.data and not (run.scenario.restore_best or run.scenario.average), "a run that keeps its last weights")
+    _require_known_weights(run)
+    _assert_is_from(run, run.trace.end.variables, run.end, "the final model")

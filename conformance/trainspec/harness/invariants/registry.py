@@ -1,0 +1,112 @@
+"""Keeps a tier's invariants in order, and holds a run to them."""
+
+from __future__ import annotations
+
+import copy
+from typing import Callable, Collection, Generic, Iterator, NamedTuple, TypeVar
+
+from trainspec.harness.replay import dialect_hint
+from trainspec.spec.dialects import DIALECTS, Dialect
+from trainspec.spec.errors import check_name
+
+
+class NotApplicable(Exception):
+    """The run gives an invariant nothing to look at, or correct trainers may differ on it."""
+
+
+class IllConditioned(NotApplicable):
+    """The numbers differ, and rounding errors could be why."""
+
+
+def require(condition: object, reason: str) -> None:
+    """`reason` says what the invariant needs."""
+    if not condition:
+        raise NotApplicable(reason)
+
+
+class Verdict(NamedTuple):
+    """`error` is None if the invariant held."""
+
+    requirement: str
+    error: AssertionError | IllConditioned | None
+
+
+class Subject:
+    """What invariants look at. `asked` are the ids of those that its case is about."""
+
+    dialect: Dialect
+    asked: Collection[str] = ()
+
+
+_Run = TypeVar("_Run", bound=Subject)
+
+
+class _Invariant(NamedTuple):
+    after: list[str]
+    dialects: list[str]
+
+
+class Invariants(Generic[_Run]):
+    def __init__(self) -> None:
+        self._checks: dict[str, Callable[[_Run], None]] = {}
+        self._settings: dict[str, _Invariant] = {}
+
+    @property
+    def ids(self) -> list[str]:
+        return list(self._checks)
+
+    def __call__(
+        self, id: str, after: str = "", dialects: str = ""
+    ) -> Callable[[Callable[[_Run], None]], Callable[[_Run], None]]:
+        """Register an invariant, which asserts.
+
+        Args:
+            after: The ids that it builds on. If one of those is broken, this one would only repeat that.
+            dialects: Those that it reads. A failure names another value that would pass.
+        """
+
+        def register(check: Callable[[_Run], None]) -> Callable[[_Run], None]:
+            self._checks[id], self._settings[id] = check, _Invariant(after.split(), dialects.split())
+            return check
+
+        return register
+
+    def verdicts(self, run: _Run, is_wanted: Callable[[str], bool] = bool) -> Iterator[Verdict]:
+        """Of those that apply. The ones that the run is asked about come first, and must apply."""
+        for id in run.asked:
+            check_name("invariant", id, self._checks)
+        in_doubt: set[str] = set()
+        for id in filter(is_wanted, dict.fromkeys([*run.asked, *self._in_order(self._checks)])):
+            if id not in run.asked and in_doubt.intersection(self._settings[id].after):
+                in_doubt.add(id)
+                continue
+            error: AssertionError | IllConditioned | None = None
+            try:
+                self._checks[id](run)
+            except AssertionError as broken:
+                error = self._with_hint(id, run, broken)
+            except IllConditioned as doubt:
+                error = doubt
+            except NotApplicable as lack:
+                if id not in run.asked:
+                    continue
+                error = AssertionError(f"The run cannot be held to {id}, which needs {lack}.")
+            if error:
+                in_doubt.add(id)
+            yield Verdict(id, error)
+
+    def _in_order(self, ids: Collection[str]) -> Iterator[str]:
+        for id in ids:
+            yield from self._in_order(self._settings[id].after)
+            yield id
+
+    def _with_hint(self, id: str, run: _Run, error: AssertionError) -> AssertionError:
+        for change in ({name: value} for name in self._settings[id].dialects for value in DIALECTS[name]):
+            other = copy.copy(run)
+            other.dialect = {**run.dialect, **change}
+            try:
+                self._checks[id](other)
+            except (AssertionError, NotApplicable):
+                continue
+            return AssertionError(f"{str(error).splitlines()[0]} {dialect_hint(change)}")
+        return error

@@ -1,0 +1,1 @@
+"""`trainspec search`: draws scenarios, holds each to the invariants, and shrinks those that fail."""

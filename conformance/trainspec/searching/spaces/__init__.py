@@ -1,0 +1,1 @@
+"""What a search draws from, for each kind of target."""
