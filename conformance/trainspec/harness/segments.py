@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import numbers
 import tempfile
 from pathlib import Path
@@ -41,12 +42,21 @@ def run_job(target: Target, job: Job, device: str, new_process: bool) -> Trace:
                 trace.replicas = traces
                 check_crash(trace, events, scenario.cut_after)
                 trace.add_segment(events)
+                if scenario.data and job.overflows:
+                    _number_the_steps(trace)
+                    continue
                 given = [event.number for event in events if isinstance(event, Step)]
                 resumed_at = len(trace.steps) - len(given)
                 check_numbers(given, resumed_at, len(trace.steps) if scenario.data else until_step or 0)
     if job.scenario.data:
         check_events(traces[0], target.features, job.until_step)
     return traces[0]
+
+
+def _number_the_steps(trace: Trace) -> None:
+    """The counter that a framework resumes from may or may not count the updates that it has skipped."""
+    numbers = itertools.count(1)
+    trace.events = [each._replace(number=next(numbers)) if isinstance(each, Step) else each for each in trace.events]
 
 
 def _segments_with_data(job: Job, trace: Trace, restarts_when_finished: bool) -> Iterator[tuple[Scenario, int | None]]:

@@ -14,7 +14,7 @@ from trainspec.oracle.training import Cycle, Rule, Share, Update, descend, overf
 from trainspec.spec.dialects import Dialect, DialectValue
 from trainspec.spec.events import Batch, Step
 from trainspec.spec.scenario import Scenario
-from trainspec.spec.settings import EPOCH, Data
+from trainspec.spec.settings import BATCH, EPOCH, Data
 from trainspec.spec.traces import Trace
 from trainspec_fixtures.problems import Arrays
 
@@ -110,6 +110,10 @@ def _cycles(trace: Trace, carried: bool) -> Iterator[ExpectedCycle]:
     shares = itertools.zip_longest(*(replica.batches for replica in trace.replicas), fillvalue=Batch([]))
     sign = -1 if scenario.validation and scenario.validation.mode == "max" else 1
     ends_of_epochs = list(itertools.accumulate(lengths))[: len(trace.ends_of(EPOCH))]
+    # Early stopping may end an epoch inside an accumulation cycle, which then need not make an update.
+    is_stopped = scenario.stopping and lengths and lengths[-1] < scenario.epoch_length
+    if is_stopped and sum(lengths) not in trace.counts_at(Step, BATCH):
+        ends_of_epochs = ends_of_epochs[: len(lengths) - 1]
     parts: list[Sequence[Batch]] = []
     rounds, seen = trace.rounds, 0
     for at, event in enumerate(trace.events):

@@ -140,7 +140,7 @@ def _search(
                 return Outcome(results, "\n".join(closing_lines(found, results)), is_interrupted)
         finally:
             for worker in workers:
-                worker.close()
+                worker.kill()
 
 
 def _cores() -> int:

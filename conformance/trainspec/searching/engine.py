@@ -10,10 +10,11 @@ import threading
 import time
 from typing import Callable, NamedTuple
 
+from trainspec.harness.failures import Failure
+from trainspec.searching import shrinking
 from trainspec.searching.causes import Causes, Finding
 from trainspec.searching.examiner import Description, Examiner, Symptom, Trial
 from trainspec.searching.options import Plan
-from trainspec.searching.shrinking import smaller_plans
 from trainspec.searching.workers import Lost, Worker
 from trainspec.spec.outcomes import TIMEOUT
 
@@ -21,6 +22,8 @@ from trainspec.spec.outcomes import TIMEOUT
 _SECONDS_TO_FINISH = 60
 # While a hang is shrunk, a run counts as hung after this many times the slowest run that has ended.
 _HANG_FACTOR, _SHORTEST_HANG = 3, 5.0
+# Telling a known deviation runs the cases that it lists, in the time of so many scenarios.
+_MOST_FIXED_CASES = 5
 _UNSHRUNK = "The time ran out before it was fully shrunk, so it may need fewer of these."
 _UNREPEATABLE = (
     "It passed when it was run again, so it could not be shrunk. Does the trainer have a race, or keep state?"
@@ -76,6 +79,7 @@ class Search:
     def work(self, worker: Worker) -> None:
         for number in self._numbers:
             if self.seconds >= self.limits.seconds or number >= (self.limits.scenarios or number + 1):
+                worker.end()
                 return
             _Inquiry(self, worker, *self.draw(number)).follow_up(random.Random(number))
 
@@ -167,31 +171,44 @@ class _Inquiry:
         def fails(candidate: Plan) -> bool:
             return self._fails(candidate, symptom)
 
-        if symptom.kind != TIMEOUT and symptom not in self._search.run(self._worker, self._space, plan).broken:
-            self._report(plan, symptom, _UNREPEATABLE)
-            return
+        original = plan
         try:
-            for smaller in smaller_plans(self._options, plan, fails):
-                plan = smaller
+            for stage in (shrinking.with_fewer_options, shrinking.with_other_sizes, shrinking.with_simpler_values):
+                for smaller in stage(self._options, plan, fails):
+                    plan = smaller
+                if not self._is_new(plan, symptom):  # Another worker has found it meanwhile.
+                    return
+                reason = self._known_reason(plan, symptom)
+                if reason:
+                    self._report(plan, symptom, reason)
+                    return
         except _OutOfTime:
-            self._report(plan, symptom, _UNSHRUNK)
+            self._report(plan, symptom, caveat=_UNSHRUNK)
             return
-        if not self._is_new(plan, symptom):
+        if symptom.kind != TIMEOUT and symptom not in self._search.run(self._worker, self._space, plan).broken:
+            self._report(original, symptom, caveat=_UNREPEATABLE)
             return
         self._report(plan, symptom)
         # Whether it takes this optimizer, say, or any.
         with contextlib.suppress(_OutOfTime):
             for swapped in self._options.swaps(plan):
                 if self._is_new(swapped, symptom) and fails(swapped):
-                    self._report(swapped, symptom)
+                    self._report(swapped, symptom, self._known_reason(swapped, symptom))
 
-    def _report(self, plan: Plan, symptom: Symptom, caveat: str = "") -> None:
-        failure = self._trials[frozenset(plan.items())].broken[symptom]
-        seconds = self._search.limits.time_limit
+    def _failure(self, plan: Plan, symptom: Symptom) -> Failure:
+        return self._trials[frozenset(plan.items())].broken[symptom]
+
+    def _known_reason(self, plan: Plan, symptom: Symptom) -> str:
+        arguments = self._space, plan, symptom, self._failure(plan, symptom)
         try:
-            reason = self._worker.call(10 * seconds, Examiner.known_reason, self._space, plan, symptom, failure)
-        except Lost:  # A listed case hangs or crashes too, and so says nothing on this one.
-            reason = ""
+            return self._worker.call(
+                _MOST_FIXED_CASES * self._search.limits.time_limit, Examiner.known_reason, *arguments
+            )
+        except Lost:  # A listed case hangs or crashes too, which says nothing of this one.
+            return ""
+
+    def _report(self, plan: Plan, symptom: Symptom, reason: str = "", caveat: str = "") -> None:
+        failure, seconds = self._failure(plan, symptom), self._search.limits.time_limit
         if not (reason or caveat or symptom.words):
             with contextlib.suppress(Lost):
                 diagnosed = self._worker.call(seconds, Examiner.run, self._space, plan, [symptom.requirement])

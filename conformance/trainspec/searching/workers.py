@@ -24,7 +24,7 @@ from trainspec.spec.errors import UsageError
 
 _Result = TypeVar("_Result")
 # Importing a framework takes its time, however short a scenario's limit is.
-_SECONDS_TO_LOAD = 300
+_SECONDS_TO_LOAD, _SECONDS_TO_END = 300, 3
 # Frameworks keep traces and graphs of past runs, so a worker is replaced after so many.
 _MOST_CALLS = 1000
 _starting = threading.Lock()
@@ -53,7 +53,7 @@ class Worker:
         """Call a method of its `Examiner`. Raises `Lost`, or `UsageError` if the target will not load."""
         self._calls += 1
         if self._calls % _MOST_CALLS == 0:
-            self._end()
+            self.end()
         if self._child is None:
             self._start()
         assert self._child
@@ -77,23 +77,26 @@ class Worker:
         try:
             how, value = self._child.wait(joins=False)
         except RuntimeError:
-            self._end()
+            self.end()
             raise
         if how == "refused":
             raise UsageError(value)
         if how == "answered":
             return value
-        self._end()
+        self.end()
         stacks = self._folder / "stacks"
         raise Lost(failures.of_lost_worker(stacks.read_text() if stacks.exists() else ""))
 
-    def _end(self) -> None:
+    def end(self) -> None:
+        """Between calls. It gets a moment to clean up."""
         if self._child:
+            self._child.connection.close()
+            self._child.process.join(_SECONDS_TO_END)
             self._child.end()
             self._child = None
 
-    def close(self) -> None:
-        """From any thread. A call that is under way raises `Lost`."""
+    def kill(self) -> None:
+        """For good, and from any thread. A call that is under way raises `Lost`."""
         with _starting:
             self._is_closed, child = True, self._child
         if child:
@@ -123,3 +126,5 @@ def _serve(load: Callable[[], Target], options: argparse.Namespace, folder: Path
                 answer = method(examiner, *args)
         except UsageError as error:
             connection.send(("refused", str(error)))
+        except EOFError:
+            pass  # The search has ended.

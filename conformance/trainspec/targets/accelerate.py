@@ -98,7 +98,7 @@ class Loop:
         scenario = scenario.in_epochs(until_step)
         data = scenario.data or Data()
         shares = 1 if self.loading.get("split_batches") else scenario.replicas
-        if shares > 1 and scenario.curve:
+        if shares > 1 and (scenario.curve or scenario.schedule):
             raise Unsupported("schedule that counts updates: it steps one once for each process")
         accelerator = self.accelerator(scenario, workdir)
         scenario = _pytorch.seeded(scenario, functools.partial(set_seed, **self.seeding))

@@ -13,7 +13,19 @@ from typing import Any, Callable, Dict, Union
 import torch
 from torch.utils.data import DataLoader
 
-from trainspec import Data, EpochEnded, Event, Logged, Saved, Scenario, Unsupported, Validated, Validation, pytorch
+from trainspec import (
+    Data,
+    EpochEnded,
+    Event,
+    Every,
+    Logged,
+    Saved,
+    Scenario,
+    Unsupported,
+    Validated,
+    Validation,
+    pytorch,
+)
 from trainspec.spec.defaults import PYTORCH, unless_default, with_default_optimizer
 from trainspec.targets import _pytorch
 from trainspec.targets._common import contained, miscount
@@ -39,7 +51,10 @@ class Automatic(pl.LightningModule):
             return optimizer
         config: dict[str, object] = {"name": "learning_rate"}
         if curve and curve.kind == "plateau":
-            config["monitor"] = self._metric
+            count, unit = (scenario.validation or Validation()).every
+            if unit != "epoch":
+                raise Unsupported("plateau that is checked inside an epoch")
+            config.update(unless_default({"monitor": self._metric, "frequency": count}, frequency=1))
         elif not curve or curve.unit == "update":
             config["interval"] = "step"
             if curve:
@@ -192,6 +207,8 @@ def _callbacks(scenario: Scenario, workdir: Path) -> dict[str, pl.Callback]:
     if scenario.saving:
         interval = {"epoch": "every_n_epochs", "update": "every_n_train_steps"}[scenario.saving.unit]
         every = unless_default({interval: scenario.saving.n}, every_n_epochs=1)
+        if scenario.saving.unit == "epoch" and validation.every != Every():
+            every["save_on_train_epoch_end"] = True  # By default it would then save after each validation.
         found["saving"] = own.ModelCheckpoint(workdir, save_last=True, **every)
     if scenario.log_every:
         found["learning_rate"] = own.LearningRateMonitor("step")
@@ -222,6 +239,8 @@ def _validation(scenario: Scenario, accumulate: int) -> dict[str, object]:
     count, unit = (scenario.validation or Validation()).every
     if unit == "epoch":
         return {"check_val_every_n_epoch": count}
+    if unit == "update" and scenario.epoch_length % accumulate:
+        raise Unsupported("validation by updates across a short accumulation cycle: it counts micro-batches")
     return {"check_val_every_n_epoch": None, "val_check_interval": count * (accumulate if unit == "update" else 1)}
 
 

@@ -215,6 +215,8 @@ def _schedule(scenario: Scenario) -> dict[str, object]:
     options: dict[str, object] = {}
     if curve.growth != 1:
         raise Unsupported("restarts that grow")
+    if curve.kind == "cosine_restarts" and curve.end:
+        raise Unsupported("restarts from another end than 0")
     if curve.kind == "plateau":
         # Its patience is the number of bad metrics that it lets pass.
         kind, options = "reduce_lr_on_plateau", {"factor": curve.factor, "patience": curve.patience - 1, "threshold": 0}
@@ -232,9 +234,19 @@ def _schedule(scenario: Scenario) -> dict[str, object]:
 
 def _intervals(scenario: Scenario) -> dict[str, object]:
     validation = scenario.validation
-    ranks = bool(scenario.stopping or scenario.keep_best or scenario.restore_best)
+    keeps_best = scenario.keep_best or scenario.restore_best
     # The best metric is noted only when a checkpoint is written.
-    saving = scenario.saving or (validation.every if validation and ranks else None)
+    saving = scenario.saving or (validation.every if validation and (keeps_best or scenario.stopping) else None)
+    if validation and keeps_best and saving != validation.every:
+        raise Unsupported("best checkpoint apart from its other checkpoints")
+    if saving and "tied" in scenario.features:
+        raise Unsupported("checkpoints of tied weights, outside its own models")
+    if (
+        validation
+        and "drop_last" in scenario.features
+        and len(scenario.problem.held_out["row"]) % validation.batch_size
+    ):
+        raise Unsupported("drop_last that spares validation's last batch")
     found: dict[str, object] = {"save_strategy": "no", "load_best_model_at_end": scenario.restore_best}
     found.update({"logging_steps": scenario.log_every} if scenario.log_every else {"logging_strategy": "no"})
     for name, every in [("save", saving), ("eval", validation and validation.every)]:
@@ -313,8 +325,6 @@ class Fit:
     @own_state()
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         on_given_batches, scenario = scenario.data is None, scenario.in_epochs(until_step)
-        if "tied" in scenario.features and scenario.saving:
-            raise Unsupported("checkpoints of tied weights, outside its own models")
         scenario = _pytorch.seeded(scenario, lambda seed: None)  # The Trainer takes it as an argument.
         arguments = unless_default(self.arguments(scenario, until_step), **_DEFAULTS)
         model = self.model(scenario)

@@ -95,6 +95,10 @@ def _mean(losses: np.ndarray, weights: np.ndarray) -> float:
 
 @invariant("LOG-001", after=f"LOG-006 {ORACLE}", dialects="logged_loss")
 def logged_loss_is_the_dialects_mean(run: Run) -> None:
+    # Keras leaves it out of the loss, and a loop that sums over all weights does not.
+    require(
+        not (run.scenario.weight_penalty and run.scenario.train_only), "no regularization loss on a frozen variable"
+    )
     logs, cycles = _logs_and_cycles(run)
     wanted = {}
     for updates, entry in logs.items():

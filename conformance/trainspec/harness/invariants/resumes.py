@@ -34,7 +34,7 @@ def shuffles_resume(run: Run) -> None:
         assert_same_batches(whole, resumed, samples=())
 
 
-@invariant("RESUME-012", after=f"{_LENGTH} RESUME-011")
+@invariant("RESUME-012", after=f"{_LENGTH} RESUME-011 RESUME-034")
 def dropout_resumes(run: Run) -> None:
     require("dropout" in run.scenario.features, "dropout")
     for whole, resumed in _twins(run):
@@ -82,4 +82,10 @@ def resumed_run_is_the_same(run: Run) -> None:
 def restarted_run_is_the_same(run: Run) -> None:
     __tracebackhide__ = True
     require(run.job.cuts and not run.scenario.data, "a restart on given batches")
-    assert_same_trace(run.uninterrupted().steps, run.trace.steps, EXACT)
+    whole = run.uninterrupted()
+    # An adapter that reports its batches has put them through a loader, which may not keep its place.
+    require(
+        "RESUME-004" in run.asked or [one.rows for one in whole.batches] == [one.rows for one in run.trace.batches],
+        "a restart that goes on with the next batch",
+    )
+    assert_same_trace(whole.steps, run.trace.steps, EXACT)

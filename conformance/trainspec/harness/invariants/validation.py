@@ -78,6 +78,7 @@ def validated_variables(run: Run, place: int) -> Arrays:
 def held_out_loss_is_that_of_the_weights(run: Run) -> None:
     scenario, held_out = run.scenario, run.scenario.problem.held_out
     require(not run.has_own_model and scenario.dtype in ("float32", "float64"), "a model that the oracle knows")
+    require(not (scenario.weight_penalty and scenario.train_only), "no regularization loss on a frozen variable")
     require("mask" not in held_out, "a loss that is a mean over examples")
     for by_replica in _held_out_ids(run):
         ids = [id for batches in by_replica for batch in batches for id in batch]

@@ -71,7 +71,7 @@ _OPTIONS = [
     Option("higher_is_better", needs=_BY_A_METRIC, chance=0.5),
     Option("tied_metrics", needs=_BY_A_METRIC, chance=0.3),
     Option("nan_metric", (1, 2, 0), needs=_BY_A_METRIC, chance=0.2),
-    Option("overflow", (0, 3, 9), needs="scaling", apart=f"model nan_metric {_BY_UPDATES}", chance=0.6),
+    Option("overflow", (0, 3, 9), needs="scaling", apart=f"model {_BY_UPDATES} {_BY_A_METRIC}", chance=0.6),
     Option("crash", (1, 2, 3, 0), needs="saving", unless={"resume_scores": _BY_A_METRIC}),
     Option("mid_epoch_crash", range(1, 12), needs="crash", chance=0.8),
     Option("several_resumes", range(18), needs="crash", chance=0.4),
