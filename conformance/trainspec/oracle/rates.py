@@ -59,6 +59,8 @@ _CURVES: dict[str, Callable[[Curve, int], float]] = {
 
 def factor_at(curve: Curve, finished: int, costs: Sequence[float] = ()) -> float:
     """`costs` are the metrics of the validations so far, signed so that lower is better."""
+    if finished < curve.warmup:
+        return finished / curve.warmup
     if curve.kind == "plateau":
         best, waited, reductions = math.inf, 0, 0
         for cost in costs:
@@ -66,4 +68,4 @@ def factor_at(curve: Curve, finished: int, costs: Sequence[float] = ()) -> float
             waited, reductions = (0, reductions + 1) if waited == curve.patience else (waited, reductions)
         return curve.factor**reductions
     check_name("curve", curve.kind, _CURVES)
-    return finished / curve.warmup if finished < curve.warmup else _CURVES[curve.kind](curve, finished - curve.warmup)
+    return _CURVES[curve.kind](curve, finished - curve.warmup)

@@ -116,6 +116,9 @@ class Loops(Scenarios):
 
     def drawn(self, plan: Plan) -> Drawn:
         saving, validating = _interval(plan, "save"), _interval(plan, "validate")
+        if validating and validating.unit == BATCH and _goes_by_a_metric(plan):
+            # Trainers differ on whether weights that have not changed can have a new metric.
+            validating = validating._replace(n=validating.n + int(plan.get("accumulate", 1)) - 1)
         timeline, updates_made = self._timeline(plan, validating)
         epochs, length, _ = timeline
         batch_size, examples = _examples(plan, length)

@@ -23,7 +23,8 @@ OPTIONS = [
     Option("schedule", range(len(SCHEDULES)), group="decay"),
     *(Option(kind, (1, 2), group="decay") for kind in CURVES if kind not in ("constant", "plateau")),
     Option("staircase", needs="schedule", chance=0.2),
-    Option("schedule_window", (0, 1, 2, 3), needs="schedule", chance=0.3),
+    # A floor may be under each group's learning rate, or under the one that they are multiples of.
+    Option("schedule_window", (0, 1, 2, 3), needs="schedule", apart="group_rates", chance=0.3),
     # Ftrl divides by the learning rate, which is 0 where a warm-up begins and where a curve ends.
     Option("warmup", (2, 1, 3), apart="schedule plateau ftrl"),
     Option("curve_end", needs=_FALLING, chance=0.3),

@@ -180,6 +180,8 @@ def _layer(scenario: Scenario, layer: Layer, is_first: bool, options: dict[str, 
     if isinstance(layer, Dropout):
         return keras.layers.Dropout(layer.rate, **common)
     if not isinstance(layer, Dense):
+        if f"{layer.name}/table" in scenario.non_negative:
+            common["embeddings_constraint"] = keras.constraints.NonNeg()
         return keras.layers.Embedding(*initial[f"{layer.name}/table"].shape, **common)
     for part in ("kernel", "bias"):
         if f"{layer.name}/{part}" in scenario.non_negative:
