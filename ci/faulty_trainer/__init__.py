@@ -20,7 +20,7 @@ class Faulty:
     dialect = {"sparse_updates": "all_rows", "adam_correction": "power", "second_fit": "restarts"}
 
     def __init__(self, fault: str = "") -> None:
-        self._fault, self.requirements = fault, FAULTS.get(fault, "").split()
+        self._fault, self.requirements = fault, FAULTS.get(fault, "*").split()
 
     def run(self, scenario: Scenario, until_step: int | None, workdir: Path) -> list[Event]:
         return Loop(scenario.in_epochs(until_step), until_step, workdir, complete(self.dialect), self._fault).run()
