@@ -172,7 +172,8 @@ class _Log(pl.loggers.Logger):
 
     @pl.utilities.rank_zero_only
     def log_metrics(self, metrics: dict[str, float], step: int) -> None:
-        self._learning_rate = metrics.get("learning_rate", self._learning_rate)
+        # With several parameter groups, it numbers them.
+        self._learning_rate = metrics.get("learning_rate", metrics.get("learning_rate/pg1", self._learning_rate))
         if "loss" in metrics:  # Its steps count from 0.
             self._recorder.add(Logged(step + 1, metrics["loss"], self._learning_rate))
 
