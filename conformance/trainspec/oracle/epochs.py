@@ -177,11 +177,11 @@ def held_out_loss(scenario: Scenario, variables: Mapping[str, np.ndarray]) -> fl
 
 
 def averages(steps: Sequence[Step], scenario: Scenario, start: DialectValue) -> Arrays:
-    """Each trained variable's moving average, after these updates."""
+    """Each variable's moving average, after these updates."""
     decay, values = scenario.average or 0.0, [step.variables for step in steps]
     weights = (1 - decay) * decay ** np.arange(len(steps))[::-1]
     if start == "first_update":
         weights[0] /= 1 - decay
     elif start == "initial_weights":
         values, weights = [scenario.problem.initial, *values], np.append(decay ** len(steps), weights)
-    return {name: np.average([each[name] for each in values], 0, weights) for name in scenario.trained}
+    return {name: np.average([each[name] for each in values], 0, weights) for name in values[-1]}

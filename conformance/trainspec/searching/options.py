@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from typing import Callable, Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 # The value of each size, and of each option that a scenario has.
 Plan = Mapping[str, float]
@@ -86,9 +86,9 @@ class Options:
                 plan = next(self._with(plan, [name], rng), plan)
         return self.resized(plan, rng.choice)
 
-    def resized(self, plan: Plan, choose: Callable[[Sequence[float]], float]) -> Plan:
-        """With the same options, and other values."""
-        return {name: choose(self.values_of(name)) for name in plan}
+    def resized(self, names: Iterable[str], choose: Callable[[Sequence[float]], float]) -> Plan:
+        """A value for each of these options and sizes."""
+        return {name: choose(self.values_of(name)) for name in names}
 
     def _with(self, plan: Plan, names: Sequence[str], rng: random.Random | None = None) -> Iterator[Plan]:
         """Each way to add these options and what they need."""

@@ -9,8 +9,8 @@ from trainspec.searching.options import Options, Plan
 
 # Without these a run is much faster, so they go first.
 _SLOW = ("replicas", "crash", "resume", "stop_at")
-# How many other sizes are tried, before an option counts as needed.
-_RESIZINGS = 3
+# How often other sizes, and other values too, are tried before an option counts as needed.
+_RESIZINGS = 2
 
 
 def with_fewer_options(options: Options, plan: Plan, fails: Callable[[Plan], bool]) -> Iterator[Plan]:
@@ -34,6 +34,7 @@ def _resized(options: Options, plan: Plan) -> Iterator[Plan]:
     yield {**plan, **{name: values[-1] for name, values in options.sizes.items()}}
     rng = random.Random(0)
     for _ in range(_RESIZINGS):
+        yield {**plan, **options.resized(options.sizes, rng.choice)}
         yield options.resized(plan, rng.choice)
 
 

@@ -21,7 +21,8 @@ def needs_in_words(finding: Finding) -> str:
 
 def results_of(search: Search, device: str, rerun: str) -> Results:
     tally, target = search.tally, search.description.target
-    causes = [_case_of(cause, rerun) for cause in search.causes.distinct()]
+    distinct = list(search.causes.distinct())
+    causes = [_case_of(cause, distinct, rerun) for cause in distinct]
     held = [CaseResult(id, "", PASSED, message=f"It held in {count:,} runs.") for id, count in tally.held.items()]
     cases = sorted([*causes, *held], key=lambda case: (case.requirement, case.case))
     possible = {(one.variant, *some) for one in search.description.domains for some in one.options.pairs_and_triples()}
@@ -37,7 +38,7 @@ def results_of(search: Search, device: str, rerun: str) -> Results:
     return results
 
 
-def _case_of(cause: Cause, rerun: str) -> CaseResult:
+def _case_of(cause: Cause, distinct: list[Cause], rerun: str) -> CaseResult:
     first, *others = cause.findings
     lines = [first.failure.message, first.failure.frames, f"It needs: {needs_in_words(first)}.", first.caveat]
     swapped = dict.fromkeys(name for one in others for name in one.needs if name not in first.needs and not one.caveat)
@@ -45,6 +46,9 @@ def _case_of(cause: Cause, rerun: str) -> CaseResult:
         lines.append(f"It also fails with: {', '.join(swapped)}.")
     by_symptom = {one.symptom: one for one in reversed(others) if one.symptom != first.symptom}
     lines += [f"It also breaks {each.requirement}: {one.failure.message}" for each, one in by_symptom.items()]
+    for other in (each.findings[0] for each in distinct if each.variant == cause.variant):
+        if set(other.needs) < set(first.needs):
+            lines.append(f"It may follow from the failure that needs {needs_in_words(other)}.")
     message = "\n".join(filter(None, lines)) + f"\n\n{first.source}"
     name = "-".join(first.needs or ["plain"]) + (f"@{cause.variant}" if cause.variant else "")
     outcome = DEVIATION if first.reason else KINDS[first.failure.kind]

@@ -128,7 +128,7 @@ def _assert_is_from(run: Run, found: Mapping[str, np.ndarray] | None, place: int
     def is_from(wanted: Mapping[str, np.ndarray]) -> bool:
         return all(worst_entry(wanted[name], found[name], tolerance) is None for name in wanted)
 
-    if not is_from(validated_variables(run, place) if run.scenario.average else run.variables_at(place)):
+    if not any(map(is_from, validated_variables(run, place) if run.scenario.average else [run.variables_at(place)])):
         alike = [_in_words(run, at) for at in run.updates_at if is_from(run.variables_at(at))]
         source = alike[0] if alike else "no update"
         raise AssertionError(f"{what.capitalize()} should be from {_in_words(run, place)}, and is from {source}.")

@@ -122,6 +122,7 @@ def expected_averages(run: Run, updates: int) -> dict[str, np.ndarray]:
 def average_takes_in_each_update(run: Run) -> None:
     # A trainer may hand on the best average in place of the last.
     require(run.data and run.scenario.average and not run.scenario.restore_best, "a moving average")
-    wanted = expected_averages(run, len(run.trace.steps))
+    averages = expected_averages(run, len(run.trace.steps))
+    wanted = {name: averages[name] for name in run.scenario.trained}
     assert run.trace.end.averages, "Ended reports no averages."
     assert_close(run.trace.end.averages, wanted, "the averages", ROUNDING)

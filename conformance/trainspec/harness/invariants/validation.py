@@ -62,16 +62,16 @@ def held_out_batches_have_their_size(run: Run) -> None:
         )
 
 
-def validated_variables(run: Run, place: int) -> Arrays:
-    """Those that a validation at this place evaluates, as far as they are known."""
+def validated_variables(run: Run, place: int) -> list[Arrays]:
+    """Those that a validation at this place may evaluate, as far as they are known."""
     variables = dict(run.variables_at(place))
     if run.scenario.average:
         require("validate_with_average" in run.features, "the feature validate_with_average")
-    if run.scenario.average and run.dialect["validated_weights"] == "average":
-        # A trainer may average the moving statistics too.
-        variables = {name: value for name, value in variables.items() if "/moving_" not in name}
-        variables.update(expected_averages(run, sum(at <= place for at in run.updates_at)))
-    return variables
+    if not run.scenario.average or run.dialect["validated_weights"] == "trained":
+        return [variables]
+    averages = expected_averages(run, sum(at <= place for at in run.updates_at))
+    # A trainer may average the moving statistics too.
+    return [{**variables, **{name: averages[name] for name in names}} for names in (run.scenario.trained, variables)]
 
 
 @invariant("VALID-011", after="VALID-006 VALID-009 MODEL-008 REPLICA-002", dialects="validated_weights")
@@ -84,11 +84,11 @@ def held_out_loss_is_that_of_the_weights(run: Run) -> None:
         ids = [id for batches in by_replica for batch in batches for id in batch]
         require(not run.is_padded or len(ids) == len(set(ids)), "held-out examples that need no padding")
     states = [(each.loss, validated_variables(run, each.place)) for each in run.trace.rounds]
-    known = [(loss, variables) for loss, variables in states if len(variables) == len(scenario.problem.initial)]
+    known = [(loss, choices) for loss, choices in states if len(choices[0]) == len(scenario.problem.initial)]
     require(known, "moving statistics that are known")
-    found = [loss for loss, _ in known]
+    found, by_choice = [loss for loss, _ in known], list(zip(*(choices for _, choices in known)))
     # The validation loss may or may not include the regularization losses.
     plain = scenario.but(weight_penalty=0.0, activity_penalty=0.0)
-    candidates = [[held_out_loss(each, variables) for _, variables in known] for each in (plain, scenario)]
+    candidates = [[held_out_loss(one, each) for each in rounds] for one in (plain, scenario) for rounds in by_choice]
     wanted = min(candidates, key=lambda losses: np.abs(np.subtract(losses, found)).sum())
     assert_close(found, wanted, "the held-out loss of each round", ROUNDING)

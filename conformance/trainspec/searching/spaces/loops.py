@@ -62,9 +62,9 @@ _OPTIONS = [
     ),
     Option("partial_validation_batch", (6, 7, 5), needs="validation", chance=0.6),
     Option("shuffled_validation", needs="validation", chance=0.4),
-    Option("plateau", (1, 2), group="decay", needs="validation"),
+    Option("plateau", (1, 2), group="decay", needs="validation", chance=3),
     Option("curve_by_epoch", needs="linear|polynomial|cosine|cosine_restarts|piecewise|interpolated", chance=0.5),
-    Option("stopping", (1, 2, 3), needs="validation", chance=0.7),
+    Option("stopping", (1, 2, 3), needs="validation"),
     Option("min_delta", (4.5, 12.5), needs="stopping", chance=0.3),
     Option("keep_best", needs="validation", chance=0.7),
     Option("restore_best", needs="validation", chance=0.5),
@@ -82,7 +82,7 @@ _OPTIONS = [
     ),
 ]
 _RATIOS = Rivals(1, 1), Rivals(2, 1), Rivals(1, 2), Rivals(3, 2)
-# With fewer, a metric decides little.
+# With fewer, beside those that patience lets pass, a metric decides little.
 _FEWEST_VALIDATIONS = 3
 
 
@@ -166,7 +166,7 @@ class Loops(Scenarios):
         epochs = int(plan["epochs"]) + sum(name in plan for name in ("crash", "several_resumes", "request_stop"))
         if "short_curve" in plan:
             epochs = max(epochs, int(plan["short_curve"] + plan.get("warmup", 0)) + 1)
-        wanted = _FEWEST_VALIDATIONS if _goes_by_a_metric(plan) else int(validating is not None)
+        wanted = _FEWEST_VALIDATIONS + int(plan.get("stopping", 0)) if _goes_by_a_metric(plan) else bool(validating)
         while True:
             places = range(1, epochs * length + 1)
             if self._carries:
