@@ -73,7 +73,7 @@ class Validation:
             warnings.warn(
                 "The step has Keras variables without their layers, so validation cannot put those in inference mode. "
                 "Give the step the model, or give loss_fn a parameter `training`.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
         def metrics(batch: Batch) -> tuple[list[tf.Tensor], tf.Tensor]:
