@@ -53,7 +53,7 @@ class Restorer:
     without: training's place in its input means nothing there.
     """
 
-    def __init__(self, saver: tf.train.Saver, checkpoint: str | None, with_input: bool = True) -> None:
+    def __init__(self, saver: tf.train.Saver, checkpoint: str | None, with_input: bool) -> None:
         self.checkpoint, self._with_input = checkpoint, with_input
         self._saver = saver
         if checkpoint is not None:
