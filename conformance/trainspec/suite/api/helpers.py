@@ -7,12 +7,14 @@ import inspect
 import io
 import logging
 import os
+import re
 import threading
 import time
 import warnings
 from typing import Any, Callable, Iterator
 
 import numpy as np
+import pytest
 import tensorflow.compat.v1 as tf
 
 # For `train`, when nothing is to be written.
@@ -64,6 +66,16 @@ def summaries_in(directory: Any) -> dict[str, dict[int, float]]:
                 for tag, value in summary_values(event.summary).items():
                     found.setdefault(tag, {})[event.step] = value
     return found
+
+
+def events_in(directory: Any) -> list[Any]:
+    names = sorted(name for name in os.listdir(directory) if "tfevents" in name)
+    return [event for name in names for event in tf.train.summary_iterator(os.path.join(directory, name))]
+
+
+def start_marks_in(directory: Any) -> list[int]:
+    """The steps from which TensorBoard drops what was logged before."""
+    return sorted({event.step for event in events_in(directory) if event.session_log.status == tf.SessionLog.START})
 
 
 def summary_values(summary: Any) -> dict[str, float]:
@@ -165,3 +177,37 @@ class FinalState(tf.train.SessionRunHook):
 
     def end(self, session: Any) -> None:
         self.values = state_of(session)
+
+
+@contextlib.contextmanager
+def warning_from(file: str, match: str) -> Iterator[None]:
+    """The block must warn, and blame a line of this file. Python shows a warning once for each line that it blames."""
+    with pytest.warns(UserWarning, match=match) as caught:
+        yield
+    assert {each.filename for each in caught if re.search(match, str(each.message))} == {file}
+
+
+@contextlib.contextmanager
+def no_warning(match: str) -> Iterator[None]:
+    with caught_warnings() as messages:
+        yield
+    assert not [text for text in messages if re.search(match, text)]
+
+
+@contextlib.contextmanager
+def tensorflow_log() -> Iterator[list[str]]:
+    """Collect what TensorFlow's logger is told, from the INFO level up."""
+    lines: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            lines.append(record.getMessage())
+
+    collector, logger, level = Collector(), logging.getLogger("tensorflow"), tf.logging.get_verbosity()
+    logger.addHandler(collector)
+    tf.logging.set_verbosity(tf.logging.INFO)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(collector)
+        tf.logging.set_verbosity(level)

@@ -3,12 +3,15 @@
 import shutil
 import warnings
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
 from trainspec.suite.api.eager.models import descent, each, mirrored, ones, sgd, untuned
+from trainspec.suite.api.helpers import no_warning
+from trainspec.suite.api.tables import table
 
 
 def numbers(count):
@@ -193,3 +196,106 @@ def test_each_batch_falls_to_both_networks_of_a_gan(api, options, passes, change
         for limit in (steps - 3, steps):
             api.fit(step, dataset, tmp_path, limit)
     assert counts.numpy().min() > 0 and counts.numpy().sum(0).tolist() == [passes] * 8
+
+
+@pytest.fixture
+def no_global_seed():
+    tf.random.set_seed(None)
+
+
+SEEDED = {
+    "op": lambda: numbers(6).map(lambda x: x + tf.random.uniform([], seed=1)),
+    "inner_shuffle": lambda: numbers(1).flat_map(lambda _: numbers(1000).shuffle(1000, seed=1).take(6)),
+    "fixed_shuffle": lambda: numbers(1).flat_map(lambda _: numbers(1000).shuffle(1000, 1, False).take(6)),
+    "before_a_cache": lambda: SEEDED["op"]().cache().map(lambda x: x + 0 * tf.random.uniform([], seed=2)),
+}
+
+
+@requirement("FIT-074", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("pipeline", SEEDED)
+@pytest.mark.usefixtures("no_global_seed")
+def test_what_reseeding_leaves_alone(api, pipeline):
+    """The first epoch is what a plain loop reads. Later ones differ, but for a cache and a shuffle that is fixed."""
+    seen = batches_seen(api, SEEDED[pipeline](), None, epochs=3)
+    assert seen[:6] == list(SEEDED[pipeline]().as_numpy_iterator())
+    assert len({*zip(*[iter(seen)] * 6)}) == (1 if pipeline in ("fixed_shuffle", "before_a_cache") else 3)
+
+
+@requirement("FIT-075", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("pipeline", ["unseeded", "unseeded_shuffle", "endless", "cached"])
+@pytest.mark.usefixtures("no_global_seed")
+def test_a_dataset_that_needs_no_reseeding_is_not_refused(api, pipeline):
+    """Random ops that have no seed, that never start again or that fill a cache need no reseeding, and so train."""
+    with tf.device(mirrored(2).extended.worker_devices[1]):
+        far = tf.Variable(0.0)  # A dataset's graph cannot hold a variable of another device.
+    seeded = numbers(2).map(lambda x: tf.random.uniform([], seed=1))
+    dataset = {
+        "unseeded": numbers(2).map(noisy),
+        "unseeded_shuffle": numbers(1).flat_map(shuffled_part),
+        "endless": seeded.repeat(),
+        "cached": seeded.cache(),
+    }[pipeline]
+    assert len(batches_seen(api, dataset.map(lambda x: x + far), None, 5)) == 5
+
+
+@requirement("FIT-076", SAFETY, sources.OURS, quick=None)
+def test_a_reseeded_dataset_keeps_its_variables(api):
+    """In every epoch, a dataset with random ops reads and writes its own variables, and no copies of them."""
+    calls, shift, table = tf.Variable(0.0), tf.Variable(0.0), tf.constant([10.0, 20.0])
+
+    def augment(number):
+        calls.assign_add(1.0)
+        return table[tf.cast(number, tf.int32)] + shift + 0 * tf.random.uniform([], seed=1)
+
+    handler = api.Handler()
+    handler.after_epoch = lambda _: shift.assign_add(1.0)
+    assert batches_seen(api, numbers(2).map(augment), None, epochs=3, handlers=[handler]) == [10, 20, 11, 21, 12, 22]
+    assert calls.numpy() == 6
+
+
+@requirement("FIT-077", SAFETY, sources.OURS, quick=None)
+def test_another_dataset_between_epochs_draws_no_warning(api, tmp_path):
+    """A resume between two epochs may bring another dataset, which is read from its start without a warning."""
+    batches_seen(api, numbers(2), tmp_path, epochs=1)
+    with no_warning("dataset"):
+        assert batches_seen(api, numbers(3), tmp_path, epochs=2) == [0, 1, 2]
+
+
+@requirement("FIT-078", SAFETY, sources.OURS, quick=None)
+def test_a_dataset_with_outside_state_resumes_by_reading(api, tmp_path):
+    """A dataset that depends on state outside itself draws one warning, with the cause, and resumes at its place."""
+    shift = tf.Variable(0.0)
+    dataset = numbers(4).map(lambda x: x + shift)
+    with pytest.warns(UserWarning, match=r"cannot be saved: [^{\[]*is stateful\. A resume") as caught:
+        api.fit(descent(api)[0], dataset, tmp_path / "warned", save_every=1)
+    assert sum("cannot be saved" in str(one.message) for one in caught) == 1
+    assert batches_seen(api, dataset, tmp_path / "run", 2) + batches_seen(api, dataset, tmp_path / "run", 5) == [
+        0,
+        1,
+        2,
+        3,
+        0,
+    ]
+
+
+@requirement("FIT-079", SAFETY, sources.OURS, quick=None)
+@table(
+    "batches accumulate", [("whole_cycles", 6, 1), ("accumulated", 12, 2), ("coprime", 5, 1), ("short_update", 7, 2)]
+)
+def test_a_gans_batches_move_within_their_cycle_alone(api, batches, accumulate):
+    """A GAN's batches change places only within a cycle of turns, and only if some would never reach a network."""
+    seen = []
+
+    def loss_fn(gan):
+        tf.numpy_function(lambda number: seen.append(int(number)) or [], [gan.real_data[0, 0]], [])
+        return tf.reduce_mean(gan.discriminator_gen_outputs)
+
+    networks = [tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)]) for _ in range(2)]
+    step = api.create_gan_step(*networks, sgd(0.0), sgd(0.0), loss_fn, loss_fn, (1, 2), accumulate=accumulate)
+    api.fit(step, numbers(batches).map(lambda number: (tf.fill([1, 1], number),) * 2), None, epochs=3)
+    if batches % 3:
+        assert seen == list(range(batches)) * 3
+    else:
+        updates = np.reshape(seen, [3, 2, 3, accumulate])  # By epoch, cycle and turn.
+        assert np.array_equal(np.sort(updates, 2).ravel(), list(range(batches)) * 3)
+        assert sorted(updates[:, :, 2].ravel()) == list(range(batches)), "The generator must get each batch once."

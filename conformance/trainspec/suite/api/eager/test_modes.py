@@ -35,3 +35,16 @@ def test_call_in_a_graph_says_so(api, name):
     function = getattr(api, name)
     with tf.Graph().as_default():
         assert_names_the_mode(function)
+
+
+@requirement("EAGER-004", SAFETY, sources.OURS)
+def test_an_old_tensorflow_is_named(api, monkeypatch):
+    """A function of TensorFlow 2 mode refuses a TensorFlow before 2.16 by its version, and takes any from there on."""
+    for version in ("2.16.0", "2.100.0", "3.0.0"):
+        monkeypatch.setattr(tf.compat.v1, "__version__", version)
+        with pytest.raises(TypeError, match="step must come from"):
+            call_with_none(api.fit)
+    for version in ("1.15.5", "2.9.0", "2.15.1"):
+        monkeypatch.setattr(tf.compat.v1, "__version__", version)
+        with pytest.raises(RuntimeError, match=f"fit needs TensorFlow 2.16 or later, not {version}"):
+            call_with_none(api.fit)

@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ import tensorflow as tf
 from trainspec.harness.processes import in_new_process
 from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
-from trainspec.suite.api.eager.models import descent, each, ones, saved_steps, sgd
-from trainspec.suite.api.helpers import Terminal
+from trainspec.suite.api.applications import Watcher
+from trainspec.suite.api.eager.models import descent, each, network, ones, rows, saved_steps, sgd, untuned
+from trainspec.suite.api.helpers import Terminal, caught_warnings, no_warning, warning_from
 from trainspec.suite.api.interruptions import send
+from trainspec.suite.api.tables import table
 
 
 @requirement("FIT-037", SAFETY, sources.OURS, quick=None)
@@ -115,3 +118,157 @@ def test_averages_of_no_update_are_not_used(api):
     assert weight.numpy() == 5
     api.fit(step, ones(1), None, 1, handlers=[each(api, lambda _: weight.assign(np.float32(9)))])
     assert weight.numpy() == 4
+
+
+@requirement("FIT-064", SAFETY, sources.OURS, quick=None)
+def test_warnings_blame_the_call(api, tmp_path):
+    """A warning about the arguments of `fit` or of a step blames the caller's line, so each such call draws one."""
+    model = tf.keras.Sequential([tf.keras.Input((4,)), tf.keras.layers.Dense(1, dtype="mixed_float16")])
+    with warning_from(__file__, "float16"):
+        api.create_train_step(model, sgd(), model)
+    bare = api.create_train_step(lambda batch: tf.reduce_sum(model(batch[0])), sgd(), model.weights)
+    with warning_from(__file__, "without their layers"):
+        api.fit(bare, rows().batch(23), None, validation=rows().batch(23))
+    options = {"validation": dict, "validate_every": 9, "handlers": [api.BestCheckpoint()], "restore_best": True}
+    with warning_from(__file__, "first validation|last weights"):
+        api.fit(descent(api)[0], ones(1), tmp_path, **options)
+
+
+def drawing(api, in_training):
+    weight = tf.Variable(0.0)
+
+    def loss_fn(batch, training):
+        return weight + (tf.random.uniform([]) if training == in_training else 0)
+
+    return api.create_train_step(loss_fn, sgd(), [weight])
+
+
+@requirement("FIT-065", SAFETY, sources.OURS, quick=None)
+def test_only_what_would_spoil_a_resume_is_named(api, tmp_path):
+    """The warning of the global random state tells validation from the step. A run with no logdir draws none."""
+    with caught_warnings() as said:
+        api.fit(drawing(api, in_training=False), ones(1), tmp_path, validation=ones(1))
+    assert [text.partition(" draws")[0] for text in said if " draws" in text] == ["Validation"]
+    noisy = ones(1).map(lambda batch: batch + tf.random.uniform([]))
+    with no_warning("draws|cannot be saved"):
+        api.fit(drawing(api, in_training=True), noisy, None)
+
+
+@requirement("FIT-066", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("remedy", ["model", "training"])
+def test_either_remedy_ends_the_warning_of_layers(api, remedy):
+    """Validation does not warn of its mode if the step has the layers, or if `loss_fn` has a parameter `training`."""
+    model = network()
+
+    def told(batch, *, training):
+        return tf.reduce_mean(model(batch[0], training=training))
+
+    loss_fn, given = (told, model.weights) if remedy == "training" else (lambda b: told(b, training=True), model)
+    with no_warning("their layers"):
+        api.fit(api.create_train_step(loss_fn, sgd(), given), rows().batch(23), None, validation=rows().batch(23))
+
+
+@requirement("FIT-067", SAFETY, sources.OURS, quick=None)
+def test_saving_by_the_clock(api, tmp_path):
+    """With `save_every` in seconds, a step that ends after so long is saved, and the next no sooner than as long."""
+    started, wait = time.monotonic(), each(api, lambda at: at == 2 and time.sleep(1))
+    api.fit(descent(api)[0], ones(30), tmp_path, save_every="1 second", keep_checkpoints=0, handlers=[wait])
+    periodic = saved_steps(tmp_path)[1:-1]
+    assert 2 in periodic and len(periodic) <= time.monotonic() - started
+
+
+@requirement("FIT-068", SAFETY, sources.OURS, quick=None)
+def test_a_handler_may_end_an_endless_run(api):
+    """An endless dataset needs no `steps` if a handler can end the run. Validation by epoch is refused there."""
+    step, endless = descent(api)[0], ones(1).repeat()
+    options = {"validation": ones(1), "handlers": [api.EarlyStopping(patience=2)]}
+    assert api.fit(step, endless, None, validate_every=1, **options)["val_loss"] == [1, 0, 1, 4]
+    with pytest.raises(ValueError, match="has no epochs"):
+        api.fit(step, endless, None, validate_every="1 epoch", **options)
+
+
+@requirement("FIT-069", SAFETY, sources.OURS, quick=None)
+def test_a_skipped_update_is_a_step_without_a_loss(api):
+    """A skipped update counts as a step, and stays out of the history's mean loss. With no other, that is NaN."""
+    step, _ = descent(api, skip_overflows=True)
+    batches = untuned(tf.data.Dataset.from_tensor_slices(np.float32([[1], [1], [1], [np.inf], [np.inf], [np.inf]])))
+    history = api.fit(step, batches, None, log_every=2)
+    assert history["step"] == [2, 4, 6]
+    np.testing.assert_array_equal(history["loss"], [-0.5, -2, np.nan])
+
+
+@requirement("FIT-070", SAFETY, sources.OURS, quick=None)
+def test_the_losses_of_a_gan_are_shown_apart(api):
+    """Handlers get a GAN's two losses as a list, the discriminator's first. The history has the mean of each."""
+    networks = [tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)]) for _ in range(2)]
+    losses = [lambda gan, n=n: n + 0 * tf.reduce_sum(gan.discriminator_gen_outputs) for n in (3, 5)]
+    step, watcher = api.create_gan_step(*networks, sgd(), sgd(), *losses, train_steps=(2, 1), noise_dims=1), Watcher()
+    watcher.end = lambda run: None
+    history = api.fit(step, ones(4).batch(1), None, handlers=[watcher], log_every=3)
+    shown = [message.output_for(api.CONSOLE)["loss"] for message in watcher.messages]
+    np.testing.assert_array_equal(shown, [[5, np.nan], [np.nan, 3], [np.nan, 3], [5, np.nan]])
+    np.testing.assert_array_equal([history["discriminator_loss"], history["generator_loss"]], [[5, 5], [3, np.nan]])
+
+
+@requirement("FIT-071", SAFETY, sources.OURS, quick=None)
+def test_several_learning_rates(api):
+    """A plateau cuts the learning rate of each optimizer, and the history has the first one's."""
+    first, second = tf.Variable(0.0), tf.Variable(0.0)
+    step = api.create_train_step(lambda _: first + second, {sgd(1.0): [first], sgd(4.0): [second]}, [first, second])
+    options = {"validation": lambda: {"loss": 1}, "handlers": [api.ReduceRateOnPlateau(patience=1)], "log_every": 1}
+    assert api.fit(step, ones(1), None, 4, **options)["learning_rate"] == [1, 1, 0.5, 0.25]
+    assert (first.numpy(), second.numpy()) == (-2.75, -11)
+
+
+@requirement("FIT-072", SAFETY, sources.OURS, quick=None)
+def test_a_plateau_and_a_new_learning_rate_across_resumes(api, tmp_path):
+    """A resume keeps a plateau's best, its wait and its cuts. A learning rate that the user has changed holds."""
+
+    def rates(step, steps):
+        scores = {"validation": lambda: {"loss": 7}, "handlers": [api.ReduceRateOnPlateau(patience=2)]}
+        return api.fit(step, ones(1), tmp_path, steps, log_every=1, **scores)["learning_rate"]
+
+    assert rates(descent(api)[0], 2) + rates(descent(api)[0], 4) == [1, 1, 1, 0.5]
+    optimizer = sgd(1.0)
+    step, _ = descent(api, optimizer)
+    assert rates(step, 6) == [0.5, 0.25]
+    optimizer.learning_rate = 0.125
+    assert rates(step, 8) == [0.125, 0.0625]
+    assert rates(descent(api, sgd(8.0))[0], 9) == [8]
+
+
+@requirement("FIT-073", SAFETY, sources.OURS, quick=None)
+def test_a_cycle_may_be_cut_by_a_validation(api):
+    """Validation in the midst of a cycle adds no step to the history, and shows handlers none."""
+    steps, (step, _) = [], descent(api, accumulate=3)
+    options = {"validation": dict, "validate_every": "2 batches", "handlers": [each(api, steps.append)], "log_every": 1}
+    history = api.fit(step, ones(6), None, **options)
+    assert (steps, history["step"], history["val_step"]) == ([1, 2], [1, 2], [0, 1, 2])
+    assert (history["loss"], history["learning_rate"]) == ([0, -1], [1, 1])
+
+
+@requirement("FIT-084", SAFETY, sources.OURS, quick=None)
+@table("options", [("no_validation", {}), ("validation_each_step", {"validation": dict, "validate_every": 1})])
+def test_each_epoch_ends_once(api, options):
+    """`after_epoch` is called once for each whole epoch, with its last training message, however a run validates."""
+    ends, handler = [], api.Handler()
+    handler.after_epoch = lambda message: ends.append((message.current_iter, message.phase))
+    with no_warning("after_epoch"):
+        api.fit(descent(api)[0], ones(2), None, 5, handlers=[handler], **options)
+    assert ends == [(2, api.TRAIN), (4, api.TRAIN)]
+
+
+@requirement("FIT-085", SAFETY, sources.OURS, quick=None)
+def test_long_epochs(api):
+    """Epochs of hundreds of batches end where they should, with their short cycles and their validations."""
+    history = api.fit(descent(api, accumulate=2)[0], ones(601), None, epochs=2, validation=dict, log_every=301)
+    assert (history["step"], history["epoch"], history["val_step"]) == ([301, 602], [1, 2], [301, 602])
+
+
+@requirement("FIT-086", SAFETY, sources.OURS, quick=None)
+def test_many_metrics(api):
+    """Validation takes any number of metrics, and gives each its own mean."""
+    factors = {"one": 1, "two": 2, "three": 3}
+    options = {"validation": ones(2), "metrics_fn": lambda batch: {name: n * batch for name, n in factors.items()}}
+    history = api.fit(descent(api)[0], ones(5), None, **options)
+    assert [history[f"val_{name}"] for name in ["loss", *factors]] == [[9], [1], [2], [3]]

@@ -1,5 +1,6 @@
 """What `create_train_step` and `create_gan_step` do beyond the behaviour tier."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -11,6 +12,7 @@ from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
 from trainspec.suite.api.eager.models import X, Y, descent, flat, mirrored, network, ones, rows, sgd, step_for
 from trainspec.suite.api.helpers import caught_warnings
+from trainspec.suite.api.tables import table
 
 
 @requirement("TRAINSTEP-001", SAFETY, sources.OURS, quick=None)
@@ -169,6 +171,11 @@ def in_a_scope(api, model, **options):
         return step_for(api, model or network(), **options)
 
 
+def with_groups(api, groups_of):
+    model = network()
+    return step_for(api, model, groups_of(model.trainable_variables))
+
+
 BAD_STEPS = {
     "the step adds them": lambda api: adding_the_penalties(api, network())(X),
     "one strategy's scope": lambda api: in_a_scope(api, network()),
@@ -204,6 +211,14 @@ BAD_STEPS = {
     "give noise_dims": lambda api: linear_gan(api)[0](Y),
     "A batch must be": lambda api: linear_gan(api)[0]((Y, Y, Y)),
     "with no labels": lambda api: linear_gan(api, noise_dims=1)[0]((Y, Y)),
+    "discriminator_loss_fn must be": lambda api: linear_gan(api, discriminator_loss_fn=lambda: 0.0),
+    "loss_fn must return a scalar": lambda api: api.create_train_step(lambda b: (1.0,) * 3, sgd(), network())(X),
+    "place of a MultiOptimizer": lambda api: descent(api, type("MultiOptimizer", (tf.keras.optimizers.SGD,), {})()),
+    "has two optimizers": lambda api: with_groups(api, lambda weights: {sgd(): weights, sgd(): weights[:1]}),
+    "There are no variables": lambda api: with_groups(api, lambda weights: {sgd(): weights, sgd(): []}),
+    "in place of the": lambda api: with_groups(
+        api, lambda weights: {sgd(): weights[:1], sgd(gradient_accumulation_steps=2): weights[1:]}
+    ),
 }
 
 
@@ -379,3 +394,180 @@ def test_both_losses_of_a_gan_see_the_same_networks(api, replicas):
         step((tf.ones([16, 16]), tf.fill([16, 16], 5.0)))
     np.testing.assert_allclose(np.mean(seen, 1), 0, atol=1e-4)
     assert len({each.tobytes() for each in seen}) == len(seen) == 6 * replicas
+
+
+@requirement("TRAINSTEP-024", SAFETY, sources.OURS, quick=None)
+@table(
+    "loss_fn batches expected",
+    [
+        ("pair_as_list", lambda w, b: [w * b[0], b[1]], [(2.0, 1.0), (6.0, 3.0)], -5),
+        ("weight_as_number", lambda w, b: (w * tf.reduce_mean(b), 2), [[2.0], [6.0] * 3], -4),
+        ("rows_after_a_scalar", lambda w, b: w * b[0], [(2.0, [0.0]), (6.0, [0.0] * 3)], -5),
+        ("rows_after_none", lambda w, b: w * b[2], [(None, [0.0], 2.0), (None, [0.0] * 3, 6.0)], -5),
+        ("first_column", lambda w, b: w * b[2], [([0.0], [0.0] * 2, 2.0), ([0.0] * 3, [0.0] * 2, 6.0)], -5),
+        ("scalar_is_one_row", lambda w, b: w * tf.reduce_mean(b), [2.0, [6.0] * 3], -5),
+    ],
+)
+def test_a_batchs_weight(api, loss_fn, batches, expected):
+    """A batch counts by the weight that `loss_fn` gives, or else by the rows of its first tensor that has any."""
+    weight = tf.Variable(0.0)
+    step = api.create_train_step(lambda batch: loss_fn(weight, batch), sgd(1.0), [weight], accumulate=2)
+    for batch in batches:
+        is_tuple = isinstance(batch, tuple)
+        step(tuple(part and tf.constant(part) for part in batch) if is_tuple else tf.constant(batch))
+    assert weight.numpy() == expected
+
+
+@requirement("TRAINSTEP-025", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("rows", [3, 100_000], ids=["small", "large"])
+def test_a_cycle_with_sparse_and_missing_gradients(api, rows):
+    """In a model of any size, a cycle sums sparse gradients, passes over an unused variable, and refuses a NaN."""
+    embeddings, unused = tf.Variable(tf.zeros(rows)), tf.Variable(1.0)
+
+    def loss_fn(batch):
+        return batch[1] * tf.reduce_sum(tf.gather(embeddings, batch[0]))
+
+    step = api.create_train_step(loss_fn, sgd(1.0, weight_decay=0.5), [unused, embeddings], accumulate=2)
+    step((tf.constant([0, 0]), tf.constant(1.0)))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"is inf or nan\. No variable"):
+        step((tf.constant([0, 1]), tf.constant(np.nan)))
+    assert not embeddings.numpy().any()
+    step((tf.constant([0, 2]), tf.constant(4.0)))
+    assert embeddings.numpy()[:3].tolist() == [-3, 0, -2] and unused.numpy() == 1
+
+
+@requirement("TRAINSTEP-026", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("way", ["flush", "epoch_end"])
+def test_a_short_cycle_is_guarded_too(api, way):
+    """The update of an unfinished cycle is guarded as any other is, in `flush` and at an epoch's end."""
+    step, weight = descent(api, accumulate=2, transform_grads_fn=lambda pairs: [(g / 0, v) for g, v in pairs])
+    if way == "flush":
+        step(tf.ones(1))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="The gradient of weight"):
+        step.flush() if way == "flush" else api.fit(step, ones(1), None)
+    assert weight.numpy() == 0
+
+
+@requirement("TRAINSTEP-027", SAFETY, sources.OURS, quick=None)
+def test_the_first_bad_gradient_is_named(api):
+    """Of several gradients that are not finite, the error names that of the first variable."""
+    variables = [tf.Variable(value, name=name) for name, value in [("good", 1.0), ("first", 0.0), ("second", 0.0)]]
+    step = api.create_train_step(lambda _: sum(map(tf.sqrt, variables)), sgd(), variables)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="The gradient of first"):
+        step(X)
+
+
+@requirement("TRAINSTEP-028", SAFETY, sources.OURS, quick=None)
+def test_the_loss_scale_stays_finite(api):
+    """A dynamic loss scale does not double past float32's range, where no halving would bring it back."""
+    optimizer = tf.keras.optimizers.LossScaleOptimizer(sgd(1.0), 2.0**126, dynamic_growth_steps=1)
+    step, weight = descent(api, optimizer)
+    for _ in range(3):
+        step(tf.constant([0.25]))
+    assert optimizer.dynamic_scale.numpy() == 2.0**127 and weight.numpy() == -0.75
+
+
+@requirement("TRAINSTEP-029", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("has_penalty", [False, True])
+def test_an_activity_penalty_is_a_mean_and_is_added_once(api, has_penalty):
+    """An activity regularizer counts by its mean over the examples. `loss_fn` may read `losses` only if it is empty."""
+    penalty = tf.keras.regularizers.L2(1) if has_penalty else None
+    layer = tf.keras.layers.Dense(1, kernel_initializer="ones", activity_regularizer=penalty)
+    model, batch = tf.keras.Sequential([tf.keras.Input((1,)), layer]), tf.constant([[1.0], [3.0]])
+    step = api.create_train_step(lambda x: tf.reduce_mean(model(x)), sgd(0.0), model)
+    assert step(batch).numpy() == 2 + 5 * has_penalty
+    with pytest.raises(ValueError, match="the step adds them") if has_penalty else contextlib.nullcontext():
+        assert adding_the_penalties(api, model)(batch).numpy() == 2
+    assert layer.activity_regularizer is penalty
+
+
+@requirement("TRAINSTEP-030", SAFETY, sources.OURS, quick=None)
+def test_a_batch_that_is_shared_out_already(api):
+    """Under a strategy, a step also takes a batch that has been shared out already, and weights each share by size."""
+    strategy, shares = mirrored(2), [tf.constant([2.0]), tf.constant([6.0] * 3)]
+    with strategy.scope():
+        step, weight = descent(api)
+    step(strategy.experimental_distribute_values_from_function(lambda own: shares[own.replica_id_in_sync_group]))
+    assert weight.numpy() == -5
+
+
+@requirement("TRAINSTEP-031", SAFETY, sources.OURS, quick=None)
+def test_what_a_gans_loss_is_given(api):
+    """A GAN's loss gets each network, its variables, and for each real example `noise_dims` standard normals."""
+    generator, critic, seen, noise = network(inputs=50), network(inputs=1), [], []
+
+    def loss_fn(gan):
+        seen.append(gan)
+        tf.numpy_function(lambda inputs: noise.append(inputs) or [], [gan.generator_inputs], [])
+        return tf.reduce_mean(gan.discriminator_fn(gan.generated_data))
+
+    api.create_gan_step(generator, critic, sgd(), sgd(), discriminator_loss_fn=loss_fn, noise_dims=50)(Y)
+    assert seen[0].generator_fn is generator
+    assert list(map(id, seen[0].generator_variables)) == list(map(id, generator.trainable_variables))
+    assert list(map(id, seen[0].discriminator_variables)) == list(map(id, critic.trainable_variables))
+    assert noise[0].shape == (len(Y), 50) and abs(noise[0].mean()) < 0.2 and 0.8 < noise[0].std() < 1.2
+
+
+@requirement("TRAINSTEP-032", SAFETY, sources.OURS, quick=None)
+def test_adaptive_clipping_forgets_an_overflow(api):
+    """An update that is skipped leaves the averages of `adaptive_clipping_fn` as they were."""
+    norms, moves = [1.0, 40.0, 6.0], []
+    step, weight = descent(api, transform_grads_fn=api.adaptive_clipping_fn(), skip_overflows=True)
+    for norm in norms:
+        step(tf.constant([np.inf]))
+        weight.assign(0.0)
+        step(tf.constant([norm]))
+        moves.append(-weight.numpy())
+    np.testing.assert_allclose(moves, [clipped for clipped, _ in adaptive_norms(norms)], rtol=1e-5)
+
+
+@requirement("TRAINSTEP-033", SAFETY, sources.OURS, quick=None)
+def test_a_network_that_is_not_trained_sees_its_own_updates(api):
+    """In the other's turn, a GAN's network computes with what it assigns, as spectral normalization does."""
+
+    class Doubling(tf.keras.layers.Layer):
+        def build(self, shape):
+            self.factor = self.add_weight((), "ones")
+
+        def call(self, inputs, training=False):
+            if training:
+                self.factor.assign(2 * self.factor)
+            return self.factor * inputs
+
+    maker = tf.keras.Sequential([tf.keras.Input((1,)), Doubling()])
+    critic = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1, kernel_initializer="ones")])
+    losses = api.create_gan_step(maker, critic, sgd(), sgd())((tf.fill([1, 1], 3.0), tf.zeros([1, 1])))
+    assert losses["discriminator_loss"].numpy() == 6 and flat(maker).tolist() == [1]
+
+
+@requirement("TRAINSTEP-034", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_backward_pass_is_scaled(api, replicas):
+    """On each replica the backward pass starts from the loss scale, times the share's size over the mean share's."""
+    upstream = []
+
+    @tf.custom_gradient
+    def noting(value):
+        def gradient(given):
+            tf.numpy_function(lambda number: upstream.append(number) or [], [given], [])
+            return given
+
+        return value + 0, gradient
+
+    with (mirrored(2) if replicas > 1 else tf.distribute.get_strategy()).scope():
+        weight = tf.Variable(0.0)
+        step = api.create_train_step(lambda _: noting(weight + 0), sgd(1.0, loss_scale_factor=24.0), [weight])
+    step(tf.ones(3))
+    assert sorted(upstream) == pytest.approx([16, 32] if replicas > 1 else [24]) and weight.numpy() == pytest.approx(-1)
+
+
+@requirement("TRAINSTEP-035", SAFETY, sources.OURS, quick=None)
+def test_a_gan_in_float64(api):
+    """A GAN of float64 networks takes its turns too, on real data of another type."""
+    keras, options = tf.keras, {"use_bias": False, "kernel_initializer": "ones", "dtype": "float64"}
+    networks = [
+        keras.Sequential([keras.Input((1,), dtype="float64"), keras.layers.Dense(1, **options)]) for _ in range(2)
+    ]
+    step, batch = api.create_gan_step(*networks, sgd(), sgd()), (tf.ones([1, 1], tf.float64), tf.fill([1, 1], 5))
+    assert [step(batch)[name].numpy() for name in ("discriminator_loss", "generator_loss")] == [-4, -3]
+    assert flat(*networks).tolist() == [2.5, 3]

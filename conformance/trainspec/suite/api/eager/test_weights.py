@@ -1,10 +1,13 @@
 """Which weights are validated, what a checkpoint holds, and which variable gets what from it."""
 
+import collections
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from trainspec.spec import sources
+from trainspec.spec.outcomes import Unsupported
 from trainspec.spec.requirement import SAFETY, requirement
 from trainspec.suite.api.eager.models import X, Y, descent, flat, ones, rows, sgd, step_for
 
@@ -212,3 +215,135 @@ def test_a_normalization_layer_uses_what_is_loaded(api, way, tmp_path):
         names = {"model/0": "scale/mean", "model/1": "scale/variance"}
         api.warm_start(loaded, tmp_path, names if way == "names" else None)
     assert np.array_equal(loaded(X), trained(X)) and second((X, Y)).numpy() == pytest.approx(loss)
+
+
+def dense(value, name=None):
+    layer = tf.keras.layers.Dense(1, use_bias=False, name=name)
+    layer.build((None, 1))
+    layer.kernel.assign([[value]])
+    return layer
+
+
+def stacked(*layers):
+    return tf.keras.Sequential([tf.keras.Input((1,)), *layers])
+
+
+def holding(**parts):
+    module = tf.Module()
+    for name, part in parts.items():
+        setattr(module, name, part)
+    return module
+
+
+def record(**fields):
+    return collections.namedtuple("Record", fields)(**fields)
+
+
+def scalar(value, name=None):
+    return tf.Variable(float(value), name=name)
+
+
+# From two parts: the model that is saved, and the one that loads it.
+REARRANGED = {
+    "list_of_one": (dense, lambda a, b: holding(a=a, b=b), lambda a, b: [[holding(a=a, b=b)]]),
+    "record": (dense, lambda a, b: holding(p=record(a=a, b=b)), lambda a, b: holding(p=record(b=b, a=a))),
+    "tuple_for_list": (dense, lambda a, b: holding(p=[[a], [b]]), lambda a, b: holding(p=((a,), (b,)))),
+    "underscores": (dense, lambda a, b: holding(a=a, b=b), lambda a, b: holding(a=a, _b=b)),
+    "new_dropout": (dense, stacked, lambda a, b: stacked(a, tf.keras.layers.Dropout(0.0), b)),
+    "namesakes": (scalar, lambda a, b: [a, b], lambda a, b: (a, b)),
+    "named_layers": (dense, stacked, lambda a, b: stacked(b, a)),
+    "named_variables": (scalar, lambda a, b: [a, b], lambda a, b: [b, a]),
+}
+
+
+def save(api, model, first, logdir):
+    """A checkpoint of the model as it is. `first` is one of its parts."""
+    variable = getattr(first, "kernel", first)
+    api.fit(api.create_train_step(lambda _: tf.reduce_sum(variable), sgd(), model), ones(1), logdir, 0)
+
+
+@requirement("FIT-080", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("change", REARRANGED)
+def test_each_part_gets_its_own_weights(api, change, tmp_path):
+    """Each part of a model gets its own weights though its containers, its neighbours or its place have changed."""
+    make, saved, loading = REARRANGED[change]
+    names = ["a", "b"] if change.startswith("named_") else [None, None]
+    old, new = ([make(value, name) for value, name in zip(values, names)] for values in ([1, 2], [0, 0]))
+    save(api, saved(*old), old[0], tmp_path)
+    api.warm_start(loading(*new), tmp_path)
+    assert [getattr(part, "kernel", part).numpy().item() for part in new] == [1, 2]
+
+
+@requirement("FIT-081", SAFETY, sources.OURS, quick=None)
+def test_what_warm_start_refuses(api, tmp_path):
+    """`warm_start` names both sides of a misfit, eight at most, and refuses a variable that is not the model's."""
+    saved, lone = scalar(1), scalar(0)
+    save(api, holding(old=saved), saved, tmp_path)
+    with pytest.raises(ValueError, match=r"fit: the model has no place for model/0 \('old'\); .* 'new' is missing"):
+        api.warm_start(holding(new=lone), tmp_path)
+    for count, ending in [(8, r"missing there\. Give"), (9, r"missing there; and 1 more\. Give")]:
+        with pytest.raises(ValueError, match=ending) as refusal:
+            api.warm_start(holding(old=lone, more=[scalar(0) for _ in range(count)]), tmp_path)
+        assert str(refusal.value).count("is missing") == 8
+    for meant in (saved, "ariable"):
+        with pytest.raises(ValueError, match=r"must name one of the model's variables: \['Variable'\]"):
+            api.warm_start(lone, tmp_path, {"model/0": meant})
+    for path in (None, tmp_path / "model.ckpt-9"):
+        with pytest.raises(FileNotFoundError):
+            api.warm_start(lone, path)
+    assert lone.numpy() == 0
+    api.warm_start(lone, tmp_path)
+    assert lone.numpy() == 1
+
+
+def with_hidden_state():
+    class Hidden(tf.keras.optimizers.Optimizer):
+        def build(self, variables):
+            super().build(variables)
+            self.nested = [[self.add_variable_from_reference(one, "sum") for one in variables]]
+
+        def update_step(self, gradient, variable, learning_rate):
+            total = self.nested[0][self._get_variable_index(variable)]
+            self.assign_add(total, gradient)
+            self.assign_sub(variable, learning_rate * total)
+
+    return Hidden(0.01)
+
+
+def optimizer_named(name):
+    optimizers = tf.keras.optimizers
+    if name == "LossScale":
+        return optimizers.LossScaleOptimizer(optimizers.Adam(0.1), 8.0, dynamic_growth_steps=2)
+    if not hasattr(optimizers, name):
+        raise Unsupported(f"optimizer {name}")
+    return getattr(optimizers, name)(0.1)
+
+
+def trained_in_order(api, optimizer, order, logdir, steps):
+    layers = {name: dense(value, name) for name, value in [("a", 1), ("b", 3)]}
+
+    def loss_fn(batch):
+        return tf.reduce_sum(layers["a"].kernel ** 2 - layers["b"].kernel ** 3)
+
+    api.fit(api.create_train_step(loss_fn, optimizer, [layers[name] for name in order]), ones(1), logdir, steps)
+    return flat(*layers.values()).tolist()
+
+
+@requirement("FIT-082", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("name", ["LossScale", "Nadam", "Muon"])
+def test_optimizer_state_follows_its_weight(api, name, tmp_path):
+    """An optimizer's state resumes on weights in another order, be it in lists, in dicts or under a loss scale."""
+    first, resumed, whole = (optimizer_named(name) for _ in range(3))
+    trained_in_order(api, first, "ab", tmp_path, 3)
+    assert trained_in_order(api, resumed, "ba", tmp_path, 4) == trained_in_order(api, whole, "ab", None, 4)
+    assert name != "LossScale" or resumed.dynamic_scale.numpy() == 32
+
+
+@requirement("FIT-083", SAFETY, sources.OURS, quick=None)
+def test_optimizer_state_of_no_known_weight(api, tmp_path):
+    """Optimizer state that cannot be traced to its weight resumes in the same order, and is refused in another."""
+    trained_in_order(api, with_hidden_state(), "ab", tmp_path, 2)
+    with pytest.raises(ValueError, match="does not fit"):
+        trained_in_order(api, with_hidden_state(), "ba", tmp_path, 3)
+    resumed, whole = (trained_in_order(api, with_hidden_state(), "ab", logdir, 3) for logdir in (tmp_path, None))
+    assert resumed == whole
