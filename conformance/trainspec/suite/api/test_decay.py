@@ -197,3 +197,49 @@ def test_warm_up_comes_first(api, evaluate):
     """A warm-up rises from 0, and the decay after it counts from its end."""
     decay = api.with_warmup(api.create_learning_rate_decay_fn("exponential_decay", 1, 0.5), 4)
     assert_close(evaluate([decay(2.0, step) for step in (0, 3, 4, 6)]), [0, 1.5, 2, 0.5], "the rates")
+
+
+@requirement("DECAY-015", SAFETY, sources.OURS, quick=None)
+def test_piecewise_defaults_and_limits(api, evaluate):
+    """A piecewise schedule goes in steps by default, may set step 0, and refuses a negative step or factor."""
+    decay = api.piecewise_decay_fn({0: 0.5, 2: 0.0, 3: 4.0})
+    assert evaluate([decay(3.0, step) for step in range(4)]) == [1.5, 1.5, 0, 12]
+    for factors, name in [({-1: 1.0}, "step"), ({1.5: 1.0}, "step"), ({1: -0.5}, "factor"), ({1: True}, "factor")]:
+        with pytest.raises(ValueError, match=f"A {name}"):
+            api.piecewise_decay_fn(factors)
+
+
+@requirement("DECAY-016", SAFETY, sources.OURS)
+def test_warm_up_alone(api, evaluate):
+    """A warm-up with no decay ends at the learning rate. No decay after a warm-up is asked for a step below 0."""
+    asked = []
+    noting = api.with_warmup(lambda rate, step: asked.append(step) or rate / 2, 4)
+    rates = [api.with_warmup(None, 4)(3.0, step) for step in (1, 4, 9)] + [noting(3.0, step) for step in (1, 4, 9)]
+    assert evaluate([rates, asked]) == [[0.75, 3, 3, 0.75, 1.5, 1.5], [0, 0, 5]]
+
+
+@requirement("DECAY-017", SAFETY, sources.OURS)
+@table(
+    "options step periods",
+    [
+        ("tensors", lambda: {"start_decay_at": tf.constant(5), "stop_decay_at": tf.constant(20)}, 90, 1.5),
+        ("tensor_start", lambda: {"start_decay_at": tf.constant(5)}, 20, 1.5),
+        ("tensor_stop", lambda: {"stop_decay_at": tf.constant(15)}, 20, 1.5),
+        ("whole_period", lambda: {"decay_steps": tf.constant(4), "staircase": True}, 11, 2),
+        ("fractional_period", lambda: {"decay_steps": tf.constant(2.5), "staircase": True}, 9, 3),
+        ("stop_at_start", lambda: {"start_decay_at": 5, "stop_decay_at": 5}, 20, 0),
+        ("default_stop", lambda: {"start_decay_at": 10**9 - 20}, 2 * 10**9, 2),
+    ],
+)
+def test_bounds_in_any_form(api, evaluate, options, step, periods):
+    """The start, the stop and the period may be tensors. The stop may be the start, and is 1e9 by default."""
+    decay = api.create_learning_rate_decay_fn("exponential_decay", **{"decay_steps": 10, **options()}, decay_rate=0.5)
+    assert_close(evaluate(decay(1.0, step)), 0.5**periods, "the rate")
+
+
+@requirement("DECAY-018", SAFETY, sources.OURS)
+def test_type_of_the_learning_rate(api, evaluate):
+    """Warm-ups and piecewise schedules keep a floating learning rate's type, and give float32 for any other."""
+    for decay in (api.with_warmup(None, 4), api.piecewise_decay_fn({2: 0.5})):
+        rates = evaluate([decay(rate, 2) for rate in (tf.constant(3, tf.float64), tf.constant(3), 3)])
+        assert [(rate, rate.dtype.name) for rate in rates] == [(1.5, "float64"), (1.5, "float32"), (1.5, "float32")]

@@ -25,7 +25,14 @@ from trainspec.suite.api.applications import (
     saved_steps,
     stop,
 )
-from trainspec.suite.api.helpers import caught_warnings, initialized_session, state_of, stored_in, summaries_in
+from trainspec.suite.api.helpers import (
+    caught_warnings,
+    initialized_session,
+    start_marks_in,
+    state_of,
+    stored_in,
+    summaries_in,
+)
 from trainspec.suite.api.tables import table
 
 
@@ -382,3 +389,36 @@ def test_driver_runs_again(api, logdir):
     assert (driver.train(), driver.train(), driver.infer()) == (2, 4, True)
     assert " ".join(watcher.calls) == "begin0 T1 T2 end2 begin2 T3 T4 end4"
     assert_close(application.interpreted[-1]["loss"], chased(4)[0] ** 2, "inference's loss")
+
+
+@requirement("DRIVER-044", SAFETY, sources.OURS, quick=None)
+def test_defaults(api, logdir):
+    """By default a driver trains no iteration. Given some, it summarises each, saves the last and never validates."""
+    assert Run(api).calls == ["begin0", "end0"]
+    assert Run(api, logdir, final_iter=3).iterations == "T1 T2 T3"
+    assert saved_steps(logdir) == [3] and list(summaries_in(os.path.join(logdir, "training"))["loss"]) == [1, 2, 3]
+    assert Run(api, final_iter=2, validation_every_n=2).iterations == "T1 T2 V2"
+    with pytest.raises(ValueError, match="never validates"):
+        Run(api, final_iter=2, validation_every_n=1, validation_max_iter=0, handlers=[api.EarlyStopping()])
+
+
+@requirement("DRIVER-045", SAFETY, sources.OURS, quick=None)
+def test_a_resume_marks_where_it_starts(api, logdir):
+    """Each folder of summaries gets a mark at a run's first iteration, from which TensorBoard drops older ones."""
+    for final_iter in (3, 5):
+        Run(api, logdir, final_iter=final_iter, validation_every_n=1)
+    for folder in ("training", "validation"):
+        assert start_marks_in(os.path.join(logdir, folder)) == [1, 4]
+
+
+@requirement("DRIVER-046", SAFETY, sources.OURS, quick=None)
+def test_inference_reads_its_input_from_the_start(api, logdir):
+    """Inference does not go on from training's place in a saved iterator."""
+    iterator, application, seen = tf.data.make_one_shot_iterator(tf.data.Dataset.range(3)), api.Application(), []
+    tf.add_to_collection(tf.GraphKeys.SAVEABLE_OBJECTS, tf.data.experimental.make_saveable_from_iterator(iterator))
+    application.train_op = tf.assign_add(tf.train.get_or_create_global_step(), 1)
+    application.outputs = {api.NETWORK_OUTPUT: iterator.get_next()}
+    application.interpret_output = lambda output: seen.append(output) or True
+    driver = api.ApplicationDriver(application, logdir, final_iter=2)
+    assert driver.train() == 2 and driver.infer()
+    assert seen == [0, 1, 0, 1, 2]

@@ -1,5 +1,6 @@
 """A run must not end early, or go on for ever, without a word."""
 
+import re
 import time
 
 import numpy as np
@@ -255,3 +256,70 @@ def test_the_driver_names_who_ran_out_and_saves(api, logdir, reader, saved):
     setattr(owner, method, lambda message: driver.session.run(other))
     assert any(f"{reader} ran out" in text for text in complaints_of(driver.train))
     assert stored_in(logdir)["global_step"] == saved
+
+
+def outcome_of(action):
+    """Whether it raises, warns or says nothing of an input that has run out."""
+    found = [text for text in complaints_of(action) if "ran out" in text]
+    return ["raises" if text.startswith("OtherInputEnded") else "warns" for text in found], " ".join(found)
+
+
+@requirement("LOOP-041", SAFETY, sources.OURS, quick=None)
+@table(
+    "reader has_limit expected words",
+    [
+        ("dataset", "dataset", True, ["raises"], "EveryStep ran out of input (OutOfRangeError at held_out)"),
+        ("dataset_no_limit", "dataset", False, ["warns"], "cut short"),
+        ("python", "python", True, ["warns"], "EveryStep ran out of input (StopIteration)"),
+        ("fetch", "fetch", True, ["raises"], "a summary or a hook's fetch ran out"),
+        ("unclear", "unclear", True, ["warns"], "ended before its limit"),
+        ("unclear_no_limit", "unclear", False, [], ""),
+        ("handler", "handler", True, ["raises"], "a handler ran out"),
+        ("handler_no_limit", "handler", False, ["warns"], "a handler ran out"),
+    ],
+)
+def test_how_an_early_end_is_told(api, reader, has_limit, expected, words):
+    """Among handlers, an end that cannot be meant raises, one that may be meant warns, and a likely one is silent."""
+    handler, held_out, hooks = api.Handler(), numbers(2).get_next(name="held_out"), [stop_at(9)] * has_limit
+    if reader == "unclear":
+        train_op, own = feeding_and_validating(api)
+    else:
+        train_op, remaining = train_op_on(api), iter(range(2))
+        own = {
+            "dataset": [EveryStep(action=lambda context: context.session.run(held_out))],
+            "python": [EveryStep(action=lambda context: next(remaining))],
+            "fetch": [EveryStep(held_out)],
+        }.get(reader, [])
+    if reader == "handler":
+        handler.begin = lambda run: setattr(handler, "after_iteration", lambda _: run.session.run(held_out))
+    found, text = outcome_of(lambda: api.train(train_op, hooks=own + hooks, handlers=[handler], **NO_FILES))
+    assert found == expected and words in text
+
+
+@requirement("LOOP-042", SAFETY, sources.OURS, quick=None)
+@table(
+    "still runs counts",
+    [
+        ("never_moves", (0, 1100), 1100, ["0 for 1000"]),
+        ("stops_moving", (5, 1100), 1100, ["5 for 1000"]),
+        ("short_run", (0, 20), 20, ["0 for 20"]),
+        ("moves_late", (0, 999), 1005, []),
+        ("longest_pause", (5, 1004), 1010, []),
+        ("ends_in_a_cycle", (5, 20), 20, []),
+    ],
+)
+def test_when_a_step_counts_as_stalled(api, still, runs, counts):
+    """Among handlers, a step draws one warning once it has stood for 1,000 runs, or at the end if it never moved."""
+    handlers, run = [api.Handler()], tf.assign_add(variable("runs", 0, dtype="int64", trainable=False), 1)
+    train_op = tf.assign(tf.train.get_or_create_global_step(), tf.minimum(run, still[0]) + tf.nn.relu(run - still[1]))
+    hook = EveryStep(action=lambda context: len(hook.results) == runs and context.request_stop())
+    said = complaints_of(lambda: api.train(train_op, hooks=[hook, stop_at(99)], handlers=handlers, **NO_FILES))
+    assert re.findall(r"has stayed at (\d+ for \d+) runs", " ".join(said)) == counts
+
+
+@requirement("LOOP-043", CORE, sources.TF_CONTRIB, quick=None)
+def test_a_run_without_a_limit_need_not_count(api):
+    """A run that no step limit waits for may leave the global step where it is, and draws no complaint."""
+    train, runs = api.train, EveryStep(action=lambda context: len(runs.results) == 1001 and context.request_stop())
+    tf.train.get_or_create_global_step()
+    assert not [text for text in complaints_of(lambda: train(tf.no_op(), hooks=[runs], **NO_FILES)) if "step" in text]

@@ -141,6 +141,7 @@ def test_unreadable_score_file(api, logdir):
         ("BestCheckpoint", "mode", "lowest"),
         ("BestCheckpoint", "folder", ""),
         ("BestCheckpoint", "folder", "a/b"),
+        ("BestCheckpoint", "folder", ".."),
     ],
 )
 def test_bad_handler_arguments(api, handler, name, value):

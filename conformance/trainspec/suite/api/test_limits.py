@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
 from trainspec.suite.api.helpers import stop_at
-from trainspec.suite.api.limits import FROM_ONE, FROM_ZERO, NOT_NEGATIVE, POSITIVE, assert_limits
+from trainspec.suite.api.limits import FROM_ONE, FROM_ZERO, NOT_NEGATIVE, POSITIVE, Range, assert_limits
 
 
 def each(names, limits):
@@ -64,4 +64,4 @@ def test_decay(api):
     usual = {"decay_type": "exponential_decay", "decay_steps": 2, "decay_rate": 0.5}
     from_zero = each("decay_rate start_decay_at stop_decay_at min_learning_rate", NOT_NEGATIVE)
     create = functools.partial(api.create_learning_rate_decay_fn, **usual)
-    assert_limits(create, decay_steps=POSITIVE, **from_zero)
+    assert_limits(create, decay_steps=Range(POSITIVE.inside, [*POSITIVE.outside, np.inf]), **from_zero)

@@ -1,15 +1,22 @@
 """What `train` tells its handlers, and the mistakes that it refuses in them and in validation."""
 
+import json
+import os
+import shutil
+import time
+import types
+import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
 from trainspec.spec import sources
 from trainspec.spec.outcomes import Unsupported
 from trainspec.spec.requirement import SAFETY, requirement
-from trainspec.suite.api.applications import Run, Watcher, saved_steps, tally_class
-from trainspec.suite.api.helpers import sgd, stop_at, variable
+from trainspec.suite.api.applications import Run, Watcher, at, saved_steps, tally_class
+from trainspec.suite.api.helpers import EveryStep, no_warning, sgd, stop_at, stored_in, variable, warning_from
 
 
 @pytest.fixture(autouse=True)
@@ -280,3 +287,163 @@ def test_a_validation_does_not_rewrite_earlier_scores(api, tmp_path):
     # The loss is lowest at step 2.
     assert run_to(api, tmp_path, 5, api.EarlyStopping(patience=4)) == 5
     assert run_to(api, tmp_path, 9, api.EarlyStopping(patience=4)) == 6
+
+
+@requirement("HANDLER-021", SAFETY, sources.OURS, quick=None)
+def test_a_batch_of_no_known_size_counts_once(api, train_op):
+    """An iteration of validation whose `examples` is missing, no number or not above 0 counts as one example."""
+    sizes = [None, "many", 0, -2, 0.5, np.array(3)]
+    batches = iter({"size": float(place), "examples": size} for place, size in enumerate(sizes))
+    watcher, options = Watcher(), {"validation_every_n": 1, "validation_max_iter": len(sizes)}
+    api.train(train_op, "", hooks=[stop_at(1)], handlers=[watcher], validation=lambda _: next(batches), **options)
+    assert watcher.validations == {1: {"size": pytest.approx(np.average(range(6), weights=[1, 1, 1, 1, 0.5, 3]))}}
+
+
+@requirement("HANDLER-022", SAFETY, sources.OURS, quick=None)
+def test_what_handlers_are_shown_of_a_train_op(api):
+    """Handlers get the train op's whole value, and as the loss its one floating scalar, or a list of several."""
+    count = tf.assign_add(tf.train.get_or_create_global_step(), 1)
+    for floats, shown in [([], {}), ([2.0], {"loss": 2}), ([2.0, 3.0], {"loss": [2, 3]})]:
+        watcher = Watcher()
+        api.train([count, *map(tf.constant, floats)], "", hooks=[stop_at(1)], handlers=[watcher])
+        assert watcher.messages[0].current_iter_output == {api.CONSOLE: shown, api.NETWORK_OUTPUT: [1, *floats]}
+
+
+@requirement("HANDLER-023", SAFETY, sources.OURS)
+def test_handlers_and_validation_need_a_global_step(api):
+    """Handlers and validation each need a global step, and the error says so. A run that has neither needs none."""
+    once = EveryStep(action=lambda context: context.request_stop())
+    for options in ({"handlers": [api.Handler()]}, {"validation": {}}):
+        with pytest.raises(RuntimeError, match="get_or_create_global_step"):
+            api.train(tf.no_op(), "", hooks=[once], **options)
+    assert api.train(tf.constant(7), "", hooks=[once]) == 7
+
+
+@requirement("HANDLER-024", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("shared", ["weights", "queue"])
+def test_validation_may_share_all_but_the_input(api, shared):
+    """Validation may share the weights with training. If it shares a queue, a warning blames the call of `train`."""
+    weight, batch = variable("w", 1), tf.train.input_producer([1.0], shuffle=False).dequeue()
+    train_op, other = api.create_train_op(batch * weight, sgd()), tf.train.input_producer([2.0]).dequeue()
+    scores = {"loss": weight * (batch if shared == "queue" else other)}
+    with warning_from(__file__, "uses up") if shared == "queue" else no_warning("uses up"):
+        api.train(train_op, "", hooks=[stop_at(1)], validation=scores)
+
+
+@requirement("HANDLER-025", SAFETY, sources.OURS)
+def test_what_counts_as_a_helper(api):
+    """A method is a helper if it is private, if other code of the handler names it, or if the right one is there."""
+
+    def driver_with(**methods):
+        return api.ApplicationDriver(api.Application(), handlers=type("Mine", (api.Handler,), methods)())
+
+    def nothing(*_):
+        pass
+
+    helpers = [
+        {"_on_epoch_end": nothing, "_after_itteration": nothing},
+        {"on_epoch_end": nothing, "after_epoch": nothing},
+        {"on_epoch_end": nothing, "end": lambda self, _: lambda: self.on_epoch_end()},
+        {"on_epoch_end": 3, "after_allocation": nothing, "rafter_epoch": nothing},
+    ]
+    assert [len(driver_with(**methods).handlers) for methods in helpers] == [1] * 4
+    for method in (lambda self: self.on_epoch_end(), staticmethod(nothing), classmethod(nothing)):
+        with pytest.raises(TypeError, match=r"Mine\.on_epoch_end"):
+            driver_with(on_epoch_end=method, begin=nothing)
+    for wrong, hint in [(api.Handler, False), (3, False), (types.SimpleNamespace(on_epoch_end=nothing), True)]:
+        with pytest.raises(TypeError, match="must be instances") as refusal:
+            api.ApplicationDriver(api.Application(), handlers=[wrong])
+        assert ("Keras callbacks" in str(refusal.value)) == hint
+
+
+@requirement("HANDLER-026", SAFETY, sources.OURS, quick=None)
+def test_scores_after_the_checkpoint_are_forgotten(api, tmp_path):
+    """`EarlyStopping` forgets for good the metrics after the checkpoint that it resumes from, and keeps that one's."""
+
+    def run(scores, last_step, **options):
+        with tf.Graph().as_default():
+            step = tf.train.get_or_create_global_step()
+            options.update(validation={"loss": tf.gather([0, *scores], step)}, validation_every_n=1)
+            handlers = [api.EarlyStopping(patience=2)]
+            return api.train(tf.assign_add(step, 1), tmp_path, hooks=[stop_at(last_step)], handlers=handlers, **options)
+
+    assert run([5, 4], 2) == 2
+    assert run([5, 4, 1, 0], 4, save_checkpoint_secs=None) == 4
+    assert run([5, 4, 3], 3) == 3
+    assert run([5, 4, 3, 3, 3, 0], 6) == 5
+
+
+@requirement("HANDLER-027", SAFETY, sources.OURS, quick=None)
+def test_a_file_of_states_that_cannot_be_read(api, tmp_path):
+    """A file of handlers' states that is damaged, or from a later version, is a `ValueError` that names it."""
+    Tally, resumed = tally_class(api), tally_class(api)(None)
+    run_to(api, tmp_path, 1, [Tally(np.float32([0.5]))])
+    run_to(api, tmp_path, 1, [resumed])
+    assert resumed.state == [0.5]
+    path = tmp_path / "handlers" / "1.json"
+    stored = json.loads(path.read_text())
+    assert stored["version"] == 1
+    for content in ("{", "{}", "[" * 10**5, json.dumps({**stored, "version": 2}), json.dumps({**stored, "states": 3})):
+        path.write_text(content)
+        with pytest.raises(ValueError, match=r"Cannot read .*1\.json"):
+            run_to(api, tmp_path, 2, [resumed])
+    os.truncate(path, 64 * 10**6 + 1)
+    with pytest.raises(ValueError, match="larger than 64 MB"):
+        run_to(api, tmp_path, 2, [resumed])
+
+
+@requirement("HANDLER-028", SAFETY, sources.OURS, quick=None)
+def test_a_state_that_is_gone_does_not_come_back(api, tmp_path):
+    """A checkpoint that is saved again without handlers' states does not resume with those of its first save."""
+    Tally = tally_class(api)
+    run_to(api, tmp_path, 2, [Tally(1)])
+    tf.train.update_checkpoint_state(str(tmp_path), str(tmp_path / "model.ckpt-0"))
+    os.utime(tmp_path / "checkpoint", (time.time() + 9,) * 2)
+    run_to(api, tmp_path, 2, [])
+    late, silent = Tally(7), Tally(None)
+    with pytest.warns(UserWarning, match="no state for the handler") as caught:
+        run_to(api, tmp_path, 2, [late, silent])
+    assert late.state == 7 and sum("no state" in str(each.message) for each in caught) == 1
+
+
+@requirement("HANDLER-029", SAFETY, sources.OURS, quick=None)
+def test_the_best_checkpoint_starts_again_when_it_is_removed(api, tmp_path):
+    """If the logdir is removed during a run, the next validation is the best that is left, and is kept."""
+    logdir = tmp_path / "run"
+    remove = Watcher(at("T3", lambda _: shutil.rmtree(logdir)))
+    run_to(api, logdir, 5, [remove, api.BestCheckpoint(), api.EarlyStopping(patience=4)])
+    assert saved_steps(logdir / "best") == [3] and "global_step" in (logdir / "graph.pbtxt").read_text()
+    assert run_to(api, logdir, 9, api.EarlyStopping(patience=4)) == 6
+
+
+@requirement("HANDLER-030", SAFETY, sources.OURS, quick=None)
+def test_the_best_checkpoint_keeps_a_savers_names(api, tmp_path):
+    """The best checkpoint has the names of the scaffold's saver, without its iterator, and alone in its folder."""
+    iterator, step = tf.data.make_one_shot_iterator(tf.data.Dataset.range(9)), tf.train.get_or_create_global_step()
+    place = tf.data.experimental.make_saveable_from_iterator(iterator)
+    saver = tf.train.Saver({"renamed": step, "place": place}, max_to_keep=9, keep_checkpoint_every_n_hours=1e-9)
+    options = {"handlers": [api.BestCheckpoint()], "validation": {"loss": -step}, "validation_every_n": 1}
+    fetches = iterator.get_next(), tf.assign_add(step, 1)
+    api.train(fetches, tmp_path, scaffold=tf.train.Scaffold(saver=saver), hooks=[stop_at(3)], **options)
+    assert stored_in(tmp_path / "best") == {"renamed": 3} and len(list(tmp_path.glob("best/*.index"))) == 1
+    assert saver.last_checkpoints == [str(tmp_path / f"model.ckpt-{number}") for number in (0, 3)]
+
+
+@requirement("HANDLER-031", SAFETY, sources.OURS, quick=None)
+def test_a_gans_defaults_of_validation(api):
+    """By default `gan_train` validates once every 100 iterations, as `train` does."""
+    ops = api.GANTrainOps(tf.no_op(), tf.no_op(), tf.assign_add(tf.train.get_or_create_global_step(), 1))
+    watcher = Watcher()
+    api.gan_train(ops, "", hooks=[stop_at(201)], handlers=[watcher], validation={})
+    assert [one.current_iter for one in watcher.messages if one.is_validation] == [100, 200]
+
+
+@requirement("HANDLER-032", SAFETY, sources.OURS, quick=None)
+def test_a_sound_run_with_handlers_is_silent(api, tmp_path):
+    """A sound `train` with handlers starts, resumes and finds itself finished without a warning."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for last_step in (2, 3, 3):
+            handlers = [api.Handler(), api.BestCheckpoint(), api.EarlyStopping(), tally_class(api)(1)]
+            run_to(api, tmp_path, last_step, handlers)
+    assert saved_steps(tmp_path) == [2, 3] and saved_steps(tmp_path / "best") == [2]

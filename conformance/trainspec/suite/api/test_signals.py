@@ -170,3 +170,17 @@ def test_users_saver_hook_saves_at_a_signal(run):
 def test_killed_again_and_again(run):
     """A run killed at random moments ends bit-identical to an uninterrupted one, and only SIGKILL costs a step."""
     check_survives(run, random_kills(3, seed=len(run.entry)))
+
+
+def steps_with_signals_held(run):
+    usual, held = signal.getsignal(signal.SIGTERM), []
+    run.to(2, lambda _: held.append(signal.getsignal(signal.SIGTERM) != usual))
+    return held
+
+
+@requirement("SIGNAL-010", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("entry", ["ApplicationDriver"])
+def test_a_driver_that_saves_nothing_holds_no_signal(run):
+    """A driver holds signals back only if it has a `model_dir` to save in."""
+    assert in_child(steps_with_signals_held, run) == ("returned", [True, True])
+    assert in_child(steps_with_signals_held, run.but(logdir=None)) == ("returned", [False, False])
