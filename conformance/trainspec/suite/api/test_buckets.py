@@ -1,11 +1,13 @@
 """`bucket_by_sequence_length`."""
 
+import time
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
 from trainspec.spec import sources
-from trainspec.spec.requirement import CORE, requirement
+from trainspec.spec.requirement import CORE, SAFETY, requirement
 from trainspec.suite.api.helpers import summary_values
 from trainspec.suite.api.tables import table
 
@@ -134,3 +136,52 @@ def test_summary_of_the_queue(api):
             thread.join()  # The input is short, so each ends by itself.
         values = summary_values(session.run(summaries))
     assert [value for tag, value in values.items() if tag.endswith("fraction_of_32_full")] == [4 / 32]
+
+
+@requirement("BUCKET-008", CORE, sources.TF_CONTRIB)
+@table(
+    "options size",
+    [
+        ("number", lambda: {}, 2),
+        ("constant", lambda: {"batch_size": tf.constant(4)}, 4),
+        ("fed", lambda: {"batch_size": tf.placeholder(tf.int32, [])}, None),
+        ("by_bucket", lambda: {"batch_size": [2, 3, 4]}, None),
+        ("smaller_final", lambda: {"allow_smaller_final_batch": True}, None),
+    ],
+)
+def test_static_batch_size(api, options, size):
+    """The batch's size is known in the graph only if every batch has it. By default one thread reads examples."""
+    options = {"batch_size": 2, "bucket_boundaries": BOUNDARIES, **options()}
+    lengths, (rows, _) = api.bucket_by_sequence_length(1, [tf.zeros(5), tf.constant(0)], **options)
+    assert (lengths.shape.as_list(), rows.shape.as_list()) == ([size], [size, 5])
+    assert min(len(runner.enqueue_ops) for runner in tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS)) == 1
+
+
+@requirement("BUCKET-009", SAFETY, sources.OURS)
+def test_refusals_say_what_is_needed(api):
+    """Boundaries that repeat, and a rank that is not known, are refused. A list of another length gets both lengths."""
+    create, usual = api.bucket_by_sequence_length, {"tensors": [0, 0], "batch_size": 2, "bucket_boundaries": BOUNDARIES}
+    for options, message in [
+        ({"bucket_boundaries": [3, 3]}, "increas"),
+        ({"tensors": [tf.placeholder(tf.int32)], "dynamic_pad": True}, "rank"),
+        ({"batch_size": [2] * 4}, r"batch_size.*\b3\b.*\b4\b"),
+        ({"bucket_capacities": [2]}, r"bucket_capacities.*\b3\b.*\b1\b"),
+        ({"shapes": [[]] * 6}, r"shapes.*\b2\b.*\b6\b"),
+        ({"shapes": [[]]}, r"shapes.*\b2\b.*\b1\b"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            create(1, **{**usual, **options})
+
+
+@requirement("BUCKET-010", CORE, sources.TF_CONTRIB, quick=None)
+def test_a_stop_frees_the_threads(api):
+    """When the coordinator stops, the threads that wait on full queues end."""
+    _, batch = api.bucket_by_sequence_length(1, [tf.constant(0)], 1, [5], capacity=1)
+    coordinator = tf.train.Coordinator()
+    with tf.Session() as session:
+        threads = tf.train.start_queue_runners(session, coordinator)
+        session.run(batch)
+        time.sleep(0.1)
+        coordinator.request_stop()
+        coordinator.join(threads, stop_grace_period_secs=5, ignore_live_threads=True)
+        assert not any(thread.is_alive() for thread in threads)

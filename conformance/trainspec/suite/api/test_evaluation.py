@@ -9,7 +9,16 @@ import tensorflow.compat.v1 as tf
 
 from trainspec.spec import sources
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.suite.api.helpers import EveryStep, caught_warnings, initialized_session, stop_at, summaries_in, variable
+from trainspec.suite.api.helpers import (
+    EveryStep,
+    caught_warnings,
+    initialized_session,
+    no_warning,
+    stop_at,
+    summaries_in,
+    variable,
+    warning_from,
+)
 
 
 @pytest.fixture
@@ -286,3 +295,64 @@ def test_timeout_fn_waits_for_a_timeout(repeatedly, save):
         repeatedly([model.update, training_ends], model.total, eval_interval_secs=0, timeout=0, timeout_fn=lambda: True)
         == 20
     )
+
+
+@requirement("EVAL-020", CORE, sources.TF_CONTRIB, quick=None)
+def test_counts_its_evaluations(api, save, tmp_path):
+    """A loop ends after `max_number_of_evaluations`, though more checkpoints keep coming."""
+    steps, weight = [1], variable("weight", 0)
+    save(1)
+    hooks = [Ends(lambda _: steps.append(len(steps) + 1) or (len(steps) < 6 and save(steps[-1])))]
+    options = {"eval_interval_secs": 0, "max_number_of_evaluations": 3, "timeout": 0, "hooks": hooks}
+    assert api.evaluate_repeatedly(str(tmp_path), final_ops=weight, **options) == 30
+
+
+@requirement("EVAL-021", CORE, sources.TF_CONTRIB, quick=None)
+def test_a_misfit_is_no_pruned_checkpoint(api, save, tmp_path):
+    """A checkpoint that lacks a variable is an error, also when a newer one has come since."""
+    save(1)
+    newcomer, newer = variable("newcomer", 0), tf.train.SessionRunHook()
+    begun = []
+    newer.begin = lambda: begun.append(save(2))
+    with pytest.raises(tf.errors.NotFoundError, match="newcomer"):
+        api.evaluate_repeatedly(str(tmp_path), final_ops=newcomer, hooks=[newer], eval_interval_secs=0, timeout=0)
+    assert len(begun) == 1, "It went on to the newer checkpoint."
+
+
+@requirement("EVAL-022", CORE, sources.TF_CONTRIB)
+def test_the_iterator_waits_no_longer_than_it_must(api, save, tmp_path, monkeypatch):
+    """By default the iterator does not wait between checkpoints, and the time that one takes counts as waiting."""
+    waits, sleep = [], time.sleep
+    save(1)
+    monkeypatch.setattr(time, "sleep", waits.append)
+    assert len(list(api.checkpoints_iterator(str(tmp_path), timeout=0))) == 1 and not any(waits)
+    for _ in api.checkpoints_iterator(str(tmp_path), min_interval_secs=60, timeout=0):
+        sleep(0.05)
+    assert 30 < sum(waits) < 59.96
+
+
+@requirement("EVAL-023", SAFETY, sources.OURS, quick=None)
+def test_what_is_not_evaluated_is_named(api, save, tmp_path):
+    """No checkpoint at all, or one that is removed, draws a warning that blames the call. A sound loop draws none."""
+    options = {"final_ops": variable("weight", 0), "eval_interval_secs": 0, "timeout": 0}
+    with warning_from(__file__, "Nothing was evaluated"):
+        api.evaluate_repeatedly(str(tmp_path), **options)
+    with warning_from(__file__, "initial weights"):
+        api.evaluate_once(None)
+    path, pruner = save(1), tf.train.SessionRunHook()
+    with no_warning("evaluated"):
+        api.evaluate_repeatedly(str(tmp_path), **options)
+    pruner.begin = lambda: list(map(os.remove, glob.glob(f"{path}.*")))
+    with warning_from(__file__, "model-1 was removed"):
+        assert api.evaluate_repeatedly(str(tmp_path), hooks=[pruner], **options) is None
+
+
+@requirement("EVAL-024", SAFETY, sources.OURS)
+def test_mistakes_are_named(api, save, tmp_path):
+    """A folder or a file in place of a checkpoint, or a negative number of evaluations, is refused as such."""
+    path, weight = save(1), variable("weight", 0)
+    with pytest.raises(ValueError, match="max_number_of_evaluations"):
+        api.evaluate_repeatedly(str(tmp_path), max_number_of_evaluations=-1, eval_interval_secs=0, timeout=0)
+    for given, remedy in [(str(tmp_path), "is a directory"), (f"{path}.data-00000-of-00001", r"Pass .*model-1\.$")]:
+        with pytest.raises(ValueError, match=remedy):
+            api.evaluate_once(given, final_ops=weight)

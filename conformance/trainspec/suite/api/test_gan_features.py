@@ -360,3 +360,103 @@ def test_condition_of_another_batch_size(features):
     for rows, width in [(1, 1), (1, 4), (3, 1), (3, 4)]:
         with tf.Graph().as_default(), pytest.raises(ValueError):
             features.condition_tensor(tf.zeros([rows, 2]), tf.zeros([2, width]))
+
+
+@requirement("FEATURE-023", CORE, sources.TF_GAN)
+def test_what_clipping_leaves_alone(features):
+    """A variable with no gradient is not clipped, nor are the rows that a sparse gradient lacks."""
+    table, unused = variable("table", [[5, -5], [5, 5]]), variable("unused", [5])
+    optimizer = features.clip_variables(sgd(), [table, unused], 0.25)
+    state = after_one_step(optimizer, tf.reduce_sum(tf.gather(table, [0])))
+    assert_close(state, {"table": [[0.25, -0.25], [5, 5]], "unused": [5], "global_step": 1})
+
+
+@requirement("FEATURE-024", SAFETY, sources.OURS)
+@table(
+    "axis expected",
+    [
+        ("first", 0, [[0.6, 0], [0.8, 1]]),
+        ("first_from_the_end", -2, [[0.6, 0], [0.8, 1]]),
+        ("last_from_the_end", -1, [[1, 0], [4, 2]]),
+    ],
+)
+def test_a_norm_over_rows_takes_all_of_them(features, axis, expected):
+    """Under a sparse gradient, a norm over the rows takes all of them, however its axis is written."""
+    weight = variable("weight", [[4, 1], [4, 2]])
+    optimizer = features.VariableClippingOptimizer(sgd(), {weight: [axis]}, tf.constant(1.0))
+    assert_close(
+        after_one_step(optimizer, tf.reduce_sum(tf.gather(weight, [0])))["weight"], expected, tolerance=FLOAT32
+    )
+
+
+@requirement("FEATURE-025", CORE, sources.TF_GAN)
+def test_clipping_is_locked_and_in_place(features):
+    """`clip_variables` locks each variable, and computes its clipped value on that variable's device."""
+    weight = variable("weight", [[3, 4]], resource=False)
+    optimizer = features.clip_variables(sgd(), [weight], 0.5)
+    optimizer.apply_gradients([(tf.constant([[1.0, 1.0]]), weight)])
+    by_type = {op.type: op for op in tf.get_default_graph().get_operations()}
+    assert by_type["AssignSub"].get_attr("use_locking") and b"loc:@weight" in by_type["Maximum"].colocation_groups()
+
+
+@requirement("FEATURE-026", CORE, sources.TF_GAN)
+def test_shapes_of_norms(features):
+    """A norm's result keeps its static shape. `VBN` takes any axis from either end, and refuses another shape."""
+    images = tf.placeholder(tf.float32, [None, 4, 6, 4])
+    for outputs in (features.instance_norm(images), features.group_norm(images, 2)):
+        assert outputs.shape.as_list() == [None, 4, 6, 4]
+    features.VBN(tf.constant(IMAGES), axis=-4, batch_axis=1)
+    assert shapes_by_name()["VBN/beta"] == [3]
+    norm = features.VBN(tf.constant(IMAGES))
+    for call in (
+        lambda: norm(tf.zeros([3, 1, 6, 4])),
+        lambda: features.VBN(images, -5),
+        lambda: features.VBN(images, 7),
+    ):
+        with pytest.raises(ValueError):
+            call()
+
+
+@requirement("FEATURE-027", SAFETY, sources.OURS)
+def test_counts_of_rounds_and_groups(features):
+    """Fewer than one round of the power iteration or one group, or a clipping limit of 0, is a `ValueError`."""
+    for call in [
+        lambda: features.compute_spectral_norm(tf.constant(KERNEL), 0),
+        lambda: features.group_norm(tf.constant(IMAGES), 0),
+        lambda: features.group_norm(tf.constant(IMAGES), -2),
+        lambda: features.clip_variables(sgd(), [], 0.0),
+    ]:
+        with pytest.raises(ValueError):
+            call()
+
+
+@requirement("FEATURE-028", CORE, sources.TF_GAN)
+def test_getter_refuses_its_own_vector(features):
+    """A filter that also picks the power iteration's own vector is a `ValueError`."""
+    getter = features.spectral_normalization_custom_getter(lambda name: True)
+    with tf.variable_scope("net", custom_getter=getter), pytest.raises(ValueError):
+        variable("kernel", KERNEL)
+
+
+@requirement("FEATURE-029", CORE, sources.TF_GAN, quick=None)
+def test_regularizer_of_a_scheduled_scale(features, evaluate):
+    """A regularizer's scale may be a tensor."""
+    penalty = features.spectral_norm_regularizer(tf.constant(0.5), 30)(tf.constant(KERNEL))
+    assert_close(evaluate(penalty), LARGEST / 2, tolerance=FLOAT32)
+
+
+@requirement("FEATURE-030", SAFETY, sources.OURS)
+def test_half_precision_is_summed_in_single(features, evaluate):
+    """`VBN` takes float16 values whose squares only fit in that type as a mean."""
+    values = np.float16([[300], [-300], *[[0]] * 16])
+    outputs = evaluate(features.VBN(tf.constant(values)).reference_batch_normalization())
+    np.testing.assert_allclose(outputs, values / 100, atol=0.01)
+
+
+@requirement("FEATURE-031", SAFETY, sources.OURS)
+def test_clipping_hands_on_the_optimizers_variables(features):
+    """A clipping optimizer lists the variables of the one that it wraps, so that they can be initialised."""
+    weight, inner = variable("weight", [1]), tf.train.MomentumOptimizer(1.0, 0.5)
+    optimizer = features.clip_variables(inner, [weight], 0.5)
+    optimizer.minimize(tf.reduce_sum(weight))
+    assert [one.name for one in optimizer.variables()] == [inner.get_slot(weight, "momentum").name]

@@ -449,3 +449,33 @@ def test_stargan_loss_of_labels_and_logits(api, evaluate):
     assert_close(evaluate(gan.by_scope(own)), expected_losses("stargan"), "the loss", FLOAT32)
     with pytest.raises(ValueError, match="StarGANModel"):
         api.stargan_loss(tuple(gan.model))
+
+
+@requirement("GANLOSS-027", CORE, sources.TF_GAN)
+def test_a_ratio_without_summaries_of_gradients(api, evaluate):
+    """A `gradient_ratio` holds with the other summaries off, and the coefficient that it leads to is summarised."""
+    a, options = variable("a", 1.0), {"scalar_summaries": False, "gradient_summaries": False}
+    combined = api.losses.wargs.combine_adversarial_loss(12 * a, 2 * a, gradient_ratio=1.5, **options)
+    value, summaries = evaluate([combined, tf.summary.merge_all()])
+    assert_close(value, 20, "the loss")
+    assert_close(summary_values(summaries), {"adversarial_loss/adversarial_coefficient": 4}, "the summaries")
+
+
+@requirement("GANLOSS-028", CORE, sources.TF_GAN)
+def test_the_penalty_takes_the_first_output(api, evaluate):
+    """The gradient penalty takes the slope of a discriminator's first output, and `epsilon` keeps it above 0."""
+    penalty, data = api.losses.wargs.wasserstein_gradient_penalty, tf.ones([2, 1])
+    steep = penalty(data, data, None, lambda x, _: (4 * x, 9 * x), "Discriminator")
+    flat = penalty(data, data, None, lambda x, _: 0 * x, "Discriminator", target=2e-5)
+    assert_close(evaluate([steep, flat]), [9, 0.25], "the penalties", FLOAT32)
+
+
+@requirement("GANLOSS-029", SAFETY, sources.OURS)
+@pytest.mark.parametrize(
+    "name", ["reconstruction_loss_weight", "classification_loss_weight", "gradient_penalty_weight"]
+)
+def test_stargan_weights_are_checked(api, name):
+    """`stargan_loss` refuses a negative weight by its name."""
+    model = Gan(api, "stargan").model
+    with pytest.raises(ValueError, match=name):
+        api.stargan_loss(model, **{name: -0.5})

@@ -125,7 +125,9 @@ def test_shapes_are_checked(api, kind):
 
 
 @requirement("GANMODEL-004", CORE, sources.TF_GAN)
-@pytest.mark.parametrize("fault", ["acgan-triple", "stargan-triple", "infogan-no_list", "infogan-too_many"])
+@pytest.mark.parametrize(
+    "fault", ["acgan-triple", "stargan-triple", "infogan-no_list", "infogan-too_many", "infogan-too_few"]
+)
 def test_discriminator_outputs_are_checked(api, fault):
     """A discriminator that does not return the pair that its model needs is refused."""
     logits = tf.zeros([4, 1])
@@ -134,6 +136,7 @@ def test_discriminator_outputs_are_checked(api, fault):
         "triple": (logits,) * 3,
         "no_list": (logits, Gaussian(logits)),
         "too_many": (logits, [Gaussian(logits)] * 2),
+        "too_few": (logits, []),
     }
     with pytest.raises((ValueError, TypeError)):
         build_with(api, kind, outputs=outputs[how])
@@ -266,3 +269,30 @@ def test_pool_keeps_tuples_together(api):
         assert [sum(session.run(pooled, {value: number})) for number in range(12)] == [0] * 12
     with pytest.raises(ValueError):
         api.features.tensor_pool(value, pool_size=-1)
+
+
+@requirement("GANMODEL-014", SAFETY, sources.OURS)
+@table("dtype sampled", [("float64", "float64", "float64"), ("int32", "int32", "float32")])
+def test_stargan_labels_in_any_form(api, evaluate, dtype, sampled):
+    """A StarGAN's batch size may be unknown. Its random domains have the labels' type, if that is floating."""
+    labels = tf.placeholder_with_default(np.eye(3, dtype=dtype)[:2], [None, 3])
+
+    def build(labels):
+        return api.stargan_model(lambda data, _: data, lambda data, _: (data, data), tf.zeros([2, 1]), labels)
+
+    targets = evaluate(build(labels).generated_data_domain_target)
+    assert (targets.shape, targets.dtype.name) == ((2, 3), sampled)
+    for shape in ([2, None], [2, 3, 1], [2]):
+        with pytest.raises(ValueError):
+            build(tf.placeholder(dtype, shape))
+
+
+@requirement("GANMODEL-015", SAFETY, sources.OURS)
+def test_networks_with_variables_from_before(api):
+    """A network's variables are those in its scope, also from before the call, or else those that it holds itself."""
+    with tf.variable_scope("Generator"):
+        variable("earlier", 1.0)
+    critic, data = CallableObject(lambda data, _: data), tf.zeros([2, 1])
+    critic.trainable_variables = [variable("held", 1.0)]
+    model = api.gan_model(tf.identity, critic, data, data)
+    assert (names(model.generator_variables), names(model.discriminator_variables)) == (["Generator/earlier"], ["held"])

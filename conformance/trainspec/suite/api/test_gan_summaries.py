@@ -219,3 +219,75 @@ def test_default_sizes(api, evaluate):
     api.eval.add_image_comparison_summaries(model)
     shapes = {tag: image.shape[1:3] for tag, image in summarised()[0].items()}
     assert shapes == {"real_data": (8, 12), "generated_data": (8, 12), "image_comparison": (6, 6)}
+
+
+def star_model(api, generator, images, labels):
+    return api.stargan_model(
+        generator, lambda images, _: (critic(images)[:, 0], critic_of_domains(images)), images, labels
+    )
+
+
+def image_limits():
+    return {one.op.name: one.op.get_attr("max_images") for one in tf.get_collection(tf.GraphKeys.SUMMARIES)}
+
+
+@requirement("GANEVAL-014", CORE, sources.TF_GAN, quick=None)
+def test_colour_images(api, evaluate):
+    """Images of three channels are shown in colour, and each summary holds just its grids."""
+    colour = np.concatenate([IMAGES, IMAGES + 50, IMAGES + 100], 3)
+    grid = sheet([colour[:3], colour[3:]])
+    assert np.array_equal(evaluate(api.eval.image_reshaper(tf.constant(colour))), [grid])
+    model = star_model(api, adding(0.0), tf.constant(colour), tf.one_hot([0] * 6, 2))
+    api.eval.add_stargan_image_summaries(model)
+    api.eval.add_image_comparison_summaries(api.GANModel(*[tf.constant(colour)] * len(api.GANModel._fields)))
+    assert image_limits() == {"stargan_image_generation": 2, "image_comparison": 1}
+    assert np.array_equal(summarised()[0]["stargan_image_generation"], [sheet([[one] * 3]) for one in colour[:2]])
+
+
+@requirement("GANEVAL-015", CORE, sources.TF_GAN)
+def test_networks_without_regularizers(api):
+    """A network without regularizers is summarised as 0, and one without a scope is not summarised."""
+    data = tf.constant(IMAGES)
+    model = api.gan_model(tf.identity, critic, data, data)
+    api.eval.add_regularization_loss_summaries(model._replace(discriminator_scope=None))
+    assert summarised()[1] == {"generator_regularization_loss": 0}
+
+
+@requirement("GANEVAL-016", SAFETY, sources.OURS)
+def test_a_summary_adds_no_update_op(api):
+    """A StarGAN's image summary, which calls the generator again, adds no update op, and removes none."""
+
+    def generator(images, _):
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.no_op())
+        return adding(1.0)(images)
+
+    model = star_model(api, generator, tf.constant(IMAGES), tf.one_hot([0] * 6, 2))
+    before = tf.get_collection(tf.GraphKeys.UPDATE_OPS)
+    api.eval.add_stargan_image_summaries(model)
+    assert before and tf.get_collection(tf.GraphKeys.UPDATE_OPS) == before
+
+
+@requirement("GANEVAL-017", SAFETY, sources.OURS)
+def test_a_shape_that_is_refused_is_shown(api):
+    """An error about images shows the shape or the counts that do not fit."""
+    grid, unknown = api.eval.python_image_grid, tf.placeholder(tf.float32, [6, None, 3, 1])
+    flat = api.GANModel(*[tf.zeros([6, 5])] * len(api.GANModel._fields))
+    stars = star_model(api, adding(1.0), tf.constant(IMAGES), tf.one_hot([0] * 6, 2))
+    labels = tf.placeholder(tf.float32, [6, None])
+    for call, shown in [
+        (lambda: grid(IMAGES, (3, 4)), r"(\b12\b|\(3, 4\)).*\b6\b"),
+        (lambda: grid(IMAGES[..., 0], (2, 3)), r"\(6, 2, 3\)"),
+        (lambda: grid(IMAGES[None], (1, 1)), r"\(1, 6, 2, 3, 1\)"),
+        (lambda: api.eval.image_grid(IMAGES, (2, 3), (3, 2), 1), r"\(6, 2, 3, 1\)"),
+        (lambda: api.eval.image_reshaper(tf.zeros([6, 2, 3])), r"\(6, 2, 3\)"),
+        (lambda: api.eval.image_reshaper(tf.zeros([6, 2, 3, 1, 1])), r"\(6, 2, 3, 1, 1\)"),
+        (lambda: api.eval.image_reshaper(unknown), r"\(6, (None|\?), 3, 1\)"),
+        (lambda: api.eval.add_gan_model_image_summaries(flat), r"\(6, 5\)"),
+        (lambda: api.eval.add_gan_model_image_summaries(flat._replace(real_data=unknown)), r"\(6, (None|\?), 3, 1\)"),
+        (
+            lambda: api.eval.add_stargan_image_summaries(stars._replace(input_data_domain_label=labels)),
+            r"\(6, (None|\?)\)",
+        ),
+    ]:
+        with pytest.raises(ValueError, match=shown):
+            call()

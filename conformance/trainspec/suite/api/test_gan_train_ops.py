@@ -153,3 +153,17 @@ def test_own_global_step(api, dtype):
         assert session.run(step) == 7
         session.run(ops.global_step_inc_op)
         assert session.run(step) == 8
+
+
+@requirement("GANOPS-009", SAFETY, sources.OURS, quick=None)
+def test_update_ops_from_outside_find_their_network(api):
+    """An update op that was made later goes by its variable's scope, or by the deepest scope in its own name."""
+    gan = Gan(api, generator_scope="Net", discriminator_scope="Net/critic")
+    owned = {name: variable(f"{name}/updates", 0, trainable=False) for name in ("Net", "Net/critic")}
+    stray = variable("stray_updates", 0, trainable=False)
+    with tf.name_scope("later"):
+        updates = [tf.raw_ops.AssignAddVariableOp(resource=one.handle, value=1.0) for one in owned.values()]
+    with tf.name_scope("Net_7/critic/"):
+        updates.append(stray.assign_add(1, read_value=False))
+    expected = [{"Net/updates": 1}, {"Net/critic/updates": 1, "stray_updates": 1}]
+    assert updates_by_op(gan.train_ops(update_ops=updates)) == expected

@@ -328,3 +328,16 @@ def test_summaries_of_separate_inputs(api, logdir):
     assert state["generator"] == state["discriminator"] == 1 + 2 + 3
     logged = summaries_in(logdir)
     assert logged["generator_batch"] == logged["discriminator_batch"] == {1: 1, 2: 2, 3: 3}
+
+
+@requirement("GANTRAIN-021", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("shared", ["arithmetic", "weights"])
+def test_a_summary_goes_with_its_batch(api, logdir, shared):
+    """A summary is fetched with the network whose batch it reads, however much else it shares with the other."""
+    batch = tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensor_slices([1.0, 2.0, 3.0, 4.0])).get_next()
+    terms = [variable(f"w{n}", 1) if shared == "weights" else tf.constant(1.0) for n in range(9)]
+    one, total = tf.reduce_mean(terms), variable("total", 0)
+    tf.summary.scalar("batch", one * batch)
+    ops = api.GANTrainOps(one, tf.assign_add(total, batch), tf.assign_add(tf.train.get_or_create_global_step(), 1), [])
+    api.gan_train(ops, logdir, hooks=[stop_at(2)], save_summaries_steps=1)
+    assert stored_in(logdir)["total"] == 3 and list(summaries_in(logdir)["batch"].values()) == [1, 2]

@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_close
-from trainspec.spec.requirement import CORE, requirement
+from trainspec.spec.requirement import CORE, SAFETY, requirement
 from trainspec.suite.api.helpers import (
     NO_FILES,
     EveryStep,
@@ -338,3 +338,14 @@ def test_op_that_waits_for_train_ops(api, increment):
     hook, final = api.RunTrainOpsHook([*ops, afterwards], 1), FinalState()
     api.train(increment, hooks=[hook, stop_at(2), final], **NO_FILES)
     assert_close(final.values, {"a": -4, "b": -4, "total": -12, "global_step": 2}, "the variables")
+
+
+@requirement("HOOK-020", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_feeds_reach_every_hook_that_trains(api, increment, place):
+    """What a `FeedFnHook` feeds reaches the ops of each `RunTrainOpsHook`, wherever it is listed among them."""
+    fed, final = tf.placeholder(tf.float32, []), FinalState()
+    hooks = [api.RunTrainOpsHook(tf.assign_add(variable(name, 0), fed), 1) for name in "ab"]
+    hooks.insert(place, tf.train.FeedFnHook(lambda: {fed: 3}))
+    api.train(increment, hooks=[*hooks, stop_at(2), final], **NO_FILES)
+    assert final.values == {"a": 6, "b": 6, "global_step": 2}

@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 from trainspec.spec import sources
@@ -183,3 +184,53 @@ def test_other_kind_of_override(hparams, method, given, shown):
     """Overrides that are no text, or no JSON object, raise an error that says what they are."""
     with pytest.raises((TypeError, ValueError, AttributeError), match=shown):
         getattr(hparams, method)(given)
+
+
+@requirement("HPARAM-013", SAFETY, sources.OURS)
+def test_mistake_has_its_place_and_its_remedy(hparams):
+    """A mistake in the text is given with its column, the text from there on, and what was expected."""
+    expected = {
+        "depth=3,rat=1": "9, 'rat=1'.*'rat'.*rate",
+        "zzz=1": r"1, 'zzz=1'.*'zzz'\.$",
+        "depth=3, depth=4": "10, 'depth=4'.*twice",
+        "depth=3, rate": "14, the end.*= after rate",
+        f"name={'x' * 300},rate": "311, the end",
+        "depth=3,4": "9, '4'.*a name",
+        "widths[0]=3": r"7, '\[0]=3'.*the whole of widths",
+        "widths=1": "8, '1'.*brackets",
+        "depth=[3]": r"7, '\[3]'.*a single value",
+        "widths=[1,x]": "11, 'x]'.*int, not 'x'",
+        "shuffle=yes": "9, 'yes'.*true, false",
+        "name=a[": r"7, '\['.*a comma",
+        f"rate={'x' * 99}": "6, 'x{10,40}'.*float, not 'x{10,40}'",
+    }
+    for text, message in expected.items():
+        with pytest.raises(ValueError, match=f"column {message}"):
+            hparams.parse(text)
+
+
+@requirement("HPARAM-014", CORE, sources.TF_CONTRIB)
+def test_each_spelling_of_truth(api):
+    """A truth value is written as a word, capitalised or not, or as a number, alone or in a list."""
+    hparams = api.HParams(flags=[True], shuffle=True).parse("flags=[true,True,false,False,1,0],shuffle=false")
+    assert typed(hparams.values()) == typed({"flags": [True, True, False, False, True, False], "shuffle": False})
+
+
+@requirement("HPARAM-015", CORE, sources.TF_CONTRIB)
+def test_other_first_values(api):
+    """A first value of None takes any other. A tuple is a list, and a list's type is that of its first item."""
+    hparams = api.HParams(anything=None, pair=(1, 2), mixed=[0.5, 1])
+    hparams.override_from_dict({"anything": "text", "pair": [3], "mixed": [1, 2]})
+    assert typed(hparams.values()) == typed({"anything": "text", "pair": [3], "mixed": [1.0, 2.0]})
+    with pytest.raises((ValueError, TypeError)):
+        hparams.parse("anything=3")
+
+
+@requirement("HPARAM-016", SAFETY, sources.OURS)
+def test_values_take_the_first_ones_type(api):
+    """Text and bytes are converted into each other, and NumPy's numbers into Python's. No truth value is a number."""
+    hparams = api.HParams(name="a", raw=b"a", depth=1, rate=0.5)
+    hparams.override_from_dict({"name": b"b", "raw": "b", "depth": np.int64(2), "rate": np.float32(0.25)})
+    assert typed(hparams.values()) == typed({"name": "b", "raw": b"b", "depth": 2, "rate": 0.25})
+    with pytest.raises(ValueError, match="rate"):
+        hparams.set_hparam("rate", True)

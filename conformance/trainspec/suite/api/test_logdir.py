@@ -1,18 +1,21 @@
 """A logdir in the world: other processes read it, write to it and remove it, and its files may be out of reach."""
 
 import contextlib
+import os
 import shutil
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
 from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
-from trainspec.suite.api.helpers import caught_warnings, stop_at, summaries_in, variable
+from trainspec.suite.api.helpers import caught_warnings, no_warning, stop_at, summaries_in, variable
 from trainspec.suite.api.interruptions import in_child
 from trainspec.suite.api.runs import Run, contents_of, each_entry, each_variant, part_of, prefix_of, saved_steps
+from trainspec.suite.api.tables import table
 
 REFUSALS = (OSError, RuntimeError, ValueError, tf.errors.OpError)
 
@@ -233,3 +236,162 @@ def test_a_start_mends_a_missing_meta_graph(run):
     with tf.Session() as session:
         saver = tf.train.import_meta_graph(str(part_of(run.logdir, newest, "meta")))
         saver.restore(session, prefix_of(run.logdir, newest))
+
+
+by_driver = pytest.mark.parametrize("entry", ["ApplicationDriver"])
+
+
+@requirement("CHECKPOINT-057", SAFETY, sources.OURS, quick=None)
+@by_driver
+def test_damage_twice_at_one_step_keeps_both(run):
+    """Damaged files go to `damaged/NAME.N/`, with a new number each time. A checkpoint that is gone gets no folder."""
+    for text in (b"first", b"second", None):
+        run.to(2)
+        if text:
+            part_of(run.logdir, 2, "index").write_bytes(text)
+        else:
+            for part in ("index", "data", "meta"):
+                part_of(run.logdir, 2, part).unlink()
+        with pytest.warns(UserWarning, match=r"Damaged: model\.ckpt-2 \(.+\)$"):
+            assert run.to(2) == [1, 2]
+    kept = {path.name: (path / "model.ckpt-2.index").read_bytes() for path in Path(run.logdir, "damaged").iterdir()}
+    assert kept == {"model.ckpt-2.1": b"first", "model.ckpt-2.2": b"second"}
+
+
+@requirement("CHECKPOINT-058", SAFETY, sources.OURS, quick=None)
+@by_driver
+def test_a_removed_logdir_still_has_one_writer(run):
+    """Once a removed logdir has been saved in again, a second run is kept out of it as before."""
+    endings = []
+
+    def interfere(step):
+        if step == 1:
+            shutil.rmtree(run.logdir)
+        if step == 2:
+            endings.append(second_run(run, 4))
+
+    run.but(save_often=True).to(2, interfere)
+    assert "Another run is writing" in str(endings[0]) and not list(Path(run.logdir).glob(".*"))
+
+
+@requirement("CHECKPOINT-059", SAFETY, sources.OURS, quick=None)
+@by_driver
+def test_a_saver_that_also_saves_elsewhere(run):
+    """A saver that the user also saves with, in another folder, keeps its limit in each place."""
+    best = os.path.join(run.logdir, "best")
+
+    class Keeper(run.target.api.Handler):
+        def begin(self, driver):
+            self.driver = driver
+
+        def after_iteration(self, message):
+            self.driver.scaffold.saver.save(self.driver.session, os.path.join(best, "own"), message.current_iter)
+
+    run.but(save_often=True, options=lambda: {"handlers": [Keeper()]}).to(6)
+    assert saved_steps(run.logdir) == saved_steps(best, "own") == [5, 6]
+
+
+@requirement("CHECKPOINT-060", SAFETY, sources.OURS, quick=None)
+@by_driver
+def test_what_an_unfinished_save_leaves(run):
+    """Data or a graph without the rest of its checkpoint is cleared without a word. A folder of that name stays."""
+    run.to(2)
+    leftovers = ["model.ckpt-3.data-00000-of-00001", "model.ckpt-4.meta", f"checkpoint.tmp{'0' * 32}"]
+    others = ["own-3.data-00000-of-00001", f"own-3.index.tmp{'0' * 32}", "model.ckpt.meta", "model.ckpt-5/notes"]
+    for path in (Path(run.logdir, name) for name in leftovers + others):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    with no_warning("model.ckpt"):
+        assert run.to(2) == []
+    assert [name for name in leftovers + others if Path(run.logdir, name).exists()] == others
+
+
+@requirement("CHECKPOINT-061", SAFETY, sources.OURS, quick=None)
+@by_driver
+def test_a_passing_read_error_is_no_damage(run, monkeypatch):
+    """A checkpoint that fails to be read once, or for lack of memory or of a server, is not set aside as damaged."""
+    run.to(2)
+    errors, read, before = [], tf.train.NewCheckpointReader, contents_of(run.logdir)
+
+    def flaky(prefix):
+        if errors:
+            raise errors.pop()
+        return read(prefix)
+
+    monkeypatch.setattr(tf.train, "NewCheckpointReader", flaky)
+    tf_errors = (kind(None, None, "not now") for kind in (tf.errors.ResourceExhaustedError, tf.errors.UnavailableError))
+    for error in (MemoryError(), OSError(), *tf_errors):
+        errors[:] = [error] * 2
+        with pytest.raises(type(error)):
+            run.to(2)
+    errors[:] = [tf.errors.UnknownError(None, None, "Input/output error")]
+    assert run.to(2) == [] and contents_of(run.logdir).keys() == before.keys()
+
+
+@requirement("CHECKPOINT-062", SAFETY, sources.OURS, quick=None)
+@by_driver
+def test_the_kind_of_a_misfit(run):
+    """A missing variable is a `NotFoundError`, as in TensorFlow, and another shape an `InvalidArgumentError`."""
+    run.but(extra=lambda: 0 * tf.reduce_sum(variable("table", [0, 0]))).to(2)
+    with pytest.raises(tf.errors.NotFoundError, match=r"model: other is missing\. Train"):
+        run.but(extra=lambda: variable("other", 0, trainable=False) * 0).to(4)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"table is float32\[2\] there, float32\(3,\) here"):
+        run.but(extra=lambda: 0 * tf.reduce_sum(variable("table", [0, 0, 0]))).to(4)
+
+
+@requirement("CHECKPOINT-063", SAFETY, sources.OURS, quick=None)
+@by_driver
+def test_a_trained_scalar_may_not_be_infinite(run):
+    """A trainable scalar that has turned infinite is not saved, unlike an untrained one."""
+
+    def spoilt():
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, tf.assign(variable("temperature", 0.0), np.inf))
+        return 0.0
+
+    with pytest.warns(UserWarning, match="inf or nan in temperature"):
+        run.but(extra=spoilt).to(2)
+    assert saved_steps(run.logdir) == [0]
+
+
+@requirement("CHECKPOINT-064", SAFETY, sources.OURS, quick=None)
+def test_the_most_generous_limit_holds(api, logdir):
+    """Where a `CheckpointSaverHook` writes under the loop's own name, the more generous of the two limits holds."""
+    count = tf.assign_add(tf.train.get_or_create_global_step(), 1)
+    for ours, theirs, kept in [(1, 3, [2, 3, 4]), (1, None, [0, 1, 2, 3, 4])]:
+        folder = f"{logdir}-{theirs}"
+        hooks = [tf.train.CheckpointSaverHook(folder, save_steps=1, saver=tf.train.Saver(max_to_keep=theirs))]
+        scaffold = tf.train.Scaffold(saver=tf.train.Saver(max_to_keep=ours))
+        api.train(count, folder, scaffold=scaffold, hooks=[*hooks, stop_at(4)], save_checkpoint_secs=1e-9)
+        assert saved_steps(folder) == kept
+
+
+@requirement("CHECKPOINT-065", SAFETY, sources.OURS, quick=None)
+@by_driver
+@table(
+    "lead steps", [("state_file_is_older", -0.25, []), ("same_moment", 0, []), ("state_file_is_newer", 0.25, [3, 4])]
+)
+def test_a_fraction_of_a_second_tells_a_kill_from_a_choice(run, lead, steps):
+    """A checkpoint that the state file leaves out is resumed unless that file is newer, by however little."""
+    run.to(2)
+    run.to(4)
+    tf.train.update_checkpoint_state(run.logdir, prefix_of(run.logdir, 2))
+    moment = int(time.time()) + 0.5
+    os.utime(part_of(run.logdir, 4, "index"), (moment, moment))
+    os.utime(Path(run.logdir, "checkpoint"), (moment + lead, moment + lead))
+    assert run.to(4) == steps
+
+
+@requirement("CHECKPOINT-066", SAFETY, sources.OURS, quick=None)
+@by_driver
+def test_each_state_is_saved_once(run):
+    """A step that has been saved is not saved again when the run ends, nor when it resumes or is found finished."""
+    saves = []
+
+    class Counting(tf.train.Saver):
+        def save(self, sess, save_path, global_step=None, **options):
+            saves.append(global_step)
+            return super().save(sess, save_path, global_step, **options)
+
+    for last_step in (2, 4, 4):
+        run.but(save_often=True, saver_class=Counting).to(last_step)
+    assert saves == [0, 1, 2, 3, 4]

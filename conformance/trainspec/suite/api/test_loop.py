@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 
 import numpy as np
 import pytest
@@ -9,12 +10,14 @@ import tensorflow.compat.v1 as tf
 
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_close
+from trainspec.spec.outcomes import NotRun
 from trainspec.spec.requirement import CORE, SAFETY, requirement
 from trainspec.suite.api.helpers import (
     NO_FILES,
     EveryStep,
     FinalState,
     sgd,
+    start_marks_in,
     stop_at,
     stored_in,
     stuck_thread,
@@ -333,3 +336,67 @@ def test_train_op_may_hold_composite_tensors(api, logdir, kind):
         else tf.IndexedSlices(tf.stack(values), tf.constant([0]))
     )
     assert api.train({"fetch": fetch}, logdir, hooks=[stop_at(3)])["fetch"].values.tolist() == [30]
+
+
+@requirement("LOOP-035", CORE, sources.TF_CONTRIB, quick=None)
+def test_speed_is_in_steps_a_second(api, logdir):
+    """global_step/sec is the number of steps since the last summary, over the seconds since then."""
+    tf.add_to_collection(tf.GraphKeys.GLOBAL_STEP, variable("global_step", 1000, trainable=False, dtype=np.int64))
+    ends = []
+    slow = EveryStep(action=lambda context: time.sleep(0.002) or ends.append(time.perf_counter()))
+    api.train(counting_op(), logdir, hooks=[slow, stop_at(1110)], save_checkpoint_secs=None)
+    (speed,) = summaries_in(logdir)["global_step/sec"].values()
+    assert 99 / (ends[-1] - ends[0] + 0.1) / 2 < speed < 1.05 / 0.002
+
+
+@requirement("LOOP-036", CORE, sources.TF_CONTRIB)
+def test_the_graphs_local_init_op_stays(api):
+    """An op in the LOCAL_INIT_OP collection starts the run, and is still there afterwards."""
+    local = tf.Variable(0.0, collections=[tf.GraphKeys.LOCAL_VARIABLES], trainable=False)
+    own, watch = tf.group(local.assign(5.0)), EveryStep(local)
+    tf.add_to_collection(tf.GraphKeys.LOCAL_INIT_OP, own)
+    api.train(counting_op(), hooks=[watch, stop_at(1)], **NO_FILES)
+    assert watch.results == [5] and tf.get_collection(tf.GraphKeys.LOCAL_INIT_OP) == [own]
+
+
+@requirement("LOOP-037", CORE, sources.TF_CONTRIB)
+def test_feeds_for_the_local_init_op(api):
+    """A scaffold's `local_init_feed_dict` feeds its `local_init_op`, where TensorFlow has that option."""
+    train, fed = api.train, tf.placeholder(tf.float32, [])
+    if not hasattr(tf.train.Scaffold, "local_init_feed_dict"):
+        raise NotRun("this TensorFlow has no local_init_feed_dict")
+    watch = EveryStep(tf.Variable(fed, collections=[tf.GraphKeys.LOCAL_VARIABLES], trainable=False))
+    scaffold = tf.train.Scaffold(local_init_feed_dict={fed: 5})
+    train(counting_op(), scaffold=scaffold, hooks=[watch, stop_at(1)], **NO_FILES)
+    assert watch.results == [5]
+
+
+@requirement("LOOP-038", SAFETY, sources.OURS)
+@pytest.mark.parametrize("name", ["save_checkpoint_secs", "save_summaries_steps"])
+def test_negative_interval(api, logdir, name):
+    """A negative interval of checkpoints or of summaries is a `ValueError` that names it."""
+    train = api.train
+    with pytest.raises(ValueError, match=name):
+        train(counting_op(), logdir, hooks=[stop_at(1)], **{name: -1})
+
+
+@requirement("LOOP-039", CORE, sources.TF_CONTRIB, quick=None)
+def test_a_start_is_marked(api, logdir):
+    """Each start marks its first step for TensorBoard, which then drops what an interrupted run logged from there."""
+    train_op = counting_op()
+    tf.summary.scalar("tenfold", train_op)
+    for last_step in (5, 8):
+        api.train(train_op, logdir, hooks=[stop_at(last_step)])
+    # The stock hook reads the step in a race with its increment.
+    assert np.allclose(start_marks_in(logdir), [1.5, 6.5], atol=0.5)
+
+
+@requirement("LOOP-040", SAFETY, sources.OURS, quick=None)
+def test_summaries_before_a_failure_are_kept(api, logdir):
+    """The summaries of the steps before an error are on disk when the error reaches the caller."""
+    train_op = counting_op()
+    tf.summary.scalar("tenfold", train_op)
+    failing = EveryStep(action=lambda context: 1 / (3 - len(failing.results)))
+    with pytest.raises(ZeroDivisionError):
+        api.train(train_op, logdir, hooks=[failing], save_summaries_steps=1)
+    assert {10, 20} <= set(summaries_in(logdir).get("tenfold", {}).values())

@@ -216,3 +216,12 @@ def test_clipping_function(api, step):
     w = variable("w", 0)
     options = {"gradient_multipliers": {w: 3.0}, "clip_gradients": lambda pairs: [(g + 1, v) for g, v in pairs]}
     assert state_after(api.optimize_loss(2 * w, step, 1.0, "SGD", **options))["w"] == -7
+
+
+@requirement("OPTIMIZE-015", CORE, sources.TF_CONTRIB)
+@pytest.mark.parametrize("clip", ["loose", "function"])
+def test_the_clipped_norm_is_the_one_applied(api, evaluate, step, clip):
+    """The summary of the clipped norm is that of the gradients applied, under a loose limit or a function too."""
+    limit, clipped = (20.0, 6) if clip == "loose" else (lambda pairs: [(g / 3, v) for g, v in pairs], 2)
+    api.optimize_loss(6 * variable("w", 0), step, 0.5, "SGD", clip_gradients=limit, summaries=["global_gradient_norm"])
+    assert_close(list(summary_values(evaluate(tf.summary.merge_all())).values()), [6, clipped], "the norms")

@@ -2,8 +2,8 @@
 
 import functools
 import json
-import logging
 import os
+import re
 import threading
 import time
 
@@ -14,7 +14,18 @@ from tensorflow.python.client.session import SessionInterface
 from trainspec.spec import sources
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.requirement import CORE, SAFETY, requirement
-from trainspec.suite.api.helpers import initialized_session, sgd, state_of, stored_in, summaries_in, variable
+from trainspec.suite.api.helpers import (
+    events_in,
+    initialized_session,
+    no_warning,
+    sgd,
+    state_of,
+    stored_in,
+    summaries_in,
+    tensorflow_log,
+    variable,
+    warning_from,
+)
 from trainspec.suite.api.isolation import free_addresses, isolated
 from trainspec.suite.api.tables import table
 
@@ -52,7 +63,9 @@ def weight_and_step(logdir):
     [
         ("plain", {}, [-3, -4]),
         ("off", {"clip_gradient_norm": 0, "gradient_multipliers": {}}, [-3, -4]),
+        ("negative", {"clip_gradient_norm": -1}, [-3, -4]),
         ("clipped", {"clip_gradient_norm": 2.5}, [-1.5, -2]),
+        ("clipped_below_1", {"clip_gradient_norm": 0.5}, [-0.3, -0.4]),
         ("multiplied", {"gradient_multipliers": {"weight": 4.0}}, [-12, -16]),
         ("multiplied_then_clipped", {"gradient_multipliers": {"weight": 4.0}, "clip_gradient_norm": 10}, [-6, -8]),
     ],
@@ -178,20 +191,12 @@ def test_traces(learning, train, logdir):
 
 
 @requirement("SLIM-011", CORE, sources.TF_CONTRIB)
-@table("every lines", [("each_third", 3, 2), ("never", 0, 0)])
+@table("every lines", [("each_third", 3, 2), ("never", 0, 0), ("negative", -1, 0)])
 def test_logs(learning, train, every, lines):
     """The loss is logged every `log_every_n_steps`, through TensorFlow's logger. No logdir is needed."""
-    records, logger = [], logging.getLogger("tensorflow")
-    handler, level = logging.Handler(), tf.logging.get_verbosity()
-    handler.emit = records.append
-    logger.addHandler(handler)
-    tf.logging.set_verbosity(tf.logging.INFO)
-    try:
+    with tensorflow_log() as logged:
         train(descent(learning), None, number_of_steps=7, log_every_n_steps=every)
-    finally:
-        logger.removeHandler(handler)
-        tf.logging.set_verbosity(level)
-    assert sum("loss = " in record.getMessage() for record in records) == lines
+    assert sum("loss = " in line for line in logged) == lines
 
 
 @requirement("SLIM-012", CORE, sources.TF_CONTRIB, quick=None)
@@ -341,3 +346,89 @@ def test_train_step_traces_without_a_writer(learning, tmp_path):
         learning.train_step(session, train_op, step, {**signals, "logdir": str(tmp_path)})
     # The original reads the step while it is being counted.
     assert os.listdir(tmp_path) in (["tf_trace-0.json"], ["tf_trace-1.json"])
+
+
+def handed_on(learning):
+    return {"train_step_fn": lambda *arguments: learning.train_step(*arguments)}
+
+
+@requirement("SLIM-023", CORE, sources.TF_CONTRIB, quick=None)
+@pytest.mark.parametrize("stepping", ["built_in", "own"])
+@table(
+    "options steps",
+    [("default", {}, 6), ("each_third", {"log_every_n_steps": 3}, 2), ("never", {"log_every_n_steps": 0}, 0)],
+)
+def test_log_lines(learning, train, stepping, options, steps):
+    """A line of the log has the step, the loss to four places and the step's time, also under a `train_step_fn`."""
+    train_op, own = slow_descent(learning), handed_on(learning) if stepping == "own" else {}
+    started = time.monotonic()
+    with tensorflow_log() as logged:
+        train(train_op, None, number_of_steps=6, **options, **own)
+    lines = [line for line in logged if "loss = " in line]
+    found = [re.fullmatch(r"global step \d: loss = -?\d\.0000 \((\d+\.\d{3}) sec/step\)", line) for line in lines]
+    assert len(found) == steps and all(found), lines
+    assert all(0.04 < float(each[1]) < time.monotonic() - started for each in found)
+
+
+@requirement("SLIM-024", CORE, sources.TF_CONTRIB, quick=None)
+def test_own_signals_decide(learning, train, logdir):
+    """With `train_step_kwargs` of the caller's, their `should_stop` ends the run, and `number_of_steps` does not."""
+    for last_step in (3, 5):
+        with tf.Graph().as_default():
+            train_op = descent(learning)
+            signals = {"should_stop": tf.train.get_global_step() >= last_step}
+            train(train_op, logdir, train_step_kwargs=signals, number_of_steps=2)
+        assert weight_and_step(logdir) == (-last_step, last_step)
+
+
+@requirement("SLIM-025", CORE, sources.TF_CONTRIB, quick=None)
+@pytest.mark.parametrize("folder", ["logdir", "own_writer"])
+def test_traces_reach_tensorboard(learning, train, logdir, folder):
+    """A trace is also written for TensorBoard, with `summary_writer` if there is one, and has the step's timings."""
+    place = logdir if folder == "logdir" else f"{logdir}-own"
+    options = {} if folder == "logdir" else {"summary_writer": tf.summary.FileWriter(place)}
+    train(descent(learning), logdir, number_of_steps=4, trace_every_n_steps=3, **options)
+    traces = [event.tagged_run_metadata for event in events_in(place) if event.HasField("tagged_run_metadata")]
+    assert len(traces) == 2 and all(tf.RunMetadata.FromString(one.run_metadata).step_stats.dev_stats for one in traces)
+
+
+@requirement("SLIM-026", CORE, sources.TF_CONTRIB, quick=None)
+def test_the_graph_keeps_its_global_step(learning, train):
+    """Counting in another `global_step` leaves the graph's own as it was. A run may be one step long."""
+    usual, counter = tf.train.get_or_create_global_step(), variable("counter", 0, trainable=False, dtype="int64")
+    loss = train(descent(learning, global_step=counter), None, global_step=counter, number_of_steps=1)
+    assert loss in (0, -1) and tf.train.get_global_step() is usual
+
+
+@requirement("SLIM-027", CORE, sources.TF_CONTRIB, quick=None)
+@pytest.mark.parametrize("stepping", ["built_in", "own"])
+@pytest.mark.parametrize("secs", [0, 600])
+def test_nothing_is_written_before_it_is_due(learning, train, logdir, secs, stepping):
+    """Within `save_summaries_secs` and `save_interval_secs`, only the first of each is written. At 0, no summary is."""
+    options = {
+        "save_summaries_secs": secs,
+        "save_interval_secs": secs,
+        **(handed_on(learning) if stepping == "own" else {}),
+    }
+    train(slow_descent(learning), logdir, number_of_steps=4, saver=tf.train.Saver(max_to_keep=0), **options)
+    assert len(summaries_in(logdir).get("level", {})) <= bool(secs)
+    assert sum(name.endswith(".index") for name in os.listdir(logdir)) <= 2
+
+
+@requirement("SLIM-028", SAFETY, sources.OURS, quick=None)
+def test_intervals_are_checked(learning, train, logdir):
+    """A negative interval of summaries, checkpoints or traces is a `ValueError` that names it."""
+    train_op = descent(learning)
+    for name in ("trace_every_n_steps", "save_summaries_secs", "save_interval_secs"):
+        with pytest.raises(ValueError, match=name):
+            train(train_op, logdir, number_of_steps=1, **{name: -1})
+
+
+@requirement("SLIM-029", SAFETY, sources.OURS, quick=None)
+def test_a_count_that_is_loaded_is_named(learning, train):
+    """A new run whose `init_fn` brings the global step to its limit draws a warning, which blames the call."""
+    train_op, jump = descent(learning), tf.train.get_global_step().assign(30)
+    with warning_from(__file__, "starts at global step 30"):
+        train(train_op, None, number_of_steps=2, init_fn=lambda session: session.run(jump))
+    with no_warning("starts at global step"):
+        train(train_op, None, number_of_steps=32, init_fn=lambda session: session.run(jump))

@@ -177,3 +177,20 @@ def test_optimizer_may_make_variables_as_it_applies(api):
     with initialized_session() as session:
         session.run(train_op, {fed: 1})
         assert session.run(optimizer.count) == 1
+
+
+@requirement("TRAINOP-014", CORE, sources.TF_CONTRIB)
+def test_a_variable_that_the_collection_makes_trainable(api):
+    """A variable counts as trainable if it is in the TRAINABLE_VARIABLES collection, however it was made."""
+    w = variable("w", 0, resource=False, trainable=False)
+    tf.add_to_collection(tf.GraphKeys.TRAINABLE_VARIABLES, w)
+    assert state_after(api.create_train_op(3 * w, sgd(), variables_to_train=[w]))["w"] == -3
+
+
+@requirement("TRAINOP-015", SAFETY, sources.OURS)
+def test_one_variable_in_place_of_a_list(api):
+    """The variables to train may be one variable, or lists within a list."""
+    a, b = variable("a", 0), variable("b", 0)
+    alone = api.create_train_op(a + b, sgd(), variables_to_train=a)
+    nested = api.create_train_op(a + 3 * b, sgd(), None, variables_to_train=[[b]])
+    assert state_after([alone, nested]) == {"a": -1, "b": -3, "global_step": 1}

@@ -1,6 +1,8 @@
 """`assign_from_checkpoint_fn`."""
 
+import functools
 import os
+import re
 
 import numpy as np
 import pytest
@@ -127,3 +129,34 @@ def test_whole_partitioned_variable(api, checkpoint):
         state = state_after(create(checkpoint, [whole], ignore_missing_vars=True))
     assert_close(state, {"a/part_0": [1, 2], "a/part_1": [3, 4]}, "the parts")
     assert not complaints
+
+
+@requirement("WARM-012", CORE, sources.TF_CONTRIB)
+def test_what_is_left_out_is_named(api, checkpoint):
+    """With `ignore_missing_vars`, a warning names each variable that the checkpoint lacks, and no other."""
+    variables = [variable(name, 0) for name in ("b", "newcomer", "stranger")]
+    with caught_warnings() as complaints:
+        api.assign_from_checkpoint_fn(checkpoint, variables, ignore_missing_vars=True)
+    assert set(re.findall(r"\b(b|newcomer|stranger)\b", " ".join(complaints).replace(checkpoint, ""))) == {
+        "newcomer",
+        "stranger",
+    }
+
+
+@requirement("WARM-013", SAFETY, sources.OURS)
+def test_reshape_of_resource_variables(api, checkpoint):
+    """`reshape_variables` works on resource variables, and refuses one that has too many elements or too few."""
+    create = functools.partial(api.assign_from_checkpoint_fn, checkpoint, reshape_variables=True)
+    assert state_after(create([variable("a", np.zeros((2, 2)))]))["a"].tolist() == [[1, 2], [3, 4]]
+    for size in (3, 5):
+        with pytest.raises((tf.errors.InvalidArgumentError, ValueError)):
+            state_after(create({"a": variable(f"size{size}", np.zeros(size))}))
+
+
+@requirement("WARM-014", SAFETY, sources.OURS, quick=None)
+def test_it_is_an_init_fn(api, checkpoint):
+    """The function can be a scaffold's `init_fn` as it is."""
+    weight = variable("b", 0)
+    scaffold = tf.train.Scaffold(init_fn=api.assign_from_checkpoint_fn(checkpoint, [weight]))
+    with tf.train.MonitoredSession(tf.train.ChiefSessionCreator(scaffold)) as session:
+        assert session.run(weight) == 5
