@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 mkdir -p build
 export COVERAGE_FILE="$PWD/build/coverage" PYTHONPATH="$PWD/ci${PYTHONPATH:+:$PYTHONPATH}"
-trainspec run -- --cov=trainlib --cov-config="$PWD/pyproject.toml" --cov-context=test --cov-report= \
+trainspec run -- -n auto --cov=trainlib --cov-config="$PWD/pyproject.toml" --cov-context=test --cov-report= \
     -p coverage_contexts --junitxml="$PWD/build/cases.xml" "$@"
 coverage report --show-missing --skip-covered
 coverage json --quiet -o - | python -c '

@@ -4,9 +4,9 @@ import itertools
 import random
 
 import pytest
-import trainlib
 from bigram_adapters import Bigram
 
+import trainlib
 from faulty_trainer import Faulty
 from trainspec.checker import GanChecker, GanRun
 from trainspec.harness.loading import as_target
