@@ -34,7 +34,7 @@ PATHS = f"{ROOT / 'ci'}:{TESTS}"
         ("gains_do_not", [9, 8.375, 7.75, 7.625, 7.5, 0], Stopping(2, 1.0), "best_score", 2),
     ]
 )
-def test_patience_runs_out(_, costs, stopping, dialect, index):
+def test_patience_runs_out(name, costs, stopping, dialect, index):
     assert stopping_round(costs, stopping, dialect) == index
 
 
@@ -46,7 +46,7 @@ def test_patience_runs_out(_, costs, stopping, dialect, index):
         ("only_nan", [nan], "first", None),
     ]
 )
-def test_the_best_metric(_, costs, dialect, index):
+def test_the_best_metric(name, costs, dialect, index):
     assert best_round(costs, dialect) == index
 
 
@@ -113,9 +113,8 @@ def test_a_case_breaks_on_another_invariant_unless_that_is_known_or_above_its_le
 
 
 def test_cases_are_named_as_pytest_names_them(tmp_path):
-    (tmp_path / "both.py").write_text(
-        "class Both:\n    def run(self, scenario, until_step, workdir): ...\n    def train_recipe(self, recipe, workdir): ..."
-    )
+    methods = ["run(self, scenario, until_step, workdir)", "train_recipe(self, recipe, workdir)"]
+    (tmp_path / "both.py").write_text("class Both:" + "".join(f"\n    def {method}: ..." for method in methods))
     listed = trainspec("run", "--target=both.py", "--", "-n0", "--collect-only", cwd=tmp_path).stdout
     collected = {line.partition("::")[2] for line in listed.splitlines() if "::" in line}
     ids = [id for id, entry in catalogue().items() if entry.tier in ("behaviour", "parity")]

@@ -121,7 +121,7 @@ def test_bad_input_gets_one_line(tmp_path, options, words):
 
 def test_it_is_a_call_in_a_test():
     assert package.search(search_adapters.Sound, scenarios=3, workers=1).search.scenarios == 3
-    with pytest.raises(AssertionError, match="It needs: unequal_lengths, accumulate[.]"):
+    with pytest.raises(AssertionError, match=r"It needs: unequal_lengths, accumulate\."):
         package.search(MeanOfMeans(), scenarios=10, workers=1)
 
 

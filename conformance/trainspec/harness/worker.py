@@ -239,8 +239,9 @@ class Worker:
             checker.excuses = functools.partial(self._excuses, key, target, str(item.funcargs.get("variant", "")))
 
     def _excuses(self, key: str, target: Target, variant: str, verdict: Verdict, job: AnyJob) -> bool:
-        """Whether a case may break an invariant that it is not about: one above the run's level, or a known fault."""
-        if self._options.trainspec_level == CORE and catalogue()[verdict.requirement].level != CORE:
+        """Whether a case may break an invariant that it is not about."""
+        is_above_the_level = self._options.trainspec_level == CORE and catalogue()[verdict.requirement].level != CORE
+        if is_above_the_level or variant not in target.variants_for(verdict.requirement):
             return True
         if (key, variant) not in self._known:
             info, device = exchange.read(self._folder, exchange.target_info(key)), device_of(self._options)
