@@ -145,7 +145,7 @@ FAULTS = {
     "regularization_ignored": "MODEL-004",
     "activity_is_summed": "MODEL-005 MODEL-006",
     "constraint_ignored": "MODEL-007",
-    "average_from_before_the_update": "MODEL-008",
+    "average_from_before_the_update": "MODEL-008 MODEL-013",
     "epoch_ends_on_the_average": "MODEL-009",
     "tied_variable_updated_twice": "MODEL-010",
     "mask_ignored": "MODEL-012",

@@ -70,3 +70,17 @@ class Hangs(Dies):
 class Refuses(Sound):
     def run(self, scenario, until_step, workdir):
         raise Unsupported("loop")
+
+
+class ForksAndDies(Dies):
+    def fail(self):
+        if not os.fork():
+            time.sleep(1000)
+        os._exit(0)
+
+
+class DropsNothingAndSlows(IgnoresDropLast):
+    def run(self, scenario, until_step, workdir):
+        if "drop_last" in scenario.features:
+            scenario = scenario.but(optimizer=scenario.optimizer._replace(rate=scenario.optimizer.rate / 2))
+        return super().run(scenario, until_step, workdir)

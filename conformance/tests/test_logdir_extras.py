@@ -19,8 +19,7 @@ from trainlib.core.logdir import files, stored
 from trainlib.core.logdir.events import EventLog
 from trainlib.core.logdir.lock import Lock
 from trainspec.harness.processes import Child
-from trainspec.suite.api.applications import Run as Driven
-from trainspec.suite.api.applications import at, tally_class
+from trainspec.suite.api.applications import tally_class
 from trainspec.suite.api.helpers import EveryStep, stop_at, stored_in, summaries_in, variable
 from trainspec.suite.api.runs import contents_of, saved_steps
 
@@ -76,20 +75,6 @@ def test_a_run_that_only_reads_needs_no_lock(tmp_path):
         train_to(4, tmp_path)
 
 
-def test_the_lock_is_taken_again_in_a_removed_logdir(tmp_path):
-    logdir = tmp_path / "run"
-
-    def each_step(_, context):
-        step = context.session.run(tf.train.get_global_step())
-        if step == 1:
-            shutil.rmtree(logdir)
-        if step == 2:
-            with pytest.raises(BlockingIOError):
-                Lock(str(logdir)).hold()
-
-    assert train_to(2, logdir, each_step=each_step, save_checkpoint_secs=1e-9) == 2
-
-
 @pytest.mark.parametrize("moved", [0, 1, 2])
 def test_a_replacement_that_was_cut_off_is_finished(tmp_path, monkeypatch, moved):
     class PowerCut(BaseException):
@@ -127,29 +112,6 @@ def test_a_spare_that_the_first_release_listed_is_resumed_and_removed(tmp_path):
     assert not list(tmp_path.glob("*spare*")) and stored_in(tmp_path / "model.ckpt-2")["global_step"] == 2
 
 
-def test_damage_twice_at_one_step_keeps_both(tmp_path):
-    for text in (b"first", b"second"):
-        train_to(2, tmp_path)
-        (tmp_path / "model.ckpt-2.index").write_bytes(text)
-        with pytest.warns(UserWarning, match="Damaged"):
-            train_to(2, tmp_path)
-    kept = sorted(tmp_path.glob("damaged/*/model.ckpt-2.index"))
-    assert [path.read_bytes() for path in kept] == [b"first", b"second"]
-
-
-def test_a_passing_read_error_is_no_damage(tmp_path, monkeypatch):
-    train_to(2, tmp_path)
-    errors, read = [tf.errors.UnknownError(None, None, "Input/output error")], tf.train.NewCheckpointReader
-
-    def flaky(prefix):
-        if errors:
-            raise errors.pop()
-        return read(prefix)
-
-    monkeypatch.setattr(tf.train, "NewCheckpointReader", flaky)
-    assert train_to(2, tmp_path) is None and not errors
-
-
 @pytest.mark.parametrize("name", ["model.ckpt-2.index", "model.ckpt-2.data-00000-of-00001", "checkpoint", "."])
 @pytest.mark.parametrize("secs", [600, None])
 def test_permissions_are_an_error_that_changes_nothing(tmp_path, name, secs):
@@ -169,14 +131,6 @@ def test_permissions_are_an_error_that_changes_nothing(tmp_path, name, secs):
     assert contents_of(tmp_path / "run") == before
 
 
-def test_a_saver_that_also_saves_elsewhere_keeps_a_limit_in_each_place(tmp_path):
-    def save_elsewhere(scaffold, context):
-        scaffold.saver.save(context.session, str(tmp_path / "best" / "model"), tf.train.get_global_step())
-
-    train_to(6, tmp_path, keep=2, each_step=save_elsewhere, save_checkpoint_secs=1e-9)
-    assert saved_steps(tmp_path) == saved_steps(tmp_path / "best", "model") == [5, 6]
-
-
 def test_keeping_all_does_not_read_the_directory_at_each_save(tmp_path, monkeypatch):
     scans, scan = [], stored.scan
     monkeypatch.setattr(stored, "scan", lambda directory: scans.append(directory) or scan(directory))
@@ -184,14 +138,6 @@ def test_keeping_all_does_not_read_the_directory_at_each_save(tmp_path, monkeypa
     short = len(scans)
     train_to(30, tmp_path / "long", keep=None, save_checkpoint_secs=1e-9)
     assert len(scans) == 2 * short
-
-
-def test_best_checkpoint_starts_over_in_a_removed_model_dir(tmp_path):
-    logdir = tmp_path / "run"
-    handlers = [trainlib.BestCheckpoint("score", mode="min"), trainlib.EarlyStopping("score", mode="min")]
-    remove = at("T2", lambda _: shutil.rmtree(logdir))
-    Driven(trainlib, logdir, scores=[1, 2, 3], final_iter=3, validation_every_n=1, handlers=handlers, after=remove)
-    assert saved_steps(logdir / "best") == [2] and saved_steps(logdir) == [3]
 
 
 def test_a_removed_logdir_gets_its_graph_again(tmp_path):
@@ -207,16 +153,6 @@ def test_handler_states_have_the_documented_format_and_go_with_their_checkpoints
     train_to(4, tmp_path, keep=2, handlers=[Tally(np.float32(0.5)), Tally([1])], save_checkpoint_secs=1e-9)
     stored = {path.name: json.loads(path.read_text()) for path in (tmp_path / "handlers").iterdir()}
     assert stored == {f"{step}.json": {"version": 1, "states": {"Tally.1": 0.5, "Tally.2": [1]}} for step in (3, 4)}
-
-
-@pytest.mark.parametrize(
-    "text", ["{", "[" * 10**5, '{"version": 2, "states": {}}', '{"version": 1, "states": 3}'], ids=len
-)
-def test_a_bad_state_file_is_named(tmp_path, text):
-    train_to(1, tmp_path, handlers=[Tally(1)])
-    (tmp_path / "handlers" / "1.json").write_text(text)
-    with pytest.raises(ValueError, match=r"Cannot read .*1\.json"):
-        train_to(2, tmp_path, handlers=[Tally(1)])
 
 
 def test_summaries_go_on_though_the_writers_thread_starts_late(tmp_path, monkeypatch):

@@ -131,3 +131,14 @@ def test_an_adapter_that_cannot_go_to_a_worker_is_bad_input():
 
     with pytest.raises(UsageError, match="top level of a module"):
         package.search(Local, scenarios=1)
+
+
+def test_a_worker_that_is_lost_takes_its_forks_with_it():
+    with pytest.raises(AssertionError, match="The process crashed"):
+        package.search(search_adapters.ForksAndDies, scenarios=8, workers=1)
+
+
+def test_a_known_fault_in_the_batches_hides_none_in_the_weights(tmp_path):
+    search(tmp_path, "DropsNothingAndSlows", deviations(tmp_path, "DATA-003", features="drop_last"), scenarios=25)
+    assert set(cases_in(tmp_path, "failed")) == {("COMBINE-007", "drop_last")}
+    assert "DATA-003" not in {id for id, _ in cases_in(tmp_path, "passed")}

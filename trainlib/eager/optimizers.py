@@ -73,7 +73,8 @@ class Optimizers:
             used.append(tf.cast(decay(base, tf.cast(optimizer.iterations, tf.int64)), base.dtype) if decay else base)
             if decay:
                 optimizer.learning_rate = used[-1]
-            optimizer.apply(own, group)
+            with _averaging_constrained_weights(optimizer):
+                optimizer.apply(own, group)
             if decay:
                 optimizer.learning_rate = base
         return used[0]
@@ -133,6 +134,28 @@ class LearningRates:
         for variable, given, before in zip(self.variables, self.given, earlier):
             if given != before:
                 variable.assign(given)
+
+
+@contextlib.contextmanager
+def _averaging_constrained_weights(optimizer: Any) -> Iterator[None]:
+    """Keras averages a weight before it applies the weight's constraint, so the average would break that."""
+    pairs = []
+    if optimizer.use_ema and not optimizer.ema_overwrite_frequency:
+        pairs = list(zip(optimizer._trainable_variables, optimizer._model_variables_moving_average))
+    kept = [
+        (
+            as_variable(weight),
+            as_variable(average),
+            tf.identity(as_variable(average)),
+            tf.identity(optimizer.iterations),
+        )
+        for weight, average in pairs
+        if average is not None and weight.constraint is not None
+    ]
+    yield
+    for weight, average, before, updates in kept:
+        momentum = tf.cast(updates > 0, weight.dtype) * optimizer.ema_momentum
+        average.assign(momentum * before + (1 - momentum) * weight)
 
 
 def _take(known: dict[int, tf.Variable], variable: tf.Variable) -> tf.Variable:

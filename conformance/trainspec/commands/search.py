@@ -9,10 +9,10 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from trainspec.harness.options import add_run_options
+from trainspec.harness.options import DEFAULT_TIME_LIMIT, add_run_options
 from trainspec.harness.preflight import check_run_options
 from trainspec.report.matrix import write_report
-from trainspec.searching.api import SECONDS, TIME_LIMIT, Settings, search_by_options
+from trainspec.searching.api import SECONDS, Settings, search_by_options
 from trainspec.spec.errors import BAD_INPUT
 
 
@@ -24,7 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--scenarios", type=int, metavar="N", help="stop after so many")
     add("--workers", type=int, metavar="N", help="the processes that run them (default one for each core)")
     add(
-        "--time-limit", type=float, default=TIME_LIMIT, metavar="SECONDS", help="for one scenario (default %(default)g)"
+        "--time-limit",
+        type=float,
+        default=DEFAULT_TIME_LIMIT,
+        metavar="SECONDS",
+        help="for one scenario (default %(default)g)",
     )
 
 

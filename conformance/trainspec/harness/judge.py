@@ -20,9 +20,10 @@ from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, KINDS, NOT_RUN, 
 from trainspec.spec.requirement import catalogue
 
 
-def deviations_of(target: TargetInfo, device: str) -> list[Deviation]:
-    """Those that hold for its versions and its model, on this device."""
-    listed = load_deviations(target.deviations) if target.deviations else []
+def deviations_of(target: TargetInfo, device: str, listed: list[Deviation] | None = None) -> list[Deviation]:
+    """Those of its file, or of `listed`, that hold for its versions and its model on this device."""
+    if listed is None:
+        listed = load_deviations(target.deviations) if target.deviations else []
     return [each for each in listed if each.holds_for(target.versions, device, target.model_type)]
 
 
@@ -33,7 +34,8 @@ class Judge:
         self.target = target
         self._options = options
         self._all_deviations = load_deviations(target.deviations) if target.deviations else []
-        self._deviations = [each for each in deviations_of(target, device_of(options)) if not each.features]
+        holding = deviations_of(target, device_of(options), self._all_deviations)
+        self._deviations = [each for each in holding if not each.features]
         # A user cannot edit our files, so an upstream fix must not fail their run.
         self._is_strict = options.trainspec_strict_deviations or not (
             target.deviations and is_built_in(target.deviations)

@@ -24,7 +24,7 @@ from trainspec.spec.outcomes import ERRORED, FAILED, Unsupported
 from trainspec.spec.requirement import catalogue
 from trainspec.spec.tiers import BEHAVIOUR, PARITY
 
-# So many of the simplest cases are run to see whether a fault reaches past the listed ones.
+# So many cases are run to see whether a fault reaches past the listed ones.
 _MOST_UNLISTED = 3
 
 
@@ -57,8 +57,8 @@ class Known:
     def explains(self, invariant: str, failure: Failure, needs: Collection[str]) -> Deviation | None:
         """For a failure that a search has shrunk until it `needs` all the features that it has.
 
-        A listed case must have them all, and fail in the same way. If a case that is not listed does too, the fault is
-        wider than the file says.
+        A listed case must have them all, and fail in the same way. An unlisted case that has them must not, and may
+        differ from the listed one only in its numbers. Otherwise the listed fault needs something else.
         """
         entry = self._entry_for(invariant, failure, needs)
         if entry:
@@ -79,8 +79,18 @@ class Known:
             for case in everything
             if not case.listed and invariant in case.asked.invariants and case.traits.issuperset(needs)
         ]
-        unlisted.sort(key=lambda case: len(case.traits))
-        return None if any(map(shows_it, unlisted[:_MOST_UNLISTED])) else found.listed[0]
+        if not all(found.traits <= case.traits for case in unlisted) or any(map(shows_it, unlisted[:_MOST_UNLISTED])):
+            return None
+        return found.listed[0]
+
+    def likely_needs(self, invariant: str, failure: Failure, traits: Collection[str]) -> list[frozenset[str]]:
+        """For a failure that has not been shrunk: the features of the known faults that it may be, the likeliest first."""
+        entry = self._entry_for(invariant, failure, traits)
+        listed = {case.traits for case in self._listed(failure.kind)}
+        # A case may have one feature that its fault does not need, such as its optimizer.
+        near = [each for each in listed if len(each.difference(traits)) <= min(1, len(each) - 2) or each <= set(traits)]
+        near.sort(key=lambda each: (len(each.difference(traits)), -len(each), sorted(each)))
+        return [frozenset(entry.features), *near] if entry else near
 
     def _entry_for(self, invariant: str, failure: Failure, traits: Collection[str]) -> Deviation | None:
         for entry in self._deviations:

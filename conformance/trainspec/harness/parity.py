@@ -59,11 +59,13 @@ class Parity(Abilities):
     ) -> tuple[Outcome, Outcome]:
         """Assert that the segments, trained in turn, change each weight as `recipe` does. Return both outcomes."""
         __tracebackhide__ = True
+        self.needs(*recipe.features)
         return self._compared(segments, lambda run: run.same_updates(recipe, tolerance))
 
     def same_logits(self, recipe: Recipe, other: Recipe) -> tuple[Outcome, Outcome]:
         """Assert that the two end with models that give the same logits. Return both outcomes."""
         __tracebackhide__ = True
+        self.needs(*recipe.features)
         return self._compared([other.but(logits=True)], lambda run: run.same_logits(recipe))
 
     def _compared(self, segments: Sequence[Recipe], compare: Callable[[Training], Outcome]) -> tuple[Outcome, Outcome]:

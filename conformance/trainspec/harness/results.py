@@ -143,8 +143,8 @@ class Results:
     def verdict(self) -> str:
         parts = [f"{'PASS' if self.ok else 'FAIL'} {self.target}"]
         if self.search:
-            counts = collections.Counter(case.outcome for case in self.cases)
-            causes = f"causes found: {counts[FAILED] + counts[ERRORED]}, known: {counts[DEVIATION]}"
+            found = {case.case for case in self.cases if case.outcome in (FAILED, ERRORED)}
+            causes = f"causes found: {len(found)}, known: {len({case.reason for case in self.cases if case.reason})}"
             return " | ".join([*parts, causes, str(self.search), f"invariants: {len(self.checked)}", *self.origins])
         if self.quick:
             parts.append("quick run")

@@ -241,7 +241,9 @@ class Worker:
     def _excuses(self, key: str, target: Target, variant: str, verdict: Verdict, job: AnyJob) -> bool:
         """Whether a case may break an invariant that it is not about."""
         is_above_the_level = self._options.trainspec_level == CORE and catalogue()[verdict.requirement].level != CORE
-        if is_above_the_level or variant not in target.variants_for(verdict.requirement):
+        # Any variant answers for a run's length, since the oracle replays only what was trained.
+        is_of_its_length = verdict.requirement in ("STOP-001", "STOP-002")
+        if is_above_the_level or not (is_of_its_length or variant in target.variants_for(verdict.requirement)):
             return True
         if (key, variant) not in self._known:
             info, device = exchange.read(self._folder, exchange.target_info(key)), device_of(self._options)

@@ -15,7 +15,7 @@ from typing import Callable, NamedTuple, Sequence
 
 from trainspec.harness import devices
 from trainspec.harness.loading import as_target, target_by_options
-from trainspec.harness.options import add_run_options, as_words, device_of
+from trainspec.harness.options import DEFAULT_TIME_LIMIT, add_run_options, as_words, device_of
 from trainspec.harness.origins import search_current_folder
 from trainspec.harness.preflight import check_run_options
 from trainspec.harness.replicas import sendable
@@ -29,7 +29,7 @@ from trainspec.searching.workers import Worker
 from trainspec.spec.errors import UsageError, check_name
 from trainspec.spec.outcomes import NotRun
 
-SECONDS, TIME_LIMIT = 60.0, 60.0
+SECONDS = 60.0
 _SECONDS_BETWEEN_LINES = 10
 # Each worker holds a CUDA context of several hundred megabytes on the one card.
 _MOST_WORKERS_ON_A_GPU = 4
@@ -40,7 +40,7 @@ class Settings(NamedTuple):
     seed: int = 0
     scenarios: int | None = None
     workers: int | None = None
-    time_limit: float = TIME_LIMIT
+    time_limit: float = DEFAULT_TIME_LIMIT
 
     def check(self) -> None:
         for name, value in self._asdict().items():
@@ -61,7 +61,7 @@ def search(
     *,
     scenarios: int | None = None,
     workers: int | None = None,
-    time_limit: float = TIME_LIMIT,
+    time_limit: float = DEFAULT_TIME_LIMIT,
     deviations: str | os.PathLike[str] | None = None,
     device: str = "cpu",
 ) -> Results:
@@ -125,7 +125,7 @@ def _search(
     ) as pool:
         workers = [Worker(load, preload, options, Path(folder, str(index))) for index in range(count)]
         try:
-            description, *_ = pool.map(lambda worker: worker.call(TIME_LIMIT, Examiner.describe), workers)
+            description, *_ = pool.map(lambda worker: worker.call(DEFAULT_TIME_LIMIT, Examiner.describe), workers)
             if not description.domains:
                 raise UsageError(
                     f"{description.target.name} has no `run` or `train_recipe`, so there is nothing to draw."
@@ -176,7 +176,7 @@ def _rerun_command(options: argparse.Namespace, settings: Settings, found: Searc
     """It draws what this search has, however fast the machine is."""
     drawn = found.tally.ran + sum(found.tally.skipped.values())
     words = as_words(options, ("target", "model", "trust-remote-code", "device", "deviations"))
-    if settings.time_limit != TIME_LIMIT:
+    if settings.time_limit != DEFAULT_TIME_LIMIT:
         words.append(f"--time-limit={settings.time_limit:g}")
     return " ".join(
         map(shlex.quote, ["trainspec", "search", *words, f"--seed={settings.seed}", f"--scenarios={drawn}"])

@@ -51,10 +51,12 @@ class Causes:
     def explaining(self, space: int, plan: Plan, symptom: Symptom) -> list[str] | None:
         """The options of the plan by which a cause that has been found gives this symptom, if one does."""
         options, alike = self._domains[space].options, self._alike(space, symptom)
-        for groups in dict.fromkeys(map(self._groups, alike)):
-            seen = {name for one in alike if self._groups(one) == groups for name in one.needs}
+        for finding in alike:
+            # The alternatives of a new cause need not be tried in every combination. Those of a known one must be.
+            others = [one for one in alike if self._groups(one) == self._groups(finding) and not one.reason]
+            seen = {name for one in ([finding] if finding.reason else others) for name in one.needs}
             present = [name for name in options.names_in(plan) if name in seen]
-            if len(present) == len(groups):
+            if len(present) == len(finding.needs):
                 return present
         return None
 

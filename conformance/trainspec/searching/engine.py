@@ -24,6 +24,7 @@ _SECONDS_TO_FINISH = 60
 _HANG_FACTOR, _SHORTEST_HANG = 3, 5.0
 # Telling a known deviation runs the cases that it lists, in the time of so many scenarios.
 _MOST_FIXED_CASES = 5
+_MOST_GUESSES = 3
 _UNSHRUNK = "The time ran out before it was fully shrunk, so it may need fewer of these."
 _UNREPEATABLE = (
     "It passed when it was run again, so it could not be shrunk. Does the trainer have a race, or keep state?"
@@ -136,12 +137,7 @@ class _Inquiry:
     def follow_up(self, rng: random.Random) -> None:
         """Find the cause of each failure. Then take away an option that it needs, to see what it was hiding."""
         search, plan = self._search, self._plan
-        trial = self._trials[frozenset(plan.items())] = search.run(self._worker, self._space, plan)
-        if any(symptom.kind == TIMEOUT for symptom in trial.broken) and self._is_new(plan, *trial.broken):
-            # A machine that was busy for a while is no fault.
-            again = search.run(self._worker, self._space, plan)
-            trial = trial if again.broken.keys() == trial.broken.keys() else again
-            self._trials[frozenset(plan.items())] = trial
+        trial = self._run(plan)
         search.count(self._space, plan, trial, is_drawn=True)
         while trial.broken:
             for symptom in trial.broken:
@@ -152,8 +148,16 @@ class _Inquiry:
             if not needs or search.seconds >= search.limits.seconds:
                 return
             plan = self._options.without(plan, rng.choice(needs))
-            trial = self._trials[frozenset(plan.items())] = search.run(self._worker, self._space, plan)
+            trial = self._run(plan)
             search.count(self._space, plan, trial, is_drawn=False)
+
+    def _run(self, plan: Plan) -> Trial:
+        trial = self._search.run(self._worker, self._space, plan)
+        # A machine that was busy for a while is no fault.
+        if any(symptom.kind == TIMEOUT and self._is_new(plan, symptom) for symptom in trial.broken):
+            trial = self._search.run(self._worker, self._space, plan)
+        self._trials[frozenset(plan.items())] = trial
+        return trial
 
     def _is_new(self, plan: Plan, symptom: Symptom) -> bool:
         with self._search.lock:
@@ -173,6 +177,7 @@ class _Inquiry:
 
         original = plan
         try:
+            plan = next(filter(fails, self._guesses(plan, symptom)), plan)
             for stage in (shrinking.with_fewer_options, shrinking.with_other_sizes, shrinking.with_simpler_values):
                 for smaller in stage(self._options, plan, fails):
                     plan = smaller
@@ -195,6 +200,15 @@ class _Inquiry:
                 if self._is_new(swapped, symptom) and fails(swapped):
                     self._report(swapped, symptom, self._known_reason(swapped, symptom))
 
+    def _guesses(self, plan: Plan, symptom: Symptom) -> list[Plan]:
+        """The plan cut down to what a known fault needs. If that fails too, it saves most of the shrinking."""
+        arguments = self._space, plan, symptom, self._failure(plan, symptom)
+        try:
+            likely = self._worker.call(self._search.limits.time_limit, Examiner.likely_needs, *arguments)
+        except Lost:
+            return []
+        return [self._options.only(plan, names) for names in likely[:_MOST_GUESSES]]
+
     def _failure(self, plan: Plan, symptom: Symptom) -> Failure:
         return self._trials[frozenset(plan.items())].broken[symptom]
 
@@ -213,6 +227,8 @@ class _Inquiry:
             with contextlib.suppress(Lost):
                 diagnosed = self._worker.call(seconds, Examiner.run, self._space, plan, [symptom.requirement])
                 failure = diagnosed.broken.get(symptom, failure)
-        source = self._worker.call(seconds, Examiner.source, self._space, plan, symptom)
+        source = ""
+        with contextlib.suppress(Lost):
+            source = self._worker.call(seconds, Examiner.source, self._space, plan, symptom)
         needs = self._options.names_in(plan)
         self._search.add(Finding(self._space, plan, needs, symptom, failure, reason, source, caveat))

@@ -14,7 +14,7 @@ from trainspec.harness.cases import info_of
 from trainspec.harness.exchange import TargetInfo
 from trainspec.harness.failures import Failure
 from trainspec.harness.invariants.behaviour import ORACLE
-from trainspec.harness.invariants.registry import IllConditioned
+from trainspec.harness.invariants.registry import IllConditioned, Verdict
 from trainspec.harness.judge import deviations_of
 from trainspec.harness.known import Known
 from trainspec.harness.options import device_of
@@ -26,7 +26,7 @@ from trainspec.searching.spaces.gans import Gans
 from trainspec.searching.spaces.loops import Loops
 from trainspec.searching.spaces.recipes import Recipes
 from trainspec.searching.spaces.space import Space, module_source
-from trainspec.spec.outcomes import FAILED, outcome_of_skip
+from trainspec.spec.outcomes import FAILED, NOT_RUN, outcome_of_skip
 from trainspec.spec.requirement import catalogue
 from trainspec.spec.tiers import BEHAVIOUR, PARITY
 from trainspec.suite.gan_runs import GanRun
@@ -121,17 +121,28 @@ class Examiner:
         return Description(self._info, domains, sorted(variants - set(self._known) - {""}))
 
     def run(self, space: int, plan: Plan, asked: Sequence[str] = ()) -> Trial:
+        verdicts: list[Verdict] = []
+        broken: dict[Symptom, Failure] = {}
+        skipped = NOT_RUN, "no invariant applies"
+        # An invariant may run the target again, and what has been found by then stands.
         try:
-            verdicts = list(self._spaces[space].verdicts(plan, asked))
+            for verdict in self._spaces[space].verdicts(plan, asked):
+                verdicts.append(verdict)
         except (unittest.SkipTest, pytest.skip.Exception) as skip:
-            return Trial({}, skipped=outcome_of_skip(str(skip)))
+            skipped = outcome_of_skip(str(skip))
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # sys.exit raises no Exception.
-            return Trial.ending_in(failures.describe(error, None))
-        broken = {Symptom(id): failures.describe(e, None) for id, e in verdicts if isinstance(e, AssertionError)}
+            broken = Trial.ending_in(failures.describe(error, None)).broken
+        if not (verdicts or broken):
+            return Trial({}, skipped=skipped)
+        broken.update({Symptom(id): failures.describe(e, None) for id, e in verdicts if isinstance(e, AssertionError)})
         held = tuple(id for id, error in verdicts if error is None)
         return Trial(broken, held, any(isinstance(error, IllConditioned) for _, error in verdicts))
+
+    def likely_needs(self, space: int, plan: Plan, symptom: Symptom, failure: Failure) -> list[frozenset[str]]:
+        known = self._known[self._kinds[space][0]]
+        return known.likely_needs(symptom.requirement, failure, self._spaces[space].job(plan).traits)
 
     def known_reason(self, space: int, plan: Plan, symptom: Symptom, failure: Failure) -> str:
         """That of the deviation which explains a shrunk failure, or ""."""

@@ -115,6 +115,14 @@ class Options:
         orphan = next(orphans, None)
         return self.without(plan, orphan) if orphan else plan
 
+    def only(self, plan: Plan, names: Collection[str]) -> Plan:
+        """With those of its options that are among these, or that one of those needs."""
+        for name in reversed(self.names_in(plan)):
+            smaller = self.without(plan, name)
+            if all(kept in smaller for kept in names if kept in plan):
+                plan = smaller
+        return plan
+
     def swaps(self, plan: Plan) -> Iterator[Plan]:
         """Each plan that has another option of a group in place of one of this plan's."""
         for old, new in itertools.product(self.names_in(plan), self.by_name):

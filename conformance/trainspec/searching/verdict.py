@@ -21,10 +21,10 @@ def needs_in_words(finding: Finding) -> str:
 
 def results_of(search: Search, device: str, rerun: str) -> Results:
     tally, target = search.tally, search.description.target
-    distinct = list(search.causes.distinct())
-    causes = [_case_of(cause, distinct, rerun) for cause in distinct]
-    held = [CaseResult(id, "", PASSED, message=f"It held in {count:,} runs.") for id, count in tally.held.items()]
-    cases = sorted([*causes, *held], key=lambda case: (case.requirement, case.case))
+    broken = [case for cases in _cases_by_cause(search, rerun) for case in cases]
+    counts = {id: count for id, count in tally.held.items() if all(case.requirement != id for case in broken)}
+    held = [CaseResult(id, "", PASSED, message=f"It held in {count:,} runs.") for id, count in counts.items()]
+    cases = sorted([*broken, *held], key=lambda case: (case.requirement, case.case))
     possible = {(one.variant, *some) for one in search.description.domains for some in one.options.pairs_and_triples()}
     met, total = (collections.Counter(len(each) - 1 for each in some) for some in (tally.met & possible, possible))
     summary = SearchSummary(
@@ -38,39 +38,46 @@ def results_of(search: Search, device: str, rerun: str) -> Results:
     return results
 
 
-def _case_of(cause: Cause, distinct: list[Cause], rerun: str) -> CaseResult:
+def _cases_by_cause(search: Search, rerun: str) -> Iterator[list[CaseResult]]:
+    """Each has one name, and a case for each requirement that it breaks. The first says all."""
+    distinct = list(search.causes.distinct())
+    for cause in distinct:
+        first = cause.findings[0]
+        name = "-".join(first.needs or ["plain"]) + (f"@{cause.variant}" if cause.variant else "")
+        cases: dict[str, CaseResult] = {}
+        for finding in cause.findings:
+            failure, id = finding.failure, finding.symptom.requirement
+            lines = [failure.message, failure.frames, f"It needs: {needs_in_words(finding)}.", finding.caveat]
+            if finding is first:
+                lines += _remarks(cause, distinct)
+            message = "\n".join(filter(None, lines)) + f"\n\n{finding.source}"
+            outcome = DEVIATION if finding.reason else KINDS[failure.kind]
+            cases.setdefault(
+                id, CaseResult(id, name, outcome, failure.kind, message, finding.reason, rerun, failure.divergence)
+            )
+        yield list(cases.values())
+
+
+def _remarks(cause: Cause, distinct: list[Cause]) -> Iterator[str]:
     first, *others = cause.findings
-    lines = [first.failure.message, first.failure.frames, f"It needs: {needs_in_words(first)}.", first.caveat]
     swapped = dict.fromkeys(name for one in others for name in one.needs if name not in first.needs and not one.caveat)
     if swapped:
-        lines.append(f"It also fails with: {', '.join(swapped)}.")
+        yield f"It also fails with: {', '.join(swapped)}."
     by_symptom = {one.symptom: one for one in reversed(others) if one.symptom != first.symptom}
-    lines += [f"It also breaks {each.requirement}: {one.failure.message}" for each, one in by_symptom.items()]
+    yield from (f"It also breaks {each.requirement}: {one.failure.message}" for each, one in by_symptom.items())
     for other in (each.findings[0] for each in distinct if each.variant == cause.variant):
         if set(other.needs) < set(first.needs):
-            lines.append(f"It may follow from the failure that needs {needs_in_words(other)}.")
-    message = "\n".join(filter(None, lines)) + f"\n\n{first.source}"
-    name = "-".join(first.needs or ["plain"]) + (f"@{cause.variant}" if cause.variant else "")
-    outcome = DEVIATION if first.reason else KINDS[first.failure.kind]
-    return CaseResult(
-        first.symptom.requirement,
-        name,
-        outcome,
-        first.failure.kind,
-        message,
-        first.reason,
-        rerun,
-        first.failure.divergence,
-    )
+            yield f"It may follow from the failure that needs {needs_in_words(other)}."
 
 
 def closing_lines(search: Search, results: Results) -> Iterator[str]:
-    """Each failure in full, each known deviation in a line, what was not searched, and the verdict."""
-    for case in results.cases:
-        if case.outcome in (FAILED, ERRORED):
+    """Each cause in full, each known deviation in a line, what was not searched, and the verdict."""
+    causes = [cases[0] for cases in _cases_by_cause(search, "")]
+    for case in causes:
+        if case.outcome != DEVIATION:
             yield f"\n{f' {case_name(case.requirement, case.case)} ':_^80}"
             yield f"{case.requirement}: {catalogue()[case.requirement].statement}\n{case.message}\n"
-    for case in results.cases:
+    for case in causes:
         if case.outcome == DEVIATION:
             yield f"Known deviation: {case_name(case.requirement, case.case)}. {textwrap.shorten(case.reason, 200)}"
     for (outcome, reason), count in search.tally.skipped.most_common(_MOST_REASONS):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import faulthandler
+import multiprocessing.connection
 import os
 import signal
 import tempfile
@@ -74,8 +75,10 @@ class Worker:
 
     def _receive(self) -> object:
         assert self._child
+        # A process that the target has forked may keep the pipe open after the worker's end.
+        ready = multiprocessing.connection.wait([self._child.connection, self._child.process.sentinel])
         try:
-            how, value = self._child.wait(joins=False)
+            how, value = self._child.wait(joins=False) if self._child.connection in ready else ("died", None)
         except RuntimeError:
             self.end()
             raise
@@ -92,6 +95,7 @@ class Worker:
         if self._child:
             self._child.connection.close()
             self._child.process.join(_SECONDS_TO_END)
+            _kill_the_group_of(self._child)
             self._child.end()
             self._child = None
 
@@ -101,10 +105,21 @@ class Worker:
             self._is_closed, child = True, self._child
         if child:
             child.process.kill()
+            _kill_the_group_of(child)
+
+
+def _kill_the_group_of(child: Child) -> None:
+    """With it go the processes that the target has started."""
+    if hasattr(os, "killpg") and child.process.pid:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.process.pid, signal.SIGKILL)
 
 
 def _serve(load: Callable[[], Target], options: argparse.Namespace, folder: Path) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The process that steers the search ends this one.
+    # Ctrl-C is for the process that steers the search, which ends this one.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
     adopt_orphans()
     # What a lost worker leaves is then removed with the search's folder.
     os.environ["TMPDIR"] = tempfile.tempdir = str(folder)

@@ -43,9 +43,21 @@ class Trace:
     def add_segment(self, events: Sequence[Event]) -> None:
         """Add a segment. What an earlier one did after its last checkpoint is lost, as it was to the framework."""
         if self.events:
-            self.events = self.saved_events
+            self.events = self._up_to_the_best(events) or self.saved_events
             self.resumes.append(len(self.events))
         self.events += events
+
+    def _up_to_the_best(self, resumed: Sequence[Event]) -> list[Event]:
+        """A trainer may also save where a metric is the best, and its newest checkpoint may be that one."""
+        scenario, saved = self.scenario, self.saved_events
+        finished = next((event.number - 1 for event in resumed if isinstance(event, Step)), None)
+        if not (scenario.keep_best or scenario.restore_best) or finished == sum(isinstance(e, Step) for e in saved):
+            return []
+        later = [each.at for each in self.rounds if each.at >= len(saved) and each.updates == finished]
+        return self._up_to_the_next_batch(later[-1]) if later else []
+
+    def _up_to_the_next_batch(self, index: int) -> list[Event]:
+        return self.events[: next((at for at in self.ends_of(BATCH) if at > index), None)]
 
     @property
     def saved_events(self) -> list[Event]:
@@ -54,7 +66,7 @@ class Trace:
         if saving is None:
             return self.events
         due = self.ends_of(saving.unit)[saving.n - 1 :: saving.n]
-        return self.events[: next((at for at in self.ends_of(BATCH) if at > due[-1]), None)] if due else []
+        return self._up_to_the_next_batch(due[-1]) if due else []
 
     def ends_of(self, unit: str) -> list[int]:
         """The index of the event that ends each epoch, update or micro-batch. An epoch without a batch is none."""
@@ -103,19 +115,21 @@ class Trace:
 
     @property
     def rounds(self) -> list[Round]:
-        """The validations. One that a resume does again, as its checkpoint came before it, counts once."""
+        """The validations, but for any that a run makes as it starts or resumes."""
         rounds: list[Round] = []
         batches: list[Batch] = []
-        place = updates = 0
+        place = updates = started_at = 0
         for at, event in enumerate(self.events):
-            if self.trains(event) or at in self.resumes:
-                batches = []  # A framework may try a batch or two before training begins.
-            if isinstance(event, Batch) and not self.trains(event):
+            if at in self.resumes:
+                started_at = place
+            if self.trains(event):
+                place, batches = place + 1, []
+            elif isinstance(event, Batch):
                 batches.append(event)
-            place, updates = place + self.trains(event), updates + isinstance(event, Step)
-            if isinstance(event, Validated):
-                if not (rounds and rounds[-1].place == place and any(rounds[-1].at < r <= at for r in self.resumes)):
-                    rounds.append(Round(place, updates, event.loss, batches, at))
+            elif isinstance(event, Step):
+                updates += 1
+            elif isinstance(event, Validated) and place > started_at:
+                rounds.append(Round(place, updates, event.loss, batches, at))
                 batches = []
         return rounds
 

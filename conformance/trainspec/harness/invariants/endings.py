@@ -49,7 +49,8 @@ def _due_end(run: Run, id: str) -> float:
     first = min(places, key=places.__getitem__)
     # A run that ends too soon has most likely heeded a reason to stop early.
     require(id in run.asked or id == (first if run.end >= places[first] else next(iter(places))), "that reason to end")
-    require(run.keeps_its_place or first != "STOP-001" or id == first, "resumes that keep their place")
+    if id != "STOP-001" and first == "STOP-001":
+        require(run.keeps_its_place, "resumes that keep their place, so that the last epoch's end is known")
     return places[first]
 
 
@@ -58,7 +59,7 @@ def _in_words(run: Run, place: float) -> str:
     return f"micro-batch {place}" if rest else f"epoch {epochs}"
 
 
-@invariant("STOP-001", after="DATA-003")
+@invariant("STOP-001")
 def epoch_limit_is_met(run: Run) -> None:
     due, length = _due_end(run, "STOP-001"), run.scenario.epoch_length
     # A resume in mid-epoch that does not promise its place may go on with the next epoch, or begin this one again.
@@ -69,21 +70,21 @@ def epoch_limit_is_met(run: Run) -> None:
     )
 
 
-@invariant("STOP-002", after="ACCUM-002")
+@invariant("STOP-002")
 def step_limit_is_met(run: Run) -> None:
     assert run.end == _due_end(run, "STOP-002"), (
         f"With a limit of {run.job.until_step} steps, it made {len(run.trace.steps)} updates on {run.end} batches."
     )
 
 
-@invariant("STOP-016", after="ACCUM-002")
+@invariant("STOP-016")
 def request_to_stop_is_met(run: Run) -> None:
     assert run.end == _due_end(run, "STOP-016"), (
         f"Asked to stop after update {run.scenario.request_stop}, it made {len(run.trace.steps)}."
     )
 
 
-@invariant("STOP-003", after="ACCUM-002 VALID-010", dialects="min_delta_from")
+@invariant("STOP-003", dialects="min_delta_from")
 def patience_runs_out(run: Run) -> None:
     due = _due_end(run, "STOP-003")
     seen = [run.scenario.score_after(each.updates) for each in run.trace.rounds]
@@ -138,7 +139,7 @@ def _require_known_weights(run: Run) -> None:
     require(run.scenario.dtype != "bfloat16" and run.trace.steps, "updates in a type that holds the initial values")
 
 
-@invariant("STOP-010", after="VALID-010 VALID-011", dialects="best_of_equals")
+@invariant("STOP-010", after="VALID-011", dialects="best_of_equals")
 def best_checkpoint_has_the_best_metric(run: Run) -> None:
     require(run.scenario.keep_best, "a best checkpoint")
     _require_known_weights(run)
@@ -155,7 +156,7 @@ def best_weights_are_restored(run: Run) -> None:
     _assert_is_from(run, run.trace.end.variables, _best_place(run), "the final model")
 
 
-@invariant("STOP-015", after="ACCUM-002")
+@invariant("STOP-015")
 def final_weights_are_the_last(run: Run) -> None:
     # A fit may end by putting the averages into the model.
     require(run.data and not (run.scenario.restore_best or run.scenario.average), "a run that keeps its last weights")

@@ -51,7 +51,7 @@ def batches_have_their_size(run: Run) -> None:
     data = run.data
     require(run.keeps_its_place, "resumes that keep their place")
     rest = _size(run) % data.batch_size
-    require(not (rest and data.batches_per_epoch), "a table of whole batches, if epochs are limited")
+    require(not (rest and (data.batches_per_epoch or run.scenario.rivals)), "a partial batch that ends its epoch")
     is_filled_up = run.is_padded and rest > data.batch_size - run.scenario.replicas
     require(not (is_filled_up and data.drop_last), "a partial batch that padding does not fill")
     wanted = [min(data.batch_size, _size(run) - at * data.batch_size) for at in range(run.scenario.epoch_length)]
@@ -65,8 +65,11 @@ def batches_have_their_size(run: Run) -> None:
 @invariant("DATA-002", after="DATA-003")
 def order_is_kept(run: Run) -> None:
     data = run.data
-    # A trainer that is left to its defaults may always shuffle.
-    require(not data.shuffle and not run.has_own_model and run.keeps_its_place, "a run that does not shuffle")
+    # A GAN's trainer may reorder the batches, so that each comes to both networks.
+    require(not run.scenario.rivals, "one network")
+    require(
+        not data.shuffle and run.follows_the_scenario("DATA-002") and run.keeps_its_place, "a run that does not shuffle"
+    )
     epochs = _epochs_from_the_top(run)
     for at, found in (pair for epoch in epochs for pair in enumerate(epoch)):
         wanted = list(range(at * data.batch_size, min((at + 1) * data.batch_size, _size(run))))
@@ -88,10 +91,9 @@ def _independent_epochs(run: Run, promise: str) -> Iterator[list[int]]:
         yield list(group)
 
 
-def _shuffled_pairs(run: Run) -> list[tuple[list[list[int]], list[list[int]]]]:
+def _shuffled_pairs(run: Run) -> list[tuple[int, int]]:
     require(run.data.shuffle, "a shuffle")
-    epochs, groups = run.epochs, _independent_epochs(run, "resume_shuffle")
-    return [(epochs[one], epochs[other]) for group in groups for one, other in itertools.combinations(group, 2)]
+    return [pair for group in _independent_epochs(run, "resume_shuffle") for pair in itertools.combinations(group, 2)]
 
 
 def _bits_of_an_order(run: Run) -> float:
@@ -105,9 +107,14 @@ def shuffle_differs_by_epoch(run: Run) -> None:
     require(_bits_of_an_order(run) >= COINCIDENCE_BITS, "so many examples that no order comes twice by chance")
     orders = list(map(_joined, run.epochs[: run.whole_epochs]))
     is_in_order = any(order == list(range(len(order))) for order in orders)
-    assert not is_in_order and all(one != other for one, other in pairs), (
+    assert not is_in_order and all(orders[one] != orders[other] for one, other in pairs), (
         f"The shuffle gave two epochs one order, or left the table's. The examples came as {orders}."
     )
+    for index, own in enumerate(replica.orders for replica in run.trace.replicas):
+        for one, other in pairs:
+            # A replica may shuffle a share of its own.
+            is_by_chance = len(own) <= other or _bits_of_factorial(len(own[one])) < COINCIDENCE_BITS
+            assert is_by_chance or own[one] != own[other], f"Replica {index} had the examples {own[one]} in two epochs."
 
 
 @invariant("DATA-010", after="DATA-006")
@@ -115,8 +122,8 @@ def shuffle_mixes_the_batches(run: Run) -> None:
     pairs, batches = _shuffled_pairs(run), run.scenario.epoch_length
     bits = _bits_of_an_order(run) - batches * _bits_of_factorial(run.data.batch_size) - _bits_of_factorial(batches)
     require(pairs and bits >= COINCIDENCE_BITS, "two epochs whose batches cannot be the same by chance")
-    for one, other in pairs:
-        assert set(map(frozenset, one)) != set(map(frozenset, other)), "Both epochs held the same batches."
+    sets = [set(map(frozenset, epoch)) for epoch in run.epochs]
+    assert all(sets[one] != sets[other] for one, other in pairs), "Both epochs held the same batches."
 
 
 @invariant("DATA-011", after="DATA-010")
@@ -136,7 +143,7 @@ def other_examples_are_left_out(run: Run) -> None:
 def training_is_in_training_mode(run: Run) -> None:
     require(run.end, "batches of training")
     for replica in run.trace.replicas:
-        still = [number for number, batch in enumerate(replica.batches, 1) if not batch.training]
+        still = [at for at, batch in enumerate(replica.batches, 1) if not batch.training or _drops_nothing(run, batch)]
         assert not still, f"The micro-batches {still} ran in inference mode."
     masks = [batch.kept for batch in run.trace.batches if batch.kept is not None]
     if masks:
@@ -146,10 +153,20 @@ def training_is_in_training_mode(run: Run) -> None:
         assert bits <= COINCIDENCE_BITS, f"Dropout of {1 - wanted:g} kept {kept / entries:.0%} of {entries} entries."
 
 
+def _drops_nothing(run: Run, batch: Batch) -> bool:
+    if batch.kept is None or not np.all(batch.kept):
+        return False
+    return -np.size(batch.kept) * math.log2(1 - _dropout_of(run).rate) > COINCIDENCE_BITS
+
+
 def _dropout_of(run: Run) -> Dropout:
     layers = [layer for layer in run.scenario.problem.layers if isinstance(layer, Dropout)]
     require(layers, "dropout")
     return layers[0]
+
+
+def _share_a_mask(one: Batch, other: Batch) -> bool:
+    return one.kept is not None and other.kept is not None and np.array_equal(one.kept, other.kept)
 
 
 def _are_too_alike(run: Run, pairs: Sequence[tuple[Batch, Batch]]) -> bool:
@@ -157,7 +174,7 @@ def _are_too_alike(run: Run, pairs: Sequence[tuple[Batch, Batch]]) -> bool:
     rate = _dropout_of(run).rate
     per_entry = -math.log2(rate**2 + (1 - rate) ** 2)
     # By mask, since three that are alike make three pairs and only two coincidences.
-    repeated = {id(b): np.size(b.kept) for a, b in pairs if b.kept is not None and np.array_equal(a.kept, b.kept)}
+    repeated = {id(b): np.size(np.asarray(b.kept)) for a, b in pairs if _share_a_mask(a, b)}
     return sum(max(size * per_entry - math.log2(len(pairs)), 0) for size in repeated.values()) > COINCIDENCE_BITS
 
 
@@ -177,7 +194,7 @@ def each_replica_has_its_own_masks(run: Run) -> None:
     first, second = (replica.batches for replica in run.trace.replicas[:2])
     assert second, "The second replica reported no batch."
     pairs = list(zip(first, second))
-    alike = [number for number, (one, other) in enumerate(pairs, 1) if np.array_equal(one.kept, other.kept)]
+    alike = [number for number, (one, other) in enumerate(pairs, 1) if _share_a_mask(one, other)]
     assert not _are_too_alike(run, pairs), f"In the micro-batches {alike}, both replicas drew the same dropout mask."
 
 

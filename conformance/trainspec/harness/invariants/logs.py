@@ -24,7 +24,7 @@ def only_the_first_replica_writes(run: Run) -> None:
     assert not any(map(any, writing[1:])), f"Whether each replica saved, and logged: {writing}."
 
 
-@invariant("RESUME-028", after="ACCUM-002")
+@invariant("RESUME-028")
 def checkpoints_come_when_due(run: Run) -> None:
     scenario, trace, saving = run.scenario, run.trace, run.scenario.saving or Every()
     require(run.data and scenario.saving and "save_events" in run.features, "checkpoints that are reported")
@@ -48,7 +48,7 @@ def _logs(run: Run) -> dict[int, Logged]:
     return {updates: entry for updates, entry in logs if updates % every == 0 or updates < len(run.trace.steps)}
 
 
-@invariant("LOG-006", after="ACCUM-002")
+@invariant("LOG-006")
 def logs_are_numbered_by_update(run: Run) -> None:
     found, every = [(updates, entry.step) for updates, entry in _logs(run).items()], run.scenario.log_every or 1
     wanted = [(number, number) for number in range(every, len(run.trace.steps) + 1, every)]

@@ -37,6 +37,10 @@ class Subject:
     dialect: Dialect
     asked: Collection[str] = ()
 
+    def lacking(self, id: str, need: str) -> AssertionError:
+        """An invariant that was asked for does not apply. The run may have left out what it looks at."""
+        return AssertionError(f"The run cannot be held to {id}, which needs {need}.")
+
 
 _Run = TypeVar("_Run", bound=Subject)
 
@@ -90,8 +94,8 @@ class Invariants(Generic[_Run]):
             except NotApplicable as lack:
                 if id not in run.asked:
                     continue
-                error = AssertionError(f"The run cannot be held to {id}, which needs {lack}.")
-            if error:
+                error = run.lacking(id, str(lack))
+            if isinstance(error, AssertionError):
                 in_doubt.add(id)
             yield Verdict(id, error)
 

@@ -9,8 +9,9 @@ from trainspec.harness.invariants.registry import require
 from trainspec.harness.invariants.run import Run, invariant
 from trainspec.harness.invariants.updates import ORACLE
 from trainspec.harness.invariants.validation import validation_of
-from trainspec.spec.comparison import assert_same_trace
+from trainspec.spec.comparison import assert_close, assert_same_trace
 from trainspec.spec.errors import AdapterError
+from trainspec.spec.events import Ended, Logged
 from trainspec.spec.runs import assert_same_batches, assert_same_updates
 from trainspec.spec.tolerances import EXACT, ROUNDING
 from trainspec.spec.traces import Trace
@@ -75,7 +76,22 @@ def resumed_run_is_the_same(run: Run) -> None:
     for whole, resumed in _twins(run):
         assert_same_batches(whole, resumed)
         # A trainer may swap the average in for validation by adding and subtracting, as Keras does.
-        assert_same_updates(whole, resumed, ROUNDING if scenario.average and scenario.validation else EXACT)
+        tolerance = ROUNDING if scenario.average and scenario.validation else EXACT
+        assert_same_updates(whole, resumed, tolerance)
+        if whole.of(Ended) and whole.end.averages and not (scenario.restore_best and not run.keeps_its_metrics):
+            assert_close(resumed.end.averages, dict(whole.end.averages), "the averages", tolerance)
+
+
+@invariant("RESUME-027", after=f"{RESUMES} LOG-006 LOG-001")
+def logs_resume(run: Run) -> None:
+    every, length = run.scenario.log_every or 0, run.scenario.epoch_length
+    require(every and not run.may_skip_updates and run.keeps_its_gradients, "logs of a run without overflows")
+    # Elsewhere a mean may leave out what came before the resume.
+    at_logs = {0, *run.updates_at[every - 1 :: every]}
+    require(all(place in at_logs and place % length == 0 for place in run.resumed_at), "resumes at a log and an epoch")
+    require(run.keeps_its_metrics or "plateau" not in run.scenario.features, "resumes that keep a plateau's count")
+    wanted, found = ({entry.step: entry.loss for entry in trace.of(Logged)} for trace in next(_twins(run)))
+    assert_close(found, wanted, "the logged loss of each step")
 
 
 @invariant("RESUME-004", after=ORACLE)

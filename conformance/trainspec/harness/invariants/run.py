@@ -57,6 +57,10 @@ class Run(Subject):
             for each in by_epoch
         ]
 
+    def follows_the_scenario(self, id: str) -> bool:
+        """A target with its own model or defaults does so only where a case says that it does."""
+        return not self.has_own_model or id in self.asked
+
     @property
     def may_stop_early(self) -> bool:
         return bool(self.job.until_step or self.scenario.request_stop or self.scenario.stopping)
@@ -117,10 +121,10 @@ class Run(Subject):
         return places[every.n - 1 :: every.n]
 
     def is_on_time(self, found: list[int], due: list[int], also: Collection[int] = ()) -> bool:
-        """A trainer may add a round as it starts, resumes or ends, and leave out the one at which it is stopped."""
+        """A trainer may add one as it starts, resumes or ends, and leave out the one at which it is stopped."""
         optional = {0, *self.resumed_at, *also, self.end}
         missing = set(due) - set(found) - ({self.end} if self.may_stop_early else set())
-        return not missing and [at for at in found if at not in optional] == [at for at in due if at not in optional]
+        return not missing and set(found) <= {*due, *optional} and len(set(found)) == len(found)
 
     def variables_at(self, place: int) -> Mapping[str, np.ndarray]:
         """Those that are known. Inside an accumulation cycle, the moving statistics are not."""

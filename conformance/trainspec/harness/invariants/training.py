@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Callable, Collection, Mapping
 
 import numpy as np
@@ -13,12 +12,13 @@ from trainspec.spec import agreement
 from trainspec.spec.agreement import gap
 from trainspec.spec.dialects import Dialect
 from trainspec.spec.errors import AdapterError
+from trainspec.spec.outcomes import Unsupported
 from trainspec.spec.recipes import Outcome, Recipe, RecipeJob
 from trainspec.spec.tolerances import EXACT, NOISE_MARGIN, TOLERANCES, Tolerance
 
 
 class Training(Subject):
-    """`train` trains segments on the target. The job's own are trained once, when an invariant first asks."""
+    """`train` trains segments on the target. `outcome` is that of the job's own."""
 
     def __init__(
         self,
@@ -30,11 +30,11 @@ class Training(Subject):
     ) -> None:
         self.job, self.train, self.features, self.dialect, self.asked = job, train, features, dialect, asked
         self.recipe = job.segments[-1]
-        self._outcome = functools.lru_cache(maxsize=None)(lambda: train(*job.segments))
+        self.outcome = train(*job.segments)
 
-    @property
-    def outcome(self) -> Outcome:
-        return self._outcome()
+    def lacking(self, id: str, need: str) -> AssertionError:
+        """Here that follows from the recipe and from what the target declares."""
+        raise Unsupported(f"use for {id}, which needs {need}")
 
     def same_updates(self, recipe: Recipe, tolerance: Tolerance | None = None) -> Outcome:
         """Assert that the job changes each weight as `recipe` does. Return that recipe's outcome."""

@@ -14,7 +14,7 @@ from trainspec.spec.tolerances import EXACT, ROUNDING
 ORACLE = "COMBINE-007"
 
 
-@invariant("ACCUM-002", after="DATA-003", dialects="short_window")
+@invariant("ACCUM-002", dialects="short_window")
 def one_update_for_each_cycle(run: Run) -> None:
     require(run.data and not run.may_skip_updates, "a run without overflows")
     due = epochs.cycle_ends(run.trace, run.dialect)
@@ -37,7 +37,7 @@ def frozen_variables_stay(run: Run) -> None:
     frozen = [
         name for name in initial if name not in trained and (scenario.frozen_statistics or "/moving_" not in name)
     ]
-    require(frozen and not run.has_own_model, "frozen variables")
+    require(frozen and run.follows_the_scenario("MODEL-001"), "frozen variables")
     require(scenario.dtype != "bfloat16", "a type that holds the initial values exactly")
     states = [(str(step.number), step.variables) for step in trace.steps]
     if scenario.data:
@@ -112,16 +112,23 @@ def updates_are_the_oracles(run: Run) -> None:
 
 
 def expected_averages(run: Run, updates: int) -> dict[str, np.ndarray]:
-    require(updates and not run.has_own_model and run.scenario.dtype != "bfloat16", "updates of the scenario's model")
+    require(updates and run.scenario.dtype != "bfloat16", "updates in a type whose rounding errors stay small")
     # Where the schedule counts a skipped update, so may the average.
     require(not (run.may_skip_updates and run.dialect["schedule_counts_skips"]), "a known set of updates")
-    return epochs.averages(run.trace.steps[:updates], run.scenario, run.dialect["average_start"])
+    steps = run.trace.steps[:updates]
+    if run.may_skip_updates:
+        require_the_oracle(run)
+        skipped = {cycle.end for cycle in epochs.expected_cycles(run.trace, run.dialect) if cycle.is_skipped}
+        steps = [step for step, place in zip(steps, run.updates_at) if place not in skipped]
+        require(steps, "an update that was not skipped")
+    return epochs.averages(steps, run.scenario, run.dialect["average_start"])
 
 
-@invariant("MODEL-008", after="ACCUM-002", dialects="average_start")
+@invariant("MODEL-008", dialects="average_start")
 def average_takes_in_each_update(run: Run) -> None:
     # A trainer may hand on the best average in place of the last.
     require(run.data and run.scenario.average and not run.scenario.restore_best, "a moving average")
+    require(run.follows_the_scenario("MODEL-008"), "the scenario's model")
     averages = expected_averages(run, len(run.trace.steps))
     wanted = {name: averages[name] for name in run.scenario.trained}
     assert run.trace.end.averages, "Ended reports no averages."

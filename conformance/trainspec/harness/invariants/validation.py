@@ -27,7 +27,7 @@ def _held_out_ids(run: Run) -> list[list[list[list[int]]]]:
     return [[[list(batch.rows) for batch in each.batches] for each in rounds] for rounds in by_round]
 
 
-@invariant("VALID-010", after="ACCUM-002")
+@invariant("VALID-010")
 def rounds_come_when_due(run: Run) -> None:
     due, found = run.due(validation_of(run).every), [each.place for each in run.trace.rounds]
     require(run.keeps_its_place, "resumes that keep their place")
@@ -53,7 +53,10 @@ def each_held_out_example_once(run: Run) -> None:
 @invariant("VALID-013", after="VALID-009")
 def held_out_batches_have_their_size(run: Run) -> None:
     size = validation_of(run).batch_size
-    require(run.scenario.replicas == 1 and not run.has_own_model, "one replica, with the scenario's settings")
+    require(
+        run.scenario.replicas == 1 and run.follows_the_scenario("VALID-013"),
+        "one replica, with the scenario's settings",
+    )
     count = len(run.scenario.problem.held_out["row"])
     for (batches,) in _held_out_ids(run):
         sizes = list(map(len, batches))

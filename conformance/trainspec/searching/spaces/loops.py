@@ -54,12 +54,12 @@ _OPTIONS = [
     Option("skip_overflows", group="scaling"),
     Option("step_limit", (0, 1, 2, 3), chance=0.6),
     Option("request_stop", (0, 1, 2, 3), chance=0.4),
-    Option("log_every", (1, 2, 3)),
-    *(Option(f"save_by_{unit}", (1, 2, 3), group="saving", chance=0.5) for unit in UNITS),
-    *(
-        Option(f"validate_by_{unit}", (1, 2, 3), group="validation", unless={"validate_with_average": "average"})
-        for unit in UNITS
-    ),
+    Option("log_every", chance=0.6),
+    Option("log_interval", (2, 3), needs="log_every", chance=0.7),
+    *(Option(f"save_by_{unit}", group="saving", chance=0.3) for unit in UNITS),
+    Option("saving_interval", (2, 3), needs="saving", chance=0.8),
+    *(Option(f"validate_by_{unit}", group="validation", unless={"validate_with_average": "average"}) for unit in UNITS),
+    Option("validation_interval", (2, 3), needs="validation"),
     Option("partial_validation_batch", (6, 7, 5), needs="validation", chance=0.6),
     Option("shuffled_validation", needs="validation", chance=0.4),
     Option("plateau", (1, 2), group="decay", needs="validation", chance=3),
@@ -115,7 +115,7 @@ class Loops(Scenarios):
         super().__init__(target, device)
 
     def drawn(self, plan: Plan) -> Drawn:
-        saving, validating = _interval(plan, "save"), _interval(plan, "validate")
+        saving, validating = _interval(plan, "save", "saving"), _interval(plan, "validate", "validation")
         if validating and validating.unit == BATCH and _goes_by_a_metric(plan):
             # Trainers differ on whether weights that have not changed can have a new metric.
             validating = validating._replace(n=validating.n + int(plan.get("accumulate", 1)) - 1)
@@ -142,7 +142,7 @@ class Loops(Scenarios):
             validation=validating and _validation(plan, validating, timeline),
             stopping=Stopping(int(plan["stopping"]), plan.get("min_delta", 0.0)) if "stopping" in plan else None,
             request_stop=updates_made if "request_stop" in plan else None,
-            log_every=int(plan.get("log_every", 0)) or None,
+            log_every=int(plan.get("log_interval", 1)) if "log_every" in plan else None,
             loss_scale=plan.get("loss_scale"),
             average=plan.get("average"),
             non_negative=(problem.trainable[0],) if "non_negative" in plan else (),
@@ -191,8 +191,9 @@ def _goes_by_a_metric(plan: Plan) -> bool:
     return any(name in plan for name in _BY_A_METRIC.split("|"))
 
 
-def _interval(plan: Plan, what: str) -> Every | None:
-    return next((Every(int(plan[f"{what}_by_{unit}"]), unit) for unit in UNITS if f"{what}_by_{unit}" in plan), None)
+def _interval(plan: Plan, verb: str, noun: str) -> Every | None:
+    count = int(plan.get(f"{noun}_interval", 1))
+    return next((Every(count, unit) for unit in UNITS if f"{verb}_by_{unit}" in plan), None)
 
 
 def _examples(plan: Plan, length: int) -> tuple[int, int]:
@@ -213,7 +214,9 @@ def _examples(plan: Plan, length: int) -> tuple[int, int]:
 def _problem(plan: Plan, examples: int) -> tuple[Problem, str]:
     """With the expression that gives it."""
     arguments: list[object] = [examples]
-    options = {"held_out": int(plan.get("partial_validation_batch", 8))} if _interval(plan, "validate") else {}
+    options = (
+        {"held_out": int(plan.get("partial_validation_batch", 8))} if _interval(plan, "validate", "validation") else {}
+    )
     if "masked_batch_norm" in plan:
         name, arguments = "grids", [examples, bool(plan["masked_batch_norm"])]
     elif "rivals" in plan or "embedding" in plan:

@@ -48,7 +48,7 @@ def test_partial_batch_is_its_own_mean(checker, case):
 @pytest.mark.parametrize("case", ["partial", "plain"], ids=["partial", "full"])
 def test_drop_last_drops_only_a_partial_batch(checker, case):
     """`drop_last` leaves out a partial last batch, and never a full one."""
-    checker.conforms(job(f"{case}-drop_last"), to="DATA-003")
+    checker.conforms(job(f"{case}-drop_last"), to="DATA-003 STOP-001")
 
 
 @requirement("DATA-006", CORE, sources.LOADERS)
@@ -107,7 +107,7 @@ def test_dropout_is_on_in_training(checker):
 @pytest.mark.parametrize("case", ["plain", "accumulate"])
 def test_each_micro_batch_draws_anew(checker, case):
     """No two micro-batches have the same dropout mask, within an accumulation cycle or across epochs."""
-    checker.conforms(job(f"{case}-dropout"), to="DATA-014")
+    checker.conforms(job(f"{case}-dropout", batch_size=8), to="DATA-014")
 
 
 @requirement("DATA-015", CORE, sources.SEEDS)
@@ -122,4 +122,4 @@ def test_draws_follow_the_seed(checker):
 @pytest.mark.parametrize("case", ["plain", "shuffle"])
 def test_augmentation_differs_by_epoch(checker, case):
     """A random augmentation in the input pipeline samples new numbers in each epoch, though the run has a seed."""
-    checker.conforms(job(f"{case}-augment", epochs=3), to="DATA-016")
+    checker.conforms(job(f"{case}-augment", epochs=3), to="DATA-016 STOP-001")

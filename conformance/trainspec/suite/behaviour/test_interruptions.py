@@ -143,7 +143,7 @@ def test_best_score_resumes(checker):
 @requirement("RESUME-021", CORE, sources.CHECKPOINTS)
 def test_average_resumes(checker):
     """A moving average of the weights goes on across a resume."""
-    assert_resumes(checker, job("average-save_by_epoch"), 6, to="MODEL-008")
+    assert_resumes(checker, job("average-save_by_epoch"), 6)
 
 
 @requirement("RESUME-022", CORE, sources.CHECKPOINTS)
@@ -195,7 +195,7 @@ def test_resume_after_a_short_window(checker, place):
 @requirement("RESUME-027", CORE, sources.CHECKPOINTS)
 def test_logs_resume(checker):
     """After a resume, the log goes on with the right step numbers and losses."""
-    checker.conforms(job("save_by_epoch", log_every=1), cuts=[6], to="LOG-006 LOG-001")
+    checker.conforms(job("save_by_epoch", log_every=1), cuts=[6], to="RESUME-027")
 
 
 @requirement("RESUME-028", CORE, sources.docs("Transformers' save_steps"))
@@ -233,7 +233,7 @@ def test_validation_shuffle_resumes(checker, place):
 def test_validated_average_resumes(checker):
     """A checkpoint that follows a validation of the moving average keeps the average and the trained weights apart."""
     checker.needs("validate_with_average")
-    assert_resumes(checker, job("average-validate_by_epoch-save_by_epoch"), 6, to="MODEL-008")
+    assert_resumes(checker, job("average-validate_by_epoch-save_by_epoch"), 6)
 
 
 @requirement("RESUME-039", SAFETY, sources.OURS)

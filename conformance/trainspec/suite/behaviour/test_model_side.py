@@ -110,3 +110,9 @@ def test_tied_weights_stay_tied(checker):
 def test_masked_batch_norm(checker, mask):
     """Batch norm's statistics are those of exactly the entries that its mask keeps, if that broadcasts too."""
     checker.fits_oracle(job("plain", problem=tables.grids(strips=mask == "strips")))
+
+
+@requirement("MODEL-013", SAFETY, sources.OURS)
+def test_average_of_constrained_weights(checker):
+    """A moving average takes in the weights as their constraint has left them."""
+    checker.conforms(job("average", non_negative=("hidden/kernel",)), to="MODEL-008")

@@ -78,7 +78,7 @@ def test_no_row_is_lost_to_uneven_shards(checker):
 @requirement("REPLICA-009", CORE, sources.DATA_PARALLEL)
 def test_shards_differ_by_epoch(checker):
     """With shuffling, a replica does not get the same examples in the same order in each epoch."""
-    checker.conforms(job("shuffle-replicas"), to="DATA-006")
+    checker.conforms(job("shuffle-replicas", problem=tables.mlp(28)), to="DATA-006")
 
 
 @requirement("REPLICA-010", CORE, sources.report("huggingface/accelerate#3459"))
@@ -148,7 +148,7 @@ def test_plateau_reaches_every_replica(checker):
 def test_replicas_draw_their_own_masks(checker):
     """Each replica samples dropout masks of its own, as the examples of one large batch would."""
     checker.needs("replica_draws")
-    checker.conforms(job("dropout-replicas", batch_size=8), to="REPLICA-018")
+    checker.conforms(job("dropout-replicas", batch_size=24), to="REPLICA-018")
 
 
 @requirement("REPLICA-019", SAFETY, sources.OURS)
@@ -162,7 +162,7 @@ def test_replicas_resume_their_own_masks(checker):
 @each_seeding
 def test_shards_need_no_shared_seed(checker, seeding):
     """Replicas whose global generators differ still split one shuffle, so an epoch trains on every example once."""
-    checker.conforms(job("shuffle-replicas", seeding=seeding), to="DATA-001 STOP-001 DATA-006")
+    checker.conforms(job("shuffle-replicas", problem=tables.mlp(28), seeding=seeding), to="DATA-001 STOP-001 DATA-006")
 
 
 @requirement("REPLICA-021", CORE, sources.DATA_PARALLEL)

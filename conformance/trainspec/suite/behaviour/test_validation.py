@@ -79,7 +79,7 @@ def test_inference_mode(checker, layer):
 @each_way
 def test_training_mode_comes_back(checker, way):
     """After a validation, training goes on in training mode."""
-    checker.conforms(job(f"dropout-{way}"), to="DATA-013")
+    checker.conforms(job(f"dropout-{way}", batch_size=8), to="DATA-013")
 
 
 @requirement("VALID-008", CORE, sources.LOOPS)
@@ -93,7 +93,7 @@ def test_partial_batch_is_weighted(checker, size):
 @pytest.mark.parametrize("case", ["plain", "shuffle"])
 def test_each_held_out_row_once(checker, case):
     """Each round runs every held-out example exactly once."""
-    checker.conforms(job(f"{case}-validate_by_epoch", epochs=3), to="VALID-009")
+    checker.conforms(job(f"{case}-validate_by_epoch", epochs=3), to="VALID-009 VALID-010")
 
 
 @requirement("VALID-010", CORE, sources.LOOPS)
