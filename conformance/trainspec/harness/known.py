@@ -84,7 +84,7 @@ class Known:
         return found.listed[0]
 
     def likely_needs(self, invariant: str, failure: Failure, traits: Collection[str]) -> list[frozenset[str]]:
-        """For a failure that has not been shrunk: the features of the known faults that it may be, the likeliest first."""
+        """The features of the known faults that a failure may be, before it is shrunk. The likeliest come first."""
         entry = self._entry_for(invariant, failure, traits)
         listed = {case.traits for case in self._listed(failure.kind)}
         # A case may have one feature that its fault does not need, such as its optimizer.
