@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +104,10 @@ class Fit:
 
     def loading(self, scenario: Scenario) -> dict[str, object]:
         data = scenario.data or Data()
+        batches = math.ceil(len(scenario.problem.table["row"]) / data.batch_size)
+        # With `steps_per_epoch`, an epoch goes on where the last one ended. If the arrays run out, it ends and warns.
+        if batches % scenario.epoch_length and batches < scenario.epoch_length * (data.epochs or 0):
+            raise Unsupported("way to repeat arrays that run out in mid-epoch")
         return {**_as_keywords(scenario.problem.table), "batch_size": data.batch_size, "shuffle": data.shuffle}
 
     def _fit(self, scenario: Scenario, model: Network, workdir: Path) -> list[Event]:

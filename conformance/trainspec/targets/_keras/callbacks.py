@@ -8,7 +8,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from trainspec import Batch, EpochEnded, Logged, OnReplica, Recorder, Scenario, Step, Unsupported, Validated, Validation
+from trainspec import (
+    Batch,
+    Data,
+    EpochEnded,
+    Logged,
+    OnReplica,
+    Recorder,
+    Scenario,
+    Step,
+    Stopping,
+    Unsupported,
+    Validated,
+    Validation,
+)
 from trainspec.spec.defaults import unless_default
 from trainspec.targets._keras.model import BACKEND, copies_of, device_of
 from trainspec.targets._keras.optimizers import curve_for
@@ -26,6 +39,9 @@ class Reporter(keras.callbacks.Callback):
         self._accumulate, self._batches = scenario.data.accumulate if scenario.data else 1, 0
 
     def listen(self, replica: int, batch: Batch) -> None:
+        # A replica's share of the last held-out batch may be empty, and would then pass for one of training.
+        if not (batch.rows or batch.training):
+            return
         # Keras also runs a model on made-up data, to build it.
         if self._in_a_batch and replica:
             self.recorder.add(OnReplica(replica, batch))
@@ -40,7 +56,9 @@ class Reporter(keras.callbacks.Callback):
             self.model.reset_metrics()  # The logged loss is otherwise the mean over the epoch so far.
 
     def _trained(self) -> list[np.ndarray]:
-        return [np.array(keras.ops.convert_to_numpy(weight)) for weight in self.model.trainable_weights]
+        """Those that only an update moves. Keras applies a constraint after every micro-batch."""
+        free = (weight for weight in self.model.trainable_weights if weight.constraint is None)
+        return [np.array(keras.ops.convert_to_numpy(weight)) for weight in free]
 
     def on_test_batch_begin(self, batch: int, logs: object = None) -> None:
         self._in_a_batch = True
@@ -55,8 +73,10 @@ class Reporter(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
         # An optimizer's first variable counts micro-batches. Its `iterations` does so in some releases only.
         counter = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer).variables[0]
-        if not self._batches:  # Later on, it leaves out those that overflowed.
+        if not self._batches:
             self._batches = int(keras.ops.convert_to_numpy(counter))
+            if self._scenario.data and self._scenario.loss_scale:  # It leaves out those that overflowed.
+                self._batches = epoch * self._scenario.epoch_length
             self.recorder.finished = self._batches // self._accumulate
 
     def on_train_batch_end(self, batch: int, logs: dict[str, float]) -> None:
@@ -100,8 +120,10 @@ def callbacks_for(scenario: Scenario, workdir: Path, swaps_averages: bool) -> li
         found.append(own.LearningRateScheduler(lambda epoch, _: float(schedule(epoch))))
     if scenario.keep_best:
         found.append(own.ModelCheckpoint(str(workdir / BEST), save_best_only=True, **monitoring))
-    if scenario.stopping:
-        options = {**scenario.stopping._asdict(), "restore_best_weights": scenario.restore_best}
+    if scenario.stopping or scenario.restore_best:
+        # Only EarlyStopping restores the best weights. With a patience of all the epochs, it does nothing else.
+        stopping = scenario.stopping or Stopping((scenario.data or Data()).epochs or 0)
+        options = {**stopping._asdict(), "restore_best_weights": scenario.restore_best}
         found.append(
             own.EarlyStopping(**unless_default(options, min_delta=0, restore_best_weights=False), **monitoring)
         )
