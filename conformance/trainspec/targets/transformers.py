@@ -66,7 +66,7 @@ _DEFAULTS = {
 _CAN_KEEP_ORDER = hasattr(TrainingArguments, "train_sampling_strategy")
 _STRATEGIES = {"epoch": "epoch", "update": "steps"}
 # Of a cosine with restarts: more than any run gets through.
-_PERIODS = 8
+_PERIODS = 1024
 _CURVES = {"constant": "constant_with_warmup", "cosine_restarts": "cosine_with_restarts"}
 
 

@@ -32,7 +32,10 @@ def _after_update(run: Run, number: int | None) -> float:
 def _when_patience_runs_out(run: Run) -> float:
     if not run.scenario.stopping:
         return math.inf
-    index = metrics.stopping_round(_costs(run), run.scenario.stopping, run.dialect["min_delta_from"])
+    costs = _costs(run)
+    # The first metric has nothing to beat, so a trainer may let it pass even as NaN.
+    require(not (costs and math.isnan(costs[0]) and run.scenario.stopping.patience == 1), "a first metric that counts")
+    index = metrics.stopping_round(costs, run.scenario.stopping, run.dialect["min_delta_from"])
     return math.inf if index is None else run.trace.rounds[index].place
 
 
