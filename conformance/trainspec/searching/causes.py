@@ -30,7 +30,7 @@ class Finding(NamedTuple):
 
 
 class Cause(NamedTuple):
-    """Findings whose needs differ only within groups, as in their optimizer. The simplest comes first."""
+    """Findings whose needs are of the same kinds, and differ only in their optimizer, say. The simplest comes first."""
 
     variant: str
     findings: list[Finding]
@@ -41,8 +41,8 @@ class Causes:
         self._domains = domains
         self.findings: list[Finding] = []
 
-    def _groups(self, finding: Finding) -> frozenset[str]:
-        return frozenset(map(self._domains[finding.space].options.group_of, finding.needs))
+    def _kinds(self, finding: Finding) -> frozenset[str]:
+        return self._domains[finding.space].options.kinds_of(finding.needs)
 
     def _alike(self, space: int, symptom: Symptom) -> list[Finding]:
         variant = self._domains[space].variant
@@ -53,10 +53,10 @@ class Causes:
         options, alike = self._domains[space].options, self._alike(space, symptom)
         for finding in alike:
             # The alternatives of a new cause need not be tried in every combination. Those of a known one must be.
-            others = [one for one in alike if self._groups(one) == self._groups(finding) and not one.reason]
+            others = [one for one in alike if self._kinds(one) == self._kinds(finding) and not one.reason]
             seen = {name for one in ([finding] if finding.reason else others) for name in one.needs}
             present = [name for name in options.names_in(plan) if name in seen]
-            if len(present) == len(finding.needs):
+            if options.kinds_of(present) == self._kinds(finding):
                 return present
         return None
 
@@ -66,7 +66,7 @@ class Causes:
         for one in sorted(self.findings, key=self._order):
             if not any(set(other.needs) < set(one.needs) for other in self._alike(one.space, one.symptom)):
                 # What could not be shrunk has no needs to go by.
-                identity = one.symptom if one.caveat else self._groups(one)
+                identity = one.symptom if one.caveat else self._kinds(one)
                 merged.setdefault((self._domains[one.space].variant, identity, one.reason), []).append(one)
         return (Cause(self._domains[each[0].space].variant, each) for each in merged.values())
 

@@ -91,10 +91,12 @@ def request_to_stop_is_met(run: Run) -> None:
 def patience_runs_out(run: Run) -> None:
     due = _due_end(run, "STOP-003")
     seen = [run.scenario.score_after(each.updates) for each in run.trace.rounds]
-    wanted = f"stop after {_in_words(run, due)}" if due < math.inf else "go on"
+    wanted = f"stop after {_in_words(run, due)}, and did" if due < math.inf else "go on, and stopped"
+    found = _in_words(run, run.end)
+    if "epoch" in wanted:
+        found = found.replace("epoch ", "")
     assert run.end == due, (
-        f"With the scripted metrics {seen} it should {wanted}, and it stopped after {_in_words(run, run.end)}."
-        f"{_what_the_resume_lost(run)}"
+        f"With the scripted metrics {seen} it should {wanted} after {found}.{_what_the_resume_lost(run)}"
     )
 
 

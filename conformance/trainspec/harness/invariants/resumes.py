@@ -51,7 +51,7 @@ def augmentation_resumes(run: Run) -> None:
     assert len(sampled) < 3 or len(set(sampled)) > 1, "The augmentation drew the same number for every example."
 
 
-@invariant("RESUME-035", after=f"{_LENGTH} VALID-009 VALID-010")
+@invariant("RESUME-035", after=f"{_LENGTH} VALID-009 VALID-010 RESUME-034")
 def validation_shuffle_resumes(run: Run) -> None:
     require(validation_of(run).shuffle, "shuffled validation")
     whole, resumed = next(_twins(run))
