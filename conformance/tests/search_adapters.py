@@ -5,6 +5,7 @@ import time
 
 from faulty_trainer import Faulty
 from trainspec import Unsupported
+from trainspec.spec.jobs import Job
 from trainspec.spec.scenario import loading
 
 
@@ -81,6 +82,6 @@ class ForksAndDies(Dies):
 
 class DropsNothingAndSlows(IgnoresDropLast):
     def run(self, scenario, until_step, workdir):
-        if "drop_last" in scenario.features:
+        if {"drop_last", "partial_batch"} <= Job(scenario).traits:
             scenario = scenario.but(optimizer=scenario.optimizer._replace(rate=scenario.optimizer.rate / 2))
         return super().run(scenario, until_step, workdir)

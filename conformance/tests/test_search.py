@@ -28,7 +28,7 @@ def cases_in(folder, *outcomes):
 
 def deviations(folder, requirement, kind="failed", **keys):
     lines = "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
-    entry = f'requirement = "{requirement}"\nkind = "{kind}"\nreason = "We know."\n{lines}'
+    entry = f'requirement = {json.dumps(requirement)}\nkind = "{kind}"\nreason = "We know."\n{lines}'
     (folder / "known.toml").write_text(f"version = 1\n[[deviation]]\n{entry}")
     return "--deviations=known.toml"
 
@@ -139,6 +139,11 @@ def test_a_worker_that_is_lost_takes_its_forks_with_it():
 
 
 def test_a_known_fault_in_the_batches_hides_none_in_the_weights(tmp_path):
-    search(tmp_path, "DropsNothingAndSlows", deviations(tmp_path, "DATA-003", features="drop_last"), scenarios=25)
-    assert set(cases_in(tmp_path, "failed")) == {("COMBINE-007", "drop_last")}
+    search(
+        tmp_path,
+        "DropsNothingAndSlows",
+        deviations(tmp_path, ["DATA-003", "STOP-001"], features="drop_last"),
+        scenarios=40,
+    )
+    assert set(cases_in(tmp_path, "failed")) == {("COMBINE-007", "drop_last-partial_batch")}
     assert "DATA-003" not in {id for id, _ in cases_in(tmp_path, "passed")}

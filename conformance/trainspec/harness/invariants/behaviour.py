@@ -1,9 +1,9 @@
 """All the invariants of the behaviour tier."""
 
-from trainspec.harness.invariants import endings, examples, logs, resumes, updates, validation  # noqa: F401
+# In this order, so that of two that one fault breaks, the one that is nearer to its cause is reported first.
+from trainspec.harness.invariants import examples, updates, validation, endings, logs, resumes  # noqa: F401, I001
 from trainspec.harness.invariants.resumes import RESUMES
-from trainspec.harness.invariants.run import Run
-from trainspec.harness.invariants.run import invariant as invariants
+from trainspec.harness.invariants.run import Run, invariant as invariants
 from trainspec.harness.invariants.updates import ORACLE
 
 __all__ = ["ORACLE", "RESUMES", "Run", "invariants"]

@@ -13,16 +13,18 @@ from trainspec.harness.invariants.validation import validated_variables, validat
 from trainspec.oracle import metrics
 from trainspec.spec.comparison import worst_entry
 from trainspec.spec.diagnosis import CAUSE, OR_ELSE
+from trainspec.spec.settings import Every
 from trainspec.spec.tolerances import EXACT, ROUNDING
 
 
+def _cost_after(run: Run, updates: int) -> float:
+    """The metric, signed so that lower is better."""
+    return (-1 if validation_of(run).mode == "max" else 1) * run.scenario.score_after(updates)
+
+
 def _costs(run: Run) -> list[float]:
-    """The metric of each validation, signed so that lower is better."""
-    validation = validation_of(run)
-    require(validation.mode and run.keeps_its_metrics, "a metric with a direction, which resumes keep")
-    return [
-        (-1 if validation.mode == "max" else 1) * run.scenario.score_after(each.updates) for each in run.trace.rounds
-    ]
+    require(validation_of(run).mode and run.keeps_its_metrics, "a metric with a direction, which resumes keep")
+    return [_cost_after(run, each.updates) for each in run.trace.rounds]
 
 
 def _after_update(run: Run, number: int | None) -> float:
@@ -30,13 +32,19 @@ def _after_update(run: Run, number: int | None) -> float:
 
 
 def _when_patience_runs_out(run: Run) -> float:
-    if not run.scenario.stopping:
+    scenario, rounds = run.scenario, run.trace.rounds
+    if not scenario.stopping:
         return math.inf
-    costs = _costs(run)
+    costs, places = _costs(run), [each.place for each in rounds]
     # The first metric has nothing to beat, so a trainer may let it pass even as NaN.
-    require(not (costs and math.isnan(costs[0]) and run.scenario.stopping.patience == 1), "a first metric that counts")
-    index = metrics.stopping_round(costs, run.scenario.stopping, run.dialect["min_delta_from"])
-    return math.inf if index is None else run.trace.rounds[index].place
+    require(not (costs and math.isnan(costs[0]) and scenario.stopping.patience == 1), "a first metric that counts")
+    if rounds and validation_of(run).every == Every() and not scenario.epoch_length % run.data.accumulate:
+        # The epochs that it has not reached show where a run that stops too soon should have.
+        later = range(run.end // scenario.epoch_length + 1, (run.data.epochs or 0) + 1)
+        costs += [_cost_after(run, epoch * rounds[0].updates) for epoch in later]
+        places += [epoch * scenario.epoch_length for epoch in later]
+    index = metrics.stopping_round(costs, scenario.stopping, run.dialect["min_delta_from"])
+    return math.inf if index is None else places[index]
 
 
 def _due_end(run: Run, id: str) -> float:
@@ -91,7 +99,8 @@ def request_to_stop_is_met(run: Run) -> None:
 def patience_runs_out(run: Run) -> None:
     due = _due_end(run, "STOP-003")
     seen = [run.scenario.score_after(each.updates) for each in run.trace.rounds]
-    wanted = f"stop after {_in_words(run, due)}, and did" if due < math.inf else "go on, and stopped"
+    is_by_patience = due == _when_patience_runs_out(run) < math.inf
+    wanted = f"stop after {_in_words(run, due)}, and did" if is_by_patience else "go on, and stopped"
     found = _in_words(run, run.end)
     if "epoch" in wanted:
         found = found.replace("epoch ", "")
