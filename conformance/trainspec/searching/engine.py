@@ -188,7 +188,7 @@ class _Inquiry:
                     self._report(plan, symptom, reason)
                     return
         except _OutOfTime:
-            self._report(plan, symptom, caveat=_UNSHRUNK)
+            self._report(plan, symptom, self._known_reason(plan, symptom), _UNSHRUNK)
             return
         if symptom.kind != TIMEOUT and symptom not in self._search.run(self._worker, self._space, plan).broken:
             self._report(original, symptom, caveat=_UNREPEATABLE)

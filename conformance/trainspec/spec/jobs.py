@@ -112,5 +112,6 @@ class Job(NamedTuple):
             "min_delta": scenario.stopping and scenario.stopping.min_delta,
             # A metric is scripted for each update, so this also holds where it only repeats between two validations.
             "tied_metrics": len(set(validation.scores)) < len(validation.scores),
+            "first_nan_metric": any(map(math.isnan, validation.scores[:1])),
             "nan_metric": any(map(math.isnan, validation.scores)),
         }

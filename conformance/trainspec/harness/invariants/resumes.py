@@ -25,6 +25,8 @@ def _twins(run: Run) -> Iterator[tuple[Trace, Trace]]:
     require(run.data and run.trace.resumes, "a resume")
     require(run.keeps_its_place and run.keeps_its_rng, "resumes that promise their place and their RNG state")
     require(run.keeps_its_metrics or not run.scenario.stopping, "resumes that keep patience")
+    # A loader may go on through its data where an epoch was cut, and a resume then has a place to keep.
+    require(not run.data.batches_per_epoch or "resume_position" in run.features, "epochs that begin at the top")
     return zip(run.uninterrupted().replicas, run.trace.replicas)
 
 

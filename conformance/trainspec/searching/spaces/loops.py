@@ -70,7 +70,8 @@ _OPTIONS = [
     Option("restore_best", needs="validation", chance=0.5, like="keep_best"),
     Option("higher_is_better", needs=_BY_A_METRIC, chance=0.5),
     Option("tied_metrics", needs=_BY_A_METRIC, chance=0.3),
-    Option("nan_metric", (1, 2, 0), needs=_BY_A_METRIC, chance=0.2),
+    Option("nan_metric", (1, 2), needs=_BY_A_METRIC, chance=0.15),
+    Option("first_nan_metric", needs="nan_metric", chance=0.1),
     Option("overflow", (0, 3, 9), needs="scaling", apart=f"model {_BY_UPDATES} {_BY_A_METRIC}", chance=0.6),
     Option("crash", (1, 2, 3, 0), needs="saving", unless={"resume_scores": _BY_A_METRIC}),
     Option("mid_epoch_crash", range(1, 12), needs="crash", chance=0.8),
@@ -243,10 +244,10 @@ def _validation(plan: Plan, every: Every, timeline: _Timeline) -> Validation:
     while len(costs) < len(after):
         cost = rng.randrange(40) - 3 * len(costs)
         costs += [cost] if cost not in costs else []
-    if "tied_metrics" in plan and len(costs) > 1:
+    if "tied_metrics" in plan:
         costs[1::2] = [min(costs[:at]) for at in range(1, len(costs), 2)]
-    if "nan_metric" in plan and len(costs) > 1:
-        costs[int(plan["nan_metric"]) % len(costs)] = math.nan
+    if "nan_metric" in plan:
+        costs[0 if "first_nan_metric" in plan else int(plan["nan_metric"])] = math.nan
     sign = -1 if "higher_is_better" in plan else 1
     # A metric is scripted for each update, and is that of the next validation.
     scores = [sign * costs[sum(each < number for each in after)] for number in range(1, after[-1] + 1)]
