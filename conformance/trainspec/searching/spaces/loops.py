@@ -167,7 +167,9 @@ class Loops(Scenarios):
         epochs = int(plan["epochs"]) + sum(name in plan for name in ("crash", "several_resumes", "request_stop"))
         if "short_curve" in plan:
             epochs = max(epochs, int(plan["short_curve"] + plan.get("warmup", 0)) + 1)
-        wanted = _FEWEST_VALIDATIONS + int(plan.get("stopping", 0)) if _goes_by_a_metric(plan) else bool(validating)
+        wanted = int(validating is not None)
+        if _goes_by_a_metric(plan):
+            wanted = _FEWEST_VALIDATIONS + int(plan.get("stopping", 0))
         while True:
             places = range(1, epochs * length + 1)
             if self._carries:
@@ -247,7 +249,7 @@ def _validation(plan: Plan, every: Every, timeline: _Timeline) -> Validation:
     if "tied_metrics" in plan:
         costs[1::2] = [min(costs[:at]) for at in range(1, len(costs), 2)]
     if "nan_metric" in plan:
-        costs[0 if "first_nan_metric" in plan else int(plan["nan_metric"])] = math.nan
+        costs.insert(0 if "first_nan_metric" in plan else int(plan["nan_metric"]), math.nan)
     sign = -1 if "higher_is_better" in plan else 1
     # A metric is scripted for each update, and is that of the next validation.
     scores = [sign * costs[sum(each < number for each in after)] for number in range(1, after[-1] + 1)]
