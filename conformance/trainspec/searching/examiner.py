@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import re
 import unittest
 from typing import Callable, Iterator, NamedTuple, Sequence
@@ -112,13 +113,14 @@ class Examiner:
             yield "", Gans
 
     def describe(self) -> Description:
-        kinds = [kind for _, kind in self._kinds]
+        # The variants of one kind share its weight by how many requirements each answers for.
+        taken = collections.Counter(name for id in catalogue() for name in self._target.variants_for(id))
+        totals = {kind: sum(taken[name] for name, other in self._kinds if other is kind) for kind in _WEIGHTS}
         domains = [
-            Domain(name, space.options, _WEIGHTS[kind] / kinds.count(kind))
+            Domain(name, space.options, _WEIGHTS[kind] * taken[name] / totals[kind])
             for (name, kind), space in zip(self._kinds, self._spaces)
         ]
-        variants = {name for id in catalogue() for name in self._target.variants_for(id)}
-        return Description(self._info, domains, sorted(variants - set(self._known) - {""}))
+        return Description(self._info, domains, sorted(set(taken) - set(self._known) - {""}))
 
     def run(self, space: int, plan: Plan, asked: Sequence[str] = ()) -> Trial:
         verdicts: list[Verdict] = []

@@ -18,7 +18,7 @@ class Option(NamedTuple):
     Attributes:
         values: Its settings, the simplest first.
         group: A scenario has at most one option of a group. A group's name stands for all of its options below.
-        like: An option that often stands in for it. Failures that differ only in these two have one cause.
+        like: The options or groups that it often stands in for. Failures that differ only so have one cause.
         needs: Words that each name an option which it needs, or several as in "a|b", of which it needs one.
         apart: The options that it never comes with, since the mix has no one right outcome.
         unless: By feature, the options that it comes with only on a target that declares that feature.
@@ -76,7 +76,7 @@ class Options:
         return self.by_name[name].group or name
 
     def kinds_of(self, names: Iterable[str]) -> frozenset[str]:
-        return frozenset(self.by_name[name].like or self.group_of(name) for name in names)
+        return frozenset(kind for name in names for kind in (self.by_name[name].like or self.group_of(name)).split())
 
     def values_of(self, name: str) -> Sequence[float]:
         return self.sizes[name] if name in self.sizes else self.by_name[name].values

@@ -77,9 +77,8 @@ def closing_lines(search: Search, results: Results) -> Iterator[str]:
         if case.outcome != DEVIATION:
             yield f"\n{f' {case_name(case.requirement, case.case)} ':_^80}"
             yield f"{case.requirement}: {catalogue()[case.requirement].statement}\n{case.message}\n"
-    for case in causes:
-        if case.outcome == DEVIATION:
-            yield f"Known deviation: {case_name(case.requirement, case.case)}. {textwrap.shorten(case.reason, 200)}"
+    for case in {case.reason: case for case in reversed(causes) if case.reason}.values():
+        yield f"Known deviation: {case_name(case.requirement, case.case)}. {textwrap.shorten(case.reason, 200)}"
     for (outcome, reason), count in search.tally.skipped.most_common(_MOST_REASONS):
         if count:
             yield f"{count:,} {outcome}: {reason}"

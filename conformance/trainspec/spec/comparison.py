@@ -31,7 +31,9 @@ class Divergence(NamedTuple):
     def __str__(self) -> str:
         at = self.steps.index(self.step)
         where = f"{self.variable}{list(self.entry)}" if self.entry else self.variable
-        values = f"expected {self.expected[at]:.9g}, got {self.actual[at]:.9g}"
+        expected, actual = self.expected[at], self.actual[at]
+        digits = 17 if f"{expected:.9g}" == f"{actual:.9g}" else 9
+        values = f"expected {expected:.{digits}g}, got {actual:.{digits}g}"
         return f"First difference at step {self.step}, in {where}: {values}."
 
 

@@ -55,7 +55,7 @@ class OnGivenBatches(Scenarios):
         Option("repeated_rows", needs="embedding", chance=0.6),
         Option("ref_variables"),
         Option("optimize_loss"),
-        Option("resume", range(1, 8), chance=1.5),
+        Option("resume", range(1, 8), chance=1.5, like="saving crash"),
         Option("several_resumes", range(1, 7), needs="resume"),
     ]
     sizes = {"steps": range(1, 7)}
