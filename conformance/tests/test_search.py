@@ -10,7 +10,8 @@ from command_line import ROOT, TESTS, python, trainspec
 
 import trainspec as package
 from trainspec.checker import UsageError
-from trainspec.harness.results import Results
+from trainspec.harness.results import CaseResult, Results, SearchSummary
+from trainspec.report.changes import changes
 
 PATHS = f"{ROOT / 'ci'}:{TESTS}"
 BOTH = {("COMBINE-007", "clip_norm-loss_scale"), ("REPLICA-002", "accumulate-short_cycle-replicas")}
@@ -147,3 +148,17 @@ def test_a_known_fault_in_the_batches_hides_none_in_the_weights(tmp_path):
     )
     assert set(cases_in(tmp_path, "failed")) == {("COMBINE-007", "drop_last-partial_batch")}
     assert "DATA-003" not in {id for id, _ in cases_in(tmp_path, "passed")}
+
+
+def test_a_misspelt_feature_of_a_deviation_is_bad_input(tmp_path):
+    done = search(tmp_path, "Sound", deviations(tmp_path, "COMBINE-007", features="acumulate"))
+    assert done.returncode == 2 and "Did you mean 'accumulate'?" in done.stderr
+
+
+def test_two_searches_are_compared_by_invariant():
+    def results(*case):
+        return Results("t", cases=[CaseResult("DATA-001", *case)], search=SearchSummary(*[1] * 8))
+
+    sound, known = results("", "passed"), results("shuffle", "known deviation", "failed")
+    assert [(change.kind, change.case) for change in changes(sound, known)] == [("Broke", "DATA-001[shuffle]")]
+    assert [(change.kind, change.case) for change in changes(known, sound)] == [("Mended", "DATA-001[shuffle]")]

@@ -7,10 +7,12 @@ prints the smallest scenario for each distinct cause as a pytest case.
 from __future__ import annotations
 
 import argparse
+import signal
 from pathlib import Path
 
 from trainspec.harness.options import DEFAULT_TIME_LIMIT, add_run_options
 from trainspec.harness.preflight import check_run_options
+from trainspec.harness.supervisor import is_supervised
 from trainspec.report.matrix import write_report
 from trainspec.searching.api import SECONDS, Settings, search_by_options
 from trainspec.spec.errors import BAD_INPUT
@@ -32,8 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _interrupt_once(*_: object) -> None:
+    """A signal to the whole process group comes a second time from the supervisor, and must not lose the results."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
 def main(arguments: argparse.Namespace) -> int:
     check_run_options(arguments)
+    if is_supervised():
+        signal.signal(signal.SIGINT, _interrupt_once)
     outcome = search_by_options(arguments, Settings(*(getattr(arguments, name) for name in Settings._fields)))
     print(outcome.text, flush=True)
     if arguments.trainspec_json:

@@ -28,6 +28,8 @@ def changes(old: Results, new: Results) -> list[Change]:
     # Which of a requirement's cases a quick run picks follows the target's features. A search has one for each cause.
     may_differ = new.checked if (old.quick and new.quick) or (old.search and new.search) else set()
     found = []
+    if old.search and new.search:
+        _add_passes(before, after)
     for key in sorted({*before, *after}):
         was, now = _state(before.get(key)), _state(after.get(key))
         if now is None:
@@ -44,6 +46,17 @@ def changes(old: Results, new: Results) -> list[Change]:
             why = f"It is now a known deviation: {after[key].reason}"
             found.append(Change(BROKE if was == PASSED else NEWLY_CHECKED, case_name(*key), why))
     return found
+
+
+def _add_passes(*runs: dict[tuple[str, str], CaseResult]) -> None:
+    """A search has one case for an invariant that held. That stands for each cause that the other search found."""
+    keys = {key for cases in runs for key in cases}
+    for cases in runs:
+        cases.update({key: cases[key[0], ""] for key in keys if key not in cases and (key[0], "") in cases and key[1]})
+    for id, _ in keys:
+        if any(other == id and case for other, case in keys):
+            for cases in runs:
+                cases.pop((id, ""), None)
 
 
 def _state(case: CaseResult | None) -> str | None:

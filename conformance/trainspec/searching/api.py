@@ -101,7 +101,7 @@ def search(
     if outcome.is_interrupted:
         raise KeyboardInterrupt
     if not outcome.results.ok:
-        raise AssertionError(f"\n{outcome.text}")
+        raise AssertionError(f"The search of {outcome.results.target} failed.\n{outcome.text}")
     print(outcome.text)
     return outcome.results
 

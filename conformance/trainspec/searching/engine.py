@@ -8,13 +8,13 @@ import itertools
 import random
 import threading
 import time
-from typing import Callable, NamedTuple
+from typing import Callable, Iterator, NamedTuple
 
 from trainspec.harness.failures import Failure
 from trainspec.searching import shrinking
 from trainspec.searching.causes import Causes, Finding
 from trainspec.searching.examiner import Description, Examiner, Symptom, Trial
-from trainspec.searching.options import Plan
+from trainspec.searching.options import Options, Plan
 from trainspec.searching.workers import Lost, Worker
 from trainspec.spec.outcomes import TIMEOUT
 
@@ -25,6 +25,10 @@ _HANG_FACTOR, _SHORTEST_HANG = 3, 5.0
 # Telling a known deviation runs the cases that it lists, in the time of so many scenarios.
 _MOST_FIXED_CASES = 5
 _MOST_GUESSES = 3
+# A target whose runs take less than so many seconds can afford more tries at other sizes.
+_QUICK_RUN, _FEWEST_TRIES, _MOST_TRIES = 0.15, 2, 8
+# The first run may take all of a short search's time to warm up, and be refused.
+_FEWEST_DRAWS = 5
 _UNSHRUNK = "The time ran out before it was fully shrunk, so it may need fewer of these."
 _UNREPEATABLE = (
     "It passed when it was run again, so it could not be shrunk. Does the trainer have a race, or keep state?"
@@ -65,7 +69,7 @@ class Search:
         self.description, self.seed, self.limits = description, seed, limits
         self.tally, self.causes, self.lock = Tally(), Causes(description.domains), threading.RLock()
         self._announce, self._numbers = announce, itertools.count()
-        self._started, self._slowest = time.monotonic(), 0.0
+        self._started, self._slowest, self.last_seconds = time.monotonic(), 0.0, 0.0
 
     @property
     def seconds(self) -> float:
@@ -79,7 +83,8 @@ class Search:
 
     def work(self, worker: Worker) -> None:
         for number in self._numbers:
-            if self.seconds >= self.limits.seconds or number >= (self.limits.scenarios or number + 1):
+            is_out_of_time = self.seconds >= self.limits.seconds and (self.tally.ran or number >= _FEWEST_DRAWS)
+            if is_out_of_time or number >= (self.limits.scenarios or number + 1):
                 worker.end()
                 return
             _Inquiry(self, worker, *self.draw(number)).follow_up(random.Random(number))
@@ -92,7 +97,8 @@ class Search:
             trial = worker.call(seconds, Examiner.run, space, plan)
         except Lost as lost:
             return Trial.ending_in(lost.failure)
-        self._slowest = max(self._slowest, time.monotonic() - started)
+        self.last_seconds = time.monotonic() - started
+        self._slowest = max(self._slowest, self.last_seconds)
         return trial
 
     def count(self, space: int, plan: Plan, trial: Trial, is_drawn: bool) -> None:
@@ -175,10 +181,14 @@ class _Inquiry:
         def fails(candidate: Plan) -> bool:
             return self._fails(candidate, symptom)
 
+        def with_other_sizes(options: Options, plan: Plan, fails: Callable[[Plan], bool]) -> Iterator[Plan]:
+            tries = _MOST_TRIES if self._search.last_seconds < _QUICK_RUN else _FEWEST_TRIES
+            return shrinking.with_other_sizes(options, plan, fails, tries)
+
         original = plan
         try:
             plan = next(filter(fails, self._guesses(plan, symptom)), plan)
-            for stage in (shrinking.with_fewer_options, shrinking.with_other_sizes, shrinking.with_simpler_values):
+            for stage in (shrinking.with_fewer_options, with_other_sizes, shrinking.with_simpler_values):
                 for smaller in stage(self._options, plan, fails):
                     plan = smaller
                 if not self._is_new(plan, symptom):  # Another worker has found it meanwhile.

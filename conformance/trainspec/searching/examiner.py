@@ -19,7 +19,7 @@ from trainspec.harness.invariants.registry import IllConditioned, Verdict
 from trainspec.harness.judge import deviations_of
 from trainspec.harness.known import Known
 from trainspec.harness.options import device_of
-from trainspec.harness.target import Target
+from trainspec.harness.target import FEATURES, Target
 from trainspec.harness.without_hypothesis import stub_if_missing
 from trainspec.searching.options import Options, Plan
 from trainspec.searching.spaces.behaviour import OnGivenBatches
@@ -27,11 +27,13 @@ from trainspec.searching.spaces.gans import Gans
 from trainspec.searching.spaces.loops import Loops
 from trainspec.searching.spaces.recipes import Recipes
 from trainspec.searching.spaces.space import Space, module_source
+from trainspec.spec.errors import UsageError, suggestion
 from trainspec.spec.outcomes import FAILED, NOT_RUN, outcome_of_skip
 from trainspec.spec.requirement import catalogue
 from trainspec.spec.tiers import BEHAVIOUR, PARITY
 from trainspec.suite.gan_runs import GanRun
 
+_OPTION_NAMES = {option.name for kind in (Loops, OnGivenBatches, Gans, Recipes) for option in kind.all_options}
 # How often each kind of space is drawn from. A language model's run takes some ten times as long as the others.
 _WEIGHTS: dict[Callable[[Target, str], Space], float] = {Loops: 20, OnGivenBatches: 4, Gans: 2, Recipes: 0.5}
 
@@ -94,6 +96,9 @@ class Examiner:
         self._kinds = list(self._kinds_of_spaces())
         self._spaces = [kind(target.variant(name) if name else target, self._device) for name, kind in self._kinds]
         deviations = deviations_of(self._info, self._device)
+        known = {*FEATURES[BEHAVIOUR], *FEATURES[PARITY], *_OPTION_NAMES}
+        for name in {name for entry in deviations for name in entry.features} - known:
+            raise UsageError(f"{self._info.deviations} has the unknown feature {name!r}. {suggestion(name, known)}")
         self._known = {name: Known(target, name, deviations, self._device) for name, _ in self._kinds}
 
     def _kinds_of_spaces(self) -> Iterator[tuple[str, Callable[[Target, str], Space]]]:

@@ -9,8 +9,6 @@ from trainspec.searching.options import Options, Plan
 
 # Without these a run is much faster, so they go first.
 _SLOW = ("replicas", "crash", "resume", "stop_at")
-# How often other sizes, and other values too, are tried before an option counts as needed.
-_RESIZINGS = 2
 
 
 def with_fewer_options(options: Options, plan: Plan, fails: Callable[[Plan], bool]) -> Iterator[Plan]:
@@ -20,20 +18,25 @@ def with_fewer_options(options: Options, plan: Plan, fails: Callable[[Plan], boo
             yield plan
 
 
-def with_other_sizes(options: Options, plan: Plan, fails: Callable[[Plan], bool]) -> Iterator[Plan]:
-    """An option may seem needed only because it makes the run longer, or moves a crash."""
-    candidates = (each for name in options.names_in(plan) for each in _resized(options, options.without(plan, name)))
+def with_other_sizes(options: Options, plan: Plan, fails: Callable[[Plan], bool], tries: int = 2) -> Iterator[Plan]:
+    """An option may seem needed only because it makes the run longer, or moves a crash or a metric.
+
+    So each is left out with `tries` other sizes, and as many other values.
+    """
+    candidates = (
+        each for name in options.names_in(plan) for each in _resized(options, options.without(plan, name), tries)
+    )
     smaller = next(filter(fails, candidates), None)
     if smaller is not None:
         yield smaller
-        yield from with_other_sizes(options, smaller, fails)
+        yield from with_other_sizes(options, smaller, fails, tries)
 
 
-def _resized(options: Options, plan: Plan) -> Iterator[Plan]:
+def _resized(options: Options, plan: Plan, tries: int) -> Iterator[Plan]:
     yield plan
     yield {**plan, **{name: values[-1] for name, values in options.sizes.items()}}
     rng = random.Random(0)
-    for _ in range(_RESIZINGS):
+    for _ in range(tries):
         yield {**plan, **options.resized(options.sizes, rng.choice)}
         yield options.resized(plan, rng.choice)
 

@@ -67,7 +67,7 @@ def _remarks(cause: Cause, distinct: list[Cause]) -> Iterator[str]:
     yield from (f"It also breaks {each.requirement}: {one.failure.message}" for each, one in by_symptom.items())
     for other in (each.findings[0] for each in distinct if each.variant == cause.variant):
         if set(other.needs) < set(first.needs):
-            yield f"It may follow from the failure that needs {needs_in_words(other)}."
+            yield f"It may be the fault of {other.symptom.requirement} that needs only {needs_in_words(other)}."
 
 
 def closing_lines(search: Search, results: Results) -> Iterator[str]:

@@ -29,6 +29,8 @@ _OPTIONS = [
 
 
 class Gans:
+    all_options = _OPTIONS
+
     def __init__(self, target: Target, device: str) -> None:
         self._checker = GanChecker(target, device)
 

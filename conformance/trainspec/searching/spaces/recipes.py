@@ -43,6 +43,8 @@ _SIZES = {"batch_size": (1, 2, 3), "prompt": (1, 2, 5), "completion": (1, 2, 3, 
 
 
 class Recipes:
+    all_options = _OPTIONS
+
     def __init__(self, target: Target, device: str) -> None:
         self._parity, self._features = Parity(target, device), target.features
         # Only completions can do without a prompt, and only rollouts have a temperature.
