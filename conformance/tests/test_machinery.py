@@ -84,9 +84,9 @@ class Hasty(Faulty):
 
 
 def test_a_run_that_leaves_work_out_does_not_fit_the_oracle():
-    with pytest.raises(AssertionError, match=r"should hold \[6, 6\] micro-batches, and held \[1\]"):
+    with pytest.raises(AssertionError, match="examples 4-23 were never trained"):
         Checker(Hasty()).fits_oracle(job("plain"))
-    with pytest.raises(AssertionError, match="should make 3 updates, and made 1"):
+    with pytest.raises(AssertionError, match="With a limit of 3 steps, it made 1 updates"):
         Checker(Hasty()).fits_oracle(job("plain", epochs=None), until_step=3)
 
 

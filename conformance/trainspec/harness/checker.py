@@ -114,7 +114,7 @@ class Checker(Abilities):
     def verdicts(self, job: Job, asked: Sequence[str] = ()) -> Iterator[Verdict]:
         """Run a job, and give the verdict of each invariant that applies. Only an `asked` one looks for its cause."""
         self.needs(*job.features)
-        run = Run(job, self._trace(job), self._target, self._trace, asked)
+        run = Run(job, self._trace(job), self._target, self.dialect, self._trace, asked)
         run.diagnoses = ORACLE in asked
         return invariants.verdicts(run)
 
@@ -170,7 +170,7 @@ class Checker(Abilities):
         if not self._target.has_own_model:
             self._replays = [*self._replays, Replay(trace, self.dialect, job)][-_MOST_REPLAYS:]
         if asked is not None:
-            self._hold(invariants.verdicts(Run(job, trace, self._target, self._trace, asked)), job, asked)
+            self._hold(invariants.verdicts(Run(job, trace, self._target, self.dialect, self._trace, asked)), job, asked)
         return trace
 
     def _trace(self, job: Job, new_process: bool = False) -> Trace:

@@ -11,7 +11,7 @@ import numpy as np
 from trainspec.harness.invariants.registry import Invariants, Subject, require
 from trainspec.harness.replay import Replay
 from trainspec.harness.target import Target
-from trainspec.spec.dialects import complete
+from trainspec.spec.dialects import Dialect
 from trainspec.spec.events import Batch, Step
 from trainspec.spec.jobs import Job
 from trainspec.spec.settings import BATCH, EPOCH, SHARED, Data, Every
@@ -28,10 +28,16 @@ class Run(Subject):
     diagnoses = True
 
     def __init__(
-        self, job: Job, trace: Trace, target: Target, train: Callable[[Job], Trace], asked: Collection[str] = ()
+        self,
+        job: Job,
+        trace: Trace,
+        target: Target,
+        dialect: Dialect,
+        train: Callable[[Job], Trace],
+        asked: Collection[str] = (),
     ) -> None:
         self.job, self.trace, self.asked = job, trace, asked
-        self.scenario, self.dialect = job.scenario, complete(target.dialect)
+        self.scenario, self.dialect = job.scenario, dialect
         self.features, self.has_own_model = target.features, target.has_own_model
         self.uninterrupted = functools.lru_cache(maxsize=None)(lambda: train(job._replace(cuts=())))
         self.end = len(trace.batches)
