@@ -29,6 +29,7 @@ def deviations(**changes):
 
 def results(**changes):
     keys = {"format": "trainspec-results", "version": 1, **vars(PASSING), "cases": [vars(PASSING.cases[0])]}
+    del keys["search"]
     return json.dumps({**keys, **changes})
 
 

@@ -60,6 +60,12 @@ class Reporter(trainlib.Handler):
 
     @property
     def events(self) -> list[Event]:
+        # A replica whose share of a batch of one is empty runs that example too, at no weight.
+        examples = len(self._scenario.problem.table["row"])
+        for first, *others in zip(*([e for e in own.events if isinstance(e, Batch)] for own in self.recorders)):
+            for other in others:
+                if list(other.rows) == list(first.rows) and len(first.rows) == 1 and first.rows[0] < examples:
+                    other.rows = []
         return [OnReplica(index, event) for index, own in enumerate(self.recorders) for event in own.events]
 
     def begin(self, driver: Any) -> None:
