@@ -51,7 +51,7 @@ def test_the_best_metric(name, costs, dialect, index):
 
 
 def test_each_is_under_a_requirement():
-    assert {*behaviour.invariants.ids, *recipes.invariants.ids} <= set(catalogue())
+    assert {*behaviour.invariants.ids, *recipes.invariant.ids} <= set(catalogue())
 
 
 @pytest.mark.parametrize(

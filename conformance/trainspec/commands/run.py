@@ -9,16 +9,13 @@ import argparse
 
 import pytest
 
-from trainspec.harness.devices import GPU
+from trainspec.harness.devices import GPU, MOST_WORKERS_ON_A_GPU
 from trainspec.harness.discovery import absent_plugins
 from trainspec.harness.options import add_run_options, as_words, device_of, is_selection_option, long_form
 from trainspec.harness.origins import search_current_folder
 from trainspec.harness.preflight import check_options
 from trainspec.spec.errors import BAD_INPUT, CRASH
 from trainspec.spec.requirement import SUITE
-
-# Each worker holds a CUDA context of several hundred megabytes on the one card.
-_MOST_WORKERS_ON_A_GPU = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +32,7 @@ class _Command:
             # A model's cases take no longer than importing Transformers does, and each worker would hold a copy of it.
             self._defaults.append("--maxprocesses=1")
         elif device_of(options) == GPU:
-            self._defaults.append(f"--maxprocesses={_MOST_WORKERS_ON_A_GPU}")
+            self._defaults.append(f"--maxprocesses={MOST_WORKERS_ON_A_GPU}")
 
     def pytest_load_initial_conftests(self, early_config: pytest.Config, args: list[str]) -> None:
         """Run in parallel if pytest has loaded xdist, which may be installed and switched off."""

@@ -12,6 +12,8 @@ from trainspec.spec.scenario import CPU, GPU
 
 # TensorFlow's name for each. To test placement without a GPU, a second logical CPU can stand in.
 TENSORFLOW_NAMES = {CPU: "CPU:0", GPU: "GPU:0"}
+# Each worker holds a CUDA context of several hundred megabytes on the one card.
+MOST_WORKERS_ON_A_GPU = 4
 
 
 def environment(device: str) -> dict[str, str]:

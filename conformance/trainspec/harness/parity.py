@@ -12,7 +12,7 @@ import numpy as np
 
 from trainspec.harness import devices
 from trainspec.harness.abilities import Abilities
-from trainspec.harness.invariants.recipes import invariants
+from trainspec.harness.invariants.recipes import invariant as invariants
 from trainspec.harness.invariants.registry import IllConditioned, Verdict
 from trainspec.harness.invariants.training import Training
 from trainspec.harness.replicas import in_replicas

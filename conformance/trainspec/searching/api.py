@@ -31,8 +31,6 @@ from trainspec.spec.outcomes import NotRun
 
 SECONDS = 60.0
 _SECONDS_BETWEEN_LINES = 10
-# Each worker holds a CUDA context of several hundred megabytes on the one card.
-_MOST_WORKERS_ON_A_GPU = 4
 
 
 class Settings(NamedTuple):
@@ -118,7 +116,7 @@ def _search(
     settings.check()
     count = settings.workers or _cores()
     if device_of(options) == devices.GPU:
-        count = settings.workers or min(count, _MOST_WORKERS_ON_A_GPU)
+        count = settings.workers or min(count, devices.MOST_WORKERS_ON_A_GPU)
     seconds = settings.seconds or (math.inf if settings.scenarios else SECONDS)
     with tempfile.TemporaryDirectory(prefix="trainspec-") as folder, concurrent.futures.ThreadPoolExecutor(
         count

@@ -13,7 +13,7 @@ from trainspec.spec.outcomes import NotRun
 from trainspec.spec.recipes import IGNORED, Example, Outcome
 from trainspec.spec.tolerances import EXACT, ONE_STEP, TOLERANCES
 
-invariant = invariants = Invariants[Training]()
+invariant = Invariants[Training]()
 _RESUMES = "SHARD-003 LORA-004 SHARD-004"
 _ONE_PROCESS = {"replicas": 1, "sharded": False}
 

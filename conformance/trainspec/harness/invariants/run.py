@@ -87,10 +87,13 @@ class Run(Subject):
         return self.scenario.replicas > 1 and self.dialect["uneven_shards"] == "padded"
 
     @property
+    def _resumes_at_epoch_ends(self) -> bool:
+        return all(place % self.scenario.epoch_length == 0 for place in self.resumed_at)
+
+    @property
     def keeps_its_place(self) -> bool:
         """Whether every resume must go on with the next batch."""
-        at_epoch_ends = all(place % self.scenario.epoch_length == 0 for place in self.resumed_at)
-        return at_epoch_ends or "resume_position" in self.features
+        return self._resumes_at_epoch_ends or "resume_position" in self.features
 
     @property
     def keeps_its_gradients(self) -> bool:
@@ -107,8 +110,9 @@ class Run(Subject):
     @property
     def keeps_its_examples(self) -> bool:
         """Whether each epoch must hold the same examples as without its resumes, in any order."""
-        at_epoch_ends = all(place % self.scenario.epoch_length == 0 for place in self.resumed_at)
-        return at_epoch_ends or (self.keeps_its_place and (not self.data.shuffle or "resume_shuffle" in self.features))
+        if self._resumes_at_epoch_ends:
+            return True
+        return self.keeps_its_place and (not self.data.shuffle or "resume_shuffle" in self.features)
 
     @property
     def keeps_its_rng(self) -> bool:
