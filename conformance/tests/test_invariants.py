@@ -9,7 +9,7 @@ from search_adapters import IgnoresDropLast, SlowAverage, Sound
 
 from faulty_trainer import Faulty
 from trainspec import Data, Every, Optimizer, Scenario, Stopping
-from trainspec.checker import Checker
+from trainspec.checker import Checker, NotRun
 from trainspec.harness.dry_runs import cases_of
 from trainspec.harness.invariants import behaviour, recipes
 from trainspec.harness.invariants.registry import IllConditioned
@@ -93,6 +93,13 @@ def test_a_chaotic_run_is_discarded_and_a_fault_in_it_is_not():
     assert isinstance(verdict_on_the_weights(Float32Inputs, chaotic), IllConditioned)
     assert verdict_on_the_weights(Float32Inputs, chaotic.but(optimizer=Optimizer())) is None
     assert isinstance(verdict_on_the_weights(Faulty("unscaled_twice"), chaotic.but(loss_scale=2.0)), AssertionError)
+
+
+def test_a_run_that_cannot_be_judged_does_not_conform():
+    chaotic = Scenario(tables.mlp(), Optimizer("momentum", 8.0), data=Data(epochs=8))
+    with pytest.raises(NotRun, match="COMBINE-007 was not checked: this scenario amplifies"):
+        Checker(Float32Inputs).conforms(chaotic)
+    assert Checker(Float32Inputs).conforms(chaotic, to="DATA-001").steps
 
 
 def outcomes(folder, *options):

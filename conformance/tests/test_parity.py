@@ -39,6 +39,12 @@ def test_they_come_with_the_checks(tmp_path):
     assert outcomes(Results.read(tmp_path / "c.json")) == outcomes(run("Both", tmp_path)[1])
 
 
+def test_a_recipe_that_no_invariant_applies_to_does_not_conform():
+    Parity(Bigram).conforms(RECIPE)
+    with pytest.raises(NotRun, match="no invariant applies"):
+        Parity(Bigram).conforms(RECIPE.but(updates=0))
+
+
 def test_a_mean_of_means_fails_unless_it_is_declared(tmp_path):
     assert outcomes(run("MeanOfMeans", tmp_path)[1])["TOKEN-001[accumulate]"] == "failed"
     assert outcomes(run("DeclaredMeanOfMeans", tmp_path)[1])["TOKEN-001[accumulate]"] == "passed"

@@ -160,5 +160,6 @@ def test_two_searches_are_compared_by_invariant():
         return Results("t", cases=[CaseResult("DATA-001", *case)], search=SearchSummary(*[1] * 8))
 
     sound, known = results("", "passed"), results("shuffle", "known deviation", "failed")
+    assert sound.coverage == "1"
     assert [(change.kind, change.case) for change in changes(sound, known)] == [("Broke", "DATA-001[shuffle]")]
     assert [(change.kind, change.case) for change in changes(known, sound)] == [("Mended", "DATA-001[shuffle]")]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Collection, Iterable
 
-from trainspec.harness.invariants.registry import Verdict
+from trainspec.harness.invariants.registry import IllConditioned, Verdict
 from trainspec.harness.loading import as_target
 from trainspec.harness.target import FEATURES
 from trainspec.spec import dialects
@@ -41,8 +41,10 @@ class Abilities:
         if missing:
             raise Unsupported(*missing)
 
-    def _hold(self, verdicts: Iterable[Verdict], job: AnyJob, asked: Collection[str]) -> None:
+    def _hold(self, verdicts: Iterable[Verdict], job: AnyJob, asked: Collection[str]) -> list[Verdict]:
+        """Raise for the first broken invariant. Raise `NotRun` if one that is `asked` cannot be judged."""
         __tracebackhide__ = True
+        seen = []
         for verdict in verdicts:
             id, error = verdict
             if id in asked and error:
@@ -50,3 +52,15 @@ class Abilities:
             if isinstance(error, AssertionError) and not (self.excuses and self.excuses(verdict, job)):
                 vars(error)["__notes__"] = [f"This breaks {id}: {catalogue()[id].statement}"]
                 raise error
+            seen.append(verdict)
+        return seen
+
+    def _conform(self, verdicts: Iterable[Verdict], job: AnyJob, asked: Collection[str] = ()) -> None:
+        """As `_hold`. But if none is `asked`, the caller relies on them all, so each must be judged."""
+        __tracebackhide__ = True
+        seen = self._hold(verdicts, job, asked)
+        if not seen:
+            raise NotRun("no invariant applies to this run")
+        for id, error in seen:
+            if isinstance(error, IllConditioned) and not asked:
+                raise NotRun(f"{id} was not checked: {error}")

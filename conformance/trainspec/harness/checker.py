@@ -67,7 +67,7 @@ class Checker(Abilities):
     def run(self, *segments: Segment, new_process: bool = False) -> list[Step]:
         """Train each (scenario, until_step) in turn in one new workdir, and return the steps."""
         __tracebackhide__ = True
-        return self._checked(self._job_of(segments), new_process, self._unasked).steps
+        return self._checked(self._job_of(segments), new_process).steps
 
     def follows_oracle(self, *segments: Segment, new_process: bool = False) -> list[Step]:
         """As `run`, and assert that every step is the oracle's, and that every other invariant holds."""
@@ -80,7 +80,7 @@ class Checker(Abilities):
     ) -> Trace:
         """Run a scenario with `data` to its end. Each of `cuts` is a simulated crash, after so many micro-batches."""
         __tracebackhide__ = True
-        return self._checked(self._job_with_data(scenario, until_step, cuts), new_process, self._unasked)
+        return self._checked(self._job_with_data(scenario, until_step, cuts), new_process)
 
     def fits_oracle(
         self, scenario: Scenario, until_step: int | None = None, cuts: Sequence[int] = (), new_process: bool = False
@@ -103,18 +103,20 @@ class Checker(Abilities):
         Args:
             cuts: As for `fit`. On given batches, the run stops and starts again after so many steps.
             to: The ids of the invariants that the scenario is meant for. They come first, and must apply.
+                Without any, it raises `NotRun` if rounding errors could explain a difference.
         """
         __tracebackhide__ = True
         if scenario.data:
-            return self._checked(self._job_with_data(scenario, until_step, cuts), new_process, to.split())
-        if until_step is None or sum(cuts) > until_step:
+            job = self._job_with_data(scenario, until_step, cuts)
+        elif until_step is None or sum(cuts) > until_step:
             raise ValueError("A scenario on given batches needs an `until_step`, which its `cuts` stay within.")
-        return self._checked(Job(self._reduced(scenario), until_step, cuts), new_process, to.split())
+        else:
+            job = Job(self._reduced(scenario), until_step, cuts)
+        return self._conforming(job, new_process, to.split())
 
     def verdicts(self, job: Job, asked: Sequence[str] = ()) -> Iterator[Verdict]:
         """Run a job, and give the verdict of each invariant that applies. Only an `asked` one looks for its cause."""
-        self.needs(*job.features)
-        run = Run(job, self._trace(job), self._target, self.dialect, self._trace, asked)
+        run = self._run(job, False, asked)
         run.diagnoses = ORACLE in asked
         return invariants.verdicts(run)
 
@@ -157,21 +159,27 @@ class Checker(Abilities):
             raise ValueError("A run with `cuts` needs `saving`.")
         return Job(self._reduced(scenario), until_step, cuts)
 
-    @property
-    def _unasked(self) -> Sequence[str] | None:
-        """In the suite's cases, `run` and `fit` get the invariants too."""
-        return None if self.excuses is None else ()
+    def _checked(self, job: Job, new_process: bool, asked: Sequence[str] = ()) -> Trace:
+        """A run that asks for no invariant gets them only in the suite's cases."""
+        __tracebackhide__ = True
+        run = self._run(job, new_process, asked)
+        if asked or self.excuses:
+            self._hold(invariants.verdicts(run), job, asked)
+        return run.trace
 
-    def _checked(self, job: Job, new_process: bool, asked: Sequence[str] | None) -> Trace:
-        """With `asked` of None, the run is held to no invariant."""
+    def _conforming(self, job: Job, new_process: bool, asked: Sequence[str]) -> Trace:
+        __tracebackhide__ = True
+        run = self._run(job, new_process, asked)
+        self._conform(invariants.verdicts(run), job, asked)
+        return run.trace
+
+    def _run(self, job: Job, new_process: bool, asked: Sequence[str]) -> Run:
         __tracebackhide__ = True
         self.needs(*job.features)
-        trace = self._trace(job, new_process)
+        run = Run(job, self._trace(job, new_process), self._target, self.dialect, self._trace, asked)
         if not self._target.has_own_model:
-            self._replays = [*self._replays, Replay(trace, self.dialect, job)][-_MOST_REPLAYS:]
-        if asked is not None:
-            self._hold(invariants.verdicts(Run(job, trace, self._target, self.dialect, self._trace, asked)), job, asked)
-        return trace
+            self._replays = [*self._replays, run.replays[0]][-_MOST_REPLAYS:]
+        return run
 
     def _trace(self, job: Job, new_process: bool = False) -> Trace:
         __tracebackhide__ = True

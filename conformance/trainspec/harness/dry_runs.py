@@ -89,10 +89,12 @@ class _Dry(Abilities):
 
 
 class _DryChecker(_Dry, Checker):
-    def _checked(self, job: Job, new_process: bool, asked: Sequence[str] | None) -> Trace:
+    def _checked(self, job: Job, new_process: bool, asked: Sequence[str] = ()) -> Trace:
         self.needs(*job.features)
-        self.jobs.append(Asked(job, asked or ()))
+        self.jobs.append(Asked(job, asked))
         return mock.MagicMock(scenario=job.scenario)
+
+    _conforming = _checked
 
 
 class _DryParity(_Dry, Parity):

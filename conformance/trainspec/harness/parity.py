@@ -43,10 +43,11 @@ class Parity(Abilities):
         """Train as `train` does, and assert each invariant that applies. Most of them train once more, in another way.
 
         `to` has the ids of those that the recipes are meant for. With it, no others are checked.
+        It raises `NotRun` if none applies, or if rounding errors could explain a difference.
         """
         __tracebackhide__ = True
         job, asked = RecipeJob(segments), to.split()
-        self._hold(itertools.islice(self.verdicts(job, asked), len(asked) or None), job, asked)
+        self._conform(itertools.islice(self.verdicts(job, asked), len(asked) or None), job, asked)
 
     def verdicts(self, job: RecipeJob, asked: Sequence[str] = ()) -> Iterator[Verdict]:
         """Train a job, and give the verdict of each invariant that applies."""

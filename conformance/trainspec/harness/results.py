@@ -128,6 +128,8 @@ class Results:
 
     @property
     def coverage(self) -> str:
+        if self.search:  # It lists only the invariants that applied, so there is no total.
+            return str(len(self.checked))
         return f"{len(self.checked)} of {len({case.requirement for case in self.cases if case.can_apply})}"
 
     @property
@@ -145,7 +147,7 @@ class Results:
         if self.search:
             found = {case.case for case in self.cases if case.outcome in (FAILED, ERRORED)}
             causes = f"causes found: {len(found)}, known: {len({case.reason for case in self.cases if case.reason})}"
-            return " | ".join([*parts, causes, str(self.search), f"invariants: {len(self.checked)}", *self.origins])
+            return " | ".join([*parts, causes, str(self.search), f"invariants: {self.coverage}", *self.origins])
         if self.quick:
             parts.append("quick run")
         parts += [f"{level}: {self.counts_text(level)}" for level in LEVELS if self.counts(level)]

@@ -111,7 +111,7 @@ class GanChecker(Abilities):
     def conforms(self, job: GanRun) -> None:
         """Assert that the weights are the oracle's, and that each network's update ops ran in its own steps alone."""
         __tracebackhide__ = True
-        self._hold(self.verdicts(job), job, ())
+        self._conform(self.verdicts(job), job)
 
     def verdicts(self, job: GanRun) -> Iterator[Verdict]:
         import tensorflow.compat.v1 as tf

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from typing import Callable, Collection, Generic, Iterator, NamedTuple, TypeVar
 
 from trainspec.harness.replay import dialect_hint
@@ -45,19 +46,20 @@ class Subject:
 _Run = TypeVar("_Run", bound=Subject)
 
 
-class _Invariant(NamedTuple):
+@dataclasses.dataclass
+class _Invariant(Generic[_Run]):
+    check: Callable[[_Run], None]
     after: list[str]
     dialects: list[str]
 
 
 class Invariants(Generic[_Run]):
     def __init__(self) -> None:
-        self._checks: dict[str, Callable[[_Run], None]] = {}
-        self._settings: dict[str, _Invariant] = {}
+        self._by_id: dict[str, _Invariant[_Run]] = {}
 
     @property
     def ids(self) -> list[str]:
-        return list(self._checks)
+        return list(self._by_id)
 
     def __call__(
         self, id: str, after: str = "", dialects: str = ""
@@ -70,7 +72,7 @@ class Invariants(Generic[_Run]):
         """
 
         def register(check: Callable[[_Run], None]) -> Callable[[_Run], None]:
-            self._checks[id], self._settings[id] = check, _Invariant(after.split(), dialects.split())
+            self._by_id[id] = _Invariant(check, after.split(), dialects.split())
             return check
 
         return register
@@ -78,15 +80,15 @@ class Invariants(Generic[_Run]):
     def verdicts(self, run: _Run, is_wanted: Callable[[str], bool] = bool) -> Iterator[Verdict]:
         """Of those that apply. The ones that the run is asked about come first, and must apply."""
         for id in run.asked:
-            check_name("invariant", id, self._checks)
+            check_name("invariant", id, self._by_id)
         in_doubt: set[str] = set()
-        for id in filter(is_wanted, dict.fromkeys([*run.asked, *self._in_order(self._checks)])):
-            if id not in run.asked and in_doubt.intersection(self._settings[id].after):
+        for id in filter(is_wanted, dict.fromkeys([*run.asked, *self._in_order(self._by_id)])):
+            if id not in run.asked and in_doubt.intersection(self._by_id[id].after):
                 in_doubt.add(id)
                 continue
             error: AssertionError | IllConditioned | None = None
             try:
-                self._checks[id](run)
+                self._by_id[id].check(run)
             except AssertionError as broken:
                 error = self._with_hint(id, run, broken)
             except IllConditioned as doubt:
@@ -101,15 +103,15 @@ class Invariants(Generic[_Run]):
 
     def _in_order(self, ids: Collection[str]) -> Iterator[str]:
         for id in ids:
-            yield from self._in_order(self._settings[id].after)
+            yield from self._in_order(self._by_id[id].after)
             yield id
 
     def _with_hint(self, id: str, run: _Run, error: AssertionError) -> AssertionError:
-        for change in ({name: value} for name in self._settings[id].dialects for value in DIALECTS[name]):
+        for change in ({name: value} for name in self._by_id[id].dialects for value in DIALECTS[name]):
             other = copy.copy(run)
             other.dialect = {**run.dialect, **change}
             try:
-                self._checks[id](other)
+                self._by_id[id].check(other)
             except (AssertionError, NotApplicable):
                 continue
             return AssertionError(f"{str(error).splitlines()[0]} {dialect_hint(change)}")
