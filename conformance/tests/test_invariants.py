@@ -102,6 +102,20 @@ def test_a_run_that_cannot_be_judged_does_not_conform():
     assert Checker(Float32Inputs).conforms(chaotic, to="DATA-001").steps
 
 
+class AveragesTheBusyReplicas(Faulty):
+    dialect = {**Faulty.dialect, "window_weighting": "equal", "replica_weighting": "equal"}
+
+    def __init__(self):
+        super().__init__("means_are_averaged")
+
+
+@pytest.mark.parametrize(("examples", "is_judged"), [(7, True), (5, False)])
+def test_what_a_replica_without_examples_counts_for_is_the_trainers_choice(examples, is_judged):
+    scenario = Scenario(tables.mlp(examples), data=Data(batch_size=4, epochs=1), replicas=2, weight_penalty=0.125)
+    verdicts = dict(Checker(AveragesTheBusyReplicas).verdicts(Job(scenario)))
+    assert not any(verdicts.values()) and (behaviour.ORACLE in verdicts) == is_judged
+
+
 def outcomes(folder, *options):
     cases = [word for id in ("MODEL-008", "MODEL-009") for word in ("--case", id)]
     words = ["--target=search_adapters:SlowAverage", "--json=r.json", *options, "--", "-n0", *cases]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import faulthandler
+import gc
 import multiprocessing.connection
 import os
 import signal
@@ -132,6 +133,7 @@ def _serve(load: Callable[[], Target], options: argparse.Namespace, folder: Path
         faulthandler.dump_traceback_later(_SECONDS_TO_LOAD, exit=True, file=stacks)
         try:
             examiner = Examiner(load(), options)
+            gc.freeze()  # Or each full collection would walk all that the framework has imported.
             answer = None
             while True:
                 faulthandler.cancel_dump_traceback_later()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,8 @@ packages = ["keras"]
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
+
+    from trainspec.harness.tf_data import untuned, untuned_by_default
 
 # Of `fit`, as its documentation gives them.
 _DEFAULTS = {"batch_size": 32, "epochs": 1, "shuffle": True, "steps_per_epoch": None, "validation_freq": 1}
@@ -81,7 +84,7 @@ class Fit:
         if (scenario.log_every or 1) > 1:
             raise Unsupported("interval for its logs")
         keras.utils.set_random_seed(scenario.data.seed if scenario.data else 0)
-        with placed(scenario) as scope:
+        with placed(scenario) as scope, untuned_by_default() if BACKEND == "tensorflow" else contextlib.nullcontext():
             if scenario.rivals:
                 return _train_rivals(scenario)
             with scope:
@@ -246,7 +249,7 @@ class FromDataset(Fit):
 
     def loading(self, scenario: Scenario) -> dict[str, object]:
         data = scenario.data or Data()
-        dataset = tf.data.Dataset.from_tensor_slices(columns_of(scenario.problem.table))
+        dataset = untuned(tf.data.Dataset.from_tensor_slices(columns_of(scenario.problem.table)))
         dataset = augmented(dataset) if data.augment else dataset
         dataset = dataset.shuffle(len(dataset)) if data.shuffle else dataset
         return {"x": dataset.batch(data.batch_size, data.drop_last), "shuffle": False}

@@ -87,6 +87,12 @@ class Run(Subject):
         return self.scenario.replicas > 1 and self.dialect["uneven_shards"] == "padded"
 
     @property
+    def has_an_empty_share(self) -> bool:
+        """Whether a replica got no example of some micro-batch."""
+        counts = (sum(len(batch.rows) > 0 for batch in replica.batches) for replica in self.trace.replicas)
+        return min(counts) < self.end
+
+    @property
     def _resumes_at_epoch_ends(self) -> bool:
         return all(place % self.scenario.epoch_length == 0 for place in self.resumed_at)
 

@@ -74,6 +74,8 @@ def require_the_oracle(run: Run) -> None:
     require(run.keeps_its_metrics or "plateau" not in features, "resumes that keep a plateau's count")
     require(not (scenario.second_fit and (scenario.average or scenario.restore_best)), "one fit")
     require(not ("batch_norm" in features and (scenario.replicas > 1 or run.may_skip_updates)), "one set of statistics")
+    # A replica without examples may be left out of the mean, add zeros to it, or add its regularization loss.
+    require(not (run.has_an_empty_share and run.dialect["replica_weighting"] == "equal"), "examples for each replica")
     is_sparse = "embedding" in features and run.dialect["sparse_updates"] == "looked_up_rows"
     require(not is_sparse or scenario.optimizer.name == "sgd", "an optimizer that steps every row")
     if run.may_skip_updates:

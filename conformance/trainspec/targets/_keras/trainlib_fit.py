@@ -26,6 +26,7 @@ from trainspec import (
     Scenario,
     Validated,
 )
+from trainspec.harness.tf_data import untuned
 from trainspec.spec.defaults import unless_default
 from trainspec.targets._keras.model import (
     Network,
@@ -134,10 +135,7 @@ def _dataset_of(table: Arrays) -> tf.data.Dataset:
     columns = (
         columns_of(table) if "real" not in table else ({key: table[key] for key in ("row", "inputs")}, table["real"])
     )
-    # TensorFlow's tuning thread can miss its iterator's end, and whoever frees that then waits for up to a minute.
-    untuned = tf.data.Options()
-    untuned.autotune.enabled = False
-    return tf.data.Dataset.from_tensor_slices(columns).with_options(untuned)
+    return untuned(tf.data.Dataset.from_tensor_slices(columns))
 
 
 def _options(scenario: Scenario, reporter: Reporter) -> dict[str, Any]:

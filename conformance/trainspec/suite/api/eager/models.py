@@ -7,6 +7,8 @@ from typing import Any, Callable
 import numpy as np
 import tensorflow as tf
 
+from trainspec.harness.tf_data import untuned
+
 _random = np.random.RandomState(0)
 X, Y = _random.randn(23, 4).astype(np.float32), _random.randn(23, 1).astype(np.float32)
 
@@ -17,13 +19,6 @@ def rows() -> Any:
 
 def ones(batches: int) -> Any:
     return untuned(tf.data.Dataset.from_tensor_slices(np.ones((batches, 1), np.float32)))
-
-
-def untuned(dataset: Any) -> Any:
-    """TensorFlow's tuning thread can miss its iterator's end, and whoever frees that then waits for up to a minute."""
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return dataset.with_options(options)
 
 
 def mirrored(replicas: int) -> tf.distribute.Strategy:

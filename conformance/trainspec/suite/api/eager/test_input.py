@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from trainspec.harness.tf_data import untuned
 from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
-from trainspec.suite.api.eager.models import descent, each, mirrored, ones, sgd, untuned
+from trainspec.suite.api.eager.models import descent, each, mirrored, ones, sgd
 from trainspec.suite.api.helpers import no_warning
 from trainspec.suite.api.tables import table
 

@@ -9,10 +9,11 @@ import pytest
 import tensorflow as tf
 
 from trainspec.harness.processes import in_new_process
+from trainspec.harness.tf_data import untuned
 from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
 from trainspec.suite.api.applications import Watcher
-from trainspec.suite.api.eager.models import descent, each, network, ones, rows, saved_steps, sgd, untuned
+from trainspec.suite.api.eager.models import descent, each, network, ones, rows, saved_steps, sgd
 from trainspec.suite.api.helpers import Terminal, caught_warnings, no_warning, warning_from
 from trainspec.suite.api.interruptions import send
 from trainspec.suite.api.tables import table
