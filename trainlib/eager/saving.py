@@ -52,8 +52,9 @@ class VariableSaving(Saving):
         return self.checkpoints.save(step, write, {}, [])
 
     def _unsound(self) -> set[str]:
-        floating = (variable for variable in self._variables.values() if variable.dtype.is_floating)
-        return {name_of(variable) for variable in floating if not is_saveable(variable)}
+        # An accumulation cycle's sums may have overflowed. The resumed run then skips that update, as this one would.
+        lasting = (variable for key, variable in self._variables.items() if not key.startswith("window/"))
+        return {name_of(variable) for variable in lasting if variable.dtype.is_floating and not is_saveable(variable)}
 
 
 class Checkpoint:

@@ -188,7 +188,9 @@ class _Inquiry:
         original = plan
         try:
             plan = next(filter(fails, self._guesses(plan, symptom)), plan)
-            for stage in (shrinking.with_fewer_options, with_other_sizes, shrinking.with_simpler_values):
+            fewer, simpler = shrinking.with_fewer_options, shrinking.with_simpler_values
+            # With simpler values, an option that only moved a crash onto the right batch can go too.
+            for stage in (fewer, with_other_sizes, simpler, fewer, simpler):
                 for smaller in stage(self._options, plan, fails):
                     plan = smaller
                 if not self._is_new(plan, symptom):  # Another worker has found it meanwhile.

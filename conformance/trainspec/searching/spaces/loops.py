@@ -141,7 +141,7 @@ class Loops(Scenarios):
             replicas=2 if "replicas" in plan else 1,
             saving=saving,
             validation=validating and _validation(plan, validating, timeline),
-            stopping=Stopping(int(plan["stopping"]), plan.get("min_delta", 0.0)) if "stopping" in plan else None,
+            stopping=Stopping(_patience(plan), plan.get("min_delta", 0.0)) if "stopping" in plan else None,
             request_stop=updates_made if "request_stop" in plan else None,
             log_every=int(plan.get("log_interval", 1)) if "log_every" in plan else None,
             loss_scale=plan.get("loss_scale"),
@@ -169,7 +169,7 @@ class Loops(Scenarios):
             epochs = max(epochs, int(plan["short_curve"] + plan.get("warmup", 0)) + 1)
         wanted = int(validating is not None)
         if _goes_by_a_metric(plan):
-            wanted = _FEWEST_VALIDATIONS + int(plan.get("stopping", 0))
+            wanted = _FEWEST_VALIDATIONS + _patience(plan)
         while True:
             places = range(1, epochs * length + 1)
             if self._carries:
@@ -188,6 +188,11 @@ class Loops(Scenarios):
 def _rest(plan: Plan, name: str) -> int:
     """The updates by which a limit comes before an epoch's end."""
     return int(plan.get(name, 0) % plan["cycles"])
+
+
+def _patience(plan: Plan) -> int:
+    """A run that stopped at a first metric of NaN would have no best weights, and may refuse to load any."""
+    return max(int(plan["stopping"]), 1 + ("first_nan_metric" in plan)) if "stopping" in plan else 0
 
 
 def _goes_by_a_metric(plan: Plan) -> bool:

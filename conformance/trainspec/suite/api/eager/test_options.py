@@ -198,6 +198,18 @@ def test_a_skipped_update_is_a_step_without_a_loss(api):
     np.testing.assert_array_equal(history["loss"], [-0.5, -2, np.nan])
 
 
+@requirement("FIT-087", SAFETY, sources.OURS, quick=None)
+def test_a_cycle_that_has_overflowed_is_saved(api, tmp_path):
+    """A checkpoint inside an accumulation cycle that has overflowed is written, and the resume skips that update."""
+    batches = untuned(tf.data.Dataset.from_tensor_slices(np.float32([[1], [1], [np.nan], [1], [4], [4]])))
+    step, _ = descent(api, skip_overflows=True, accumulate=2)
+    with pytest.raises(ZeroDivisionError):  # A crash, one batch after the checkpoint.
+        api.fit(step, batches, tmp_path, validation=lambda: 1 / 0, validate_every="4 batches", save_every="3 batches")
+    step, weight = descent(api, skip_overflows=True, accumulate=2)
+    assert api.fit(step, batches, tmp_path, log_every=1)["step"] == [2, 3]
+    assert weight.numpy() == -5
+
+
 @requirement("FIT-070", SAFETY, sources.OURS, quick=None)
 def test_the_losses_of_a_gan_are_shown_apart(api):
     """Handlers get a GAN's two losses as a list, the discriminator's first. The history has the mean of each."""
