@@ -8,7 +8,7 @@ from bigram_adapters import Bigram
 
 import trainlib
 from faulty_trainer import Faulty
-from trainspec.checker import GanChecker, GanRun
+from trainspec.checker import Checker, GanChecker, GanRun
 from trainspec.harness.loading import as_target
 from trainspec.searching import shrinking
 from trainspec.searching.options import Option, Options
@@ -88,6 +88,12 @@ def test_only_what_can_meet_is_counted_or_drawn():
     assert {pair for plan in plans for pair in itertools.combinations(options.names_in(plan), 2)} == possible
 
 
+def shrunk(options, plan, fails):
+    for stage in shrinking.stages(lambda: 2):
+        plan = [plan, *stage(options, plan, fails)][-1]
+    return plan
+
+
 def test_an_option_that_only_makes_the_run_longer_is_not_needed():
     options = options_of(Option("fault", (1, 2)), Option("longer"), Option("other"))
     plan = {"fault": 2, "longer": 1, "other": 1, "size": 1}
@@ -95,9 +101,24 @@ def test_an_option_that_only_makes_the_run_longer_is_not_needed():
     def fails(plan):
         return "fault" in plan and plan["size"] + plan.get("longer", 0) >= 2
 
-    for stage in (shrinking.with_fewer_options, shrinking.with_other_sizes, shrinking.with_simpler_values):
-        plan = [plan, *stage(options, plan, fails)][-1]
-    assert plan == {"fault": 1, "size": 2}
+    assert shrunk(options, plan, fails) == {"fault": 1, "size": 2}
+
+
+def test_an_option_that_only_moves_a_place_is_not_needed():
+    options = options_of(Option("crash", range(50)), Option("overflow", range(50)), Option("shift"))
+
+    def fails(plan):
+        return {"crash", "overflow"} <= set(plan) and plan["crash"] * (1 + ("shift" in plan)) == plan["overflow"]
+
+    plan = {"crash": 20, "overflow": 40, "shift": 1, "size": 1}
+    assert shrunk(options, plan, fails) == {"crash": 0, "overflow": 0, "size": 1}
+
+
+def test_a_run_that_keeps_its_best_weights_sees_a_metric_that_is_a_number():
+    space = SPACES["loops"]()
+    plan = {**space.options.smallest, "validate_by_epoch": 1, "stopping": 1, "nan_metric": 1, "first_nan_metric": 1}
+    trace = Checker(Faulty).conforms(space.job({**plan, "keep_best": 1}).scenario, to="STOP-010")
+    assert len(trace.rounds) > 1
 
 
 def test_a_gan_is_held_to_its_schedule_and_its_update_ops(monkeypatch):

@@ -8,13 +8,13 @@ import itertools
 import random
 import threading
 import time
-from typing import Callable, Iterator, NamedTuple
+from typing import Callable, NamedTuple
 
 from trainspec.harness.failures import Failure
 from trainspec.searching import shrinking
 from trainspec.searching.causes import Causes, Finding
 from trainspec.searching.examiner import Description, Examiner, Symptom, Trial
-from trainspec.searching.options import Options, Plan
+from trainspec.searching.options import Plan
 from trainspec.searching.workers import Lost, Worker
 from trainspec.spec.outcomes import TIMEOUT
 
@@ -181,16 +181,10 @@ class _Inquiry:
         def fails(candidate: Plan) -> bool:
             return self._fails(candidate, symptom)
 
-        def with_other_sizes(options: Options, plan: Plan, fails: Callable[[Plan], bool]) -> Iterator[Plan]:
-            tries = _MOST_TRIES if self._search.last_seconds < _QUICK_RUN else _FEWEST_TRIES
-            return shrinking.with_other_sizes(options, plan, fails, tries)
-
         original = plan
         try:
             plan = next(filter(fails, self._guesses(plan, symptom)), plan)
-            fewer, simpler = shrinking.with_fewer_options, shrinking.with_simpler_values
-            # With simpler values, an option that only moved a crash onto the right batch can go too.
-            for stage in (fewer, with_other_sizes, simpler, fewer, simpler):
+            for stage in shrinking.stages(self._tries):
                 for smaller in stage(self._options, plan, fails):
                     plan = smaller
                 if not self._is_new(plan, symptom):  # Another worker has found it meanwhile.
@@ -211,6 +205,9 @@ class _Inquiry:
             for swapped in self._options.swaps(plan):
                 if self._is_new(swapped, symptom) and fails(swapped):
                     self._report(swapped, symptom, self._known_reason(swapped, symptom))
+
+    def _tries(self) -> int:
+        return _MOST_TRIES if self._search.last_seconds < _QUICK_RUN else _FEWEST_TRIES
 
     def _guesses(self, plan: Plan, symptom: Symptom) -> list[Plan]:
         """The plan cut down to what a known fault needs. If that fails too, it saves most of the shrinking."""

@@ -9,6 +9,16 @@ from trainspec.searching.options import Options, Plan
 
 # Without these a run is much faster, so they go first.
 _SLOW = ("replicas", "crash", "resume", "stop_at")
+Stage = Callable[[Options, Plan, Callable[[Plan], bool]], Iterator[Plan]]
+
+
+def stages(tries: Callable[[], int]) -> list[Stage]:
+    """In order. Once the values are simple, an option that only moved a crash onto the right batch can go too."""
+
+    def resized(options: Options, plan: Plan, fails: Callable[[Plan], bool]) -> Iterator[Plan]:
+        return with_other_sizes(options, plan, fails, tries())
+
+    return [with_fewer_options, resized, with_simpler_values, with_fewer_options, with_simpler_values]
 
 
 def with_fewer_options(options: Options, plan: Plan, fails: Callable[[Plan], bool]) -> Iterator[Plan]:
@@ -18,7 +28,7 @@ def with_fewer_options(options: Options, plan: Plan, fails: Callable[[Plan], boo
             yield plan
 
 
-def with_other_sizes(options: Options, plan: Plan, fails: Callable[[Plan], bool], tries: int = 2) -> Iterator[Plan]:
+def with_other_sizes(options: Options, plan: Plan, fails: Callable[[Plan], bool], tries: int) -> Iterator[Plan]:
     """An option may seem needed only because it makes the run longer, or moves a crash or a metric.
 
     So each is left out with `tries` other sizes, and as many other values.
