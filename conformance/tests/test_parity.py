@@ -8,6 +8,7 @@ from command_line import TESTS, python, trainspec
 from trainspec import Example, LogProbs, Recipe, Stream
 from trainspec.checker import AdapterError, NotRun, Parity, StreamReader, Unsupported, UsageError
 from trainspec.harness.results import Results
+from trainspec.spec.recipes import RecipeJob
 
 RECIPE = Recipe([Example((40,), (41 + number, 50)) for number in range(4)])
 
@@ -43,6 +44,15 @@ def test_a_recipe_that_no_invariant_applies_to_does_not_conform():
     Parity(Bigram).conforms(RECIPE)
     with pytest.raises(NotRun, match="no invariant applies"):
         Parity(Bigram).conforms(RECIPE.but(updates=0))
+
+
+def test_the_loss_is_judged_only_where_the_invariants_that_it_builds_on_are():
+    class Merging(Bigram):
+        features = {*Bigram.features, "lora_linear", "afterwards_merge"}
+
+    merged = RecipeJob([RECIPE.but(lora="linear", afterwards="merge")])
+    assert "TOKEN-002" in dict(Parity(Merging).verdicts(RecipeJob([RECIPE])))
+    assert "TOKEN-002" not in dict(Parity(Merging).verdicts(merged))
 
 
 def test_a_mean_of_means_fails_unless_it_is_declared(tmp_path):

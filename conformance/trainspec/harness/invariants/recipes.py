@@ -191,7 +191,8 @@ def loss_is_the_mean_over_targets(run: Training) -> None:
     recipe = run.recipe
     require({"cross_entropy", "logits"} <= set(run.features), "the features cross_entropy and logits")
     require(len(run.job.segments) == 1 and recipe.updates, "the first update's loss")
-    require(recipe.dtype == "float32" and not recipe.dropout and recipe.replicas == 1, "one process without noise")
+    require(not recipe.dropout and recipe.replicas == 1, "one process without noise")
+    _require_one_model(run)  # Or it would report the faults of padding and packing, whose own invariants need that.
     if recipe.accumulate > 1:
         _require_a_fair_split(run)
     loss = run.outcome.losses[0]
