@@ -160,4 +160,5 @@ FAULTS = {
     "logs_the_next_learning_rate": "LOG-004",
     "logging_advances_the_rng": "LOG-005",
     "log_covers_its_last_update": "LOG-007",
+    "skipped_loss_stays_in_the_logs_sum": "LOG-008",
 }

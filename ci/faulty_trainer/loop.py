@@ -81,6 +81,7 @@ class Loop:
             starts = [scenario.for_replica(index) for index in range(scenario.replicas)]
         self._replicas = [Replica(start, dialect, fault) for start in starts]
         self._state = _State(np.random.RandomState(self._seed), np.random.RandomState(self._seed), self._new_patience())
+        self._skipped_loss = 0.0
         self._first_replicas_mask: np.ndarray | None = None
         self._held_out_losses: list[float] = []
         self._is_stopped, self._resumed_at, self._resumed_position = False, 0, 0
@@ -265,6 +266,8 @@ class Loop:
         if not is_made:
             if fault == "skipped_update_steps_the_schedule":
                 state.scheduled += 1
+            if fault == "skipped_loss_stays_in_the_logs_sum":
+                self._skipped_loss += loss
             return
         self._recorder.finished = state.updates = state.updates + 1
         state.scheduled += len(self._replicas) if fault == "schedule_counts_replicas" else 1
@@ -272,7 +275,8 @@ class Loop:
             self._recorder.add(OnReplica(index, Step(state.updates, loss, dict(replica.variables))))
         if fault != "average_from_before_the_update":
             self._average()
-        self._log(loss, learning_rate)
+        self._log(loss + self._skipped_loss, learning_rate)
+        self._skipped_loss = 0.0
         if state.updates == self._scenario.request_stop:
             self._is_stopped = True
 

@@ -6,6 +6,7 @@ from typing import Collection, Sequence
 
 from trainspec.spec.errors import AdapterError
 from trainspec.spec.events import Ended, EpochEnded, Event, Logged, Saved, Validated
+from trainspec.spec.jobs import Job
 from trainspec.spec.settings import BATCH, EPOCH, UPDATE, Every
 from trainspec.spec.traces import Trace
 
@@ -39,9 +40,9 @@ def check_crash(trace: Trace, events: Sequence[Event], cut_after: int | None) ->
         )
 
 
-def check_events(trace: Trace, features: Collection[str], until_step: int | None) -> None:
+def check_events(trace: Trace, features: Collection[str], job: Job) -> None:
     __tracebackhide__ = True
-    scenario = trace.scenario
+    scenario, until_step = trace.scenario, job.until_step
     # The harness stops such a run, so that it has not Ended.
     is_past_its_limit = until_step is not None and len(trace.steps) > until_step + 1 and not trace.of(Ended)
     assert not is_past_its_limit, f"With a limit of {until_step} steps, it trained on past step {len(trace.steps) - 1}."
@@ -51,7 +52,8 @@ def check_events(trace: Trace, features: Collection[str], until_step: int | None
     intervals = {
         EpochEnded: Every(scenario.epoch_length + 1, BATCH),
         Validated: scenario.validation and scenario.validation.every,
-        Logged: scenario.log_every and Every(scenario.log_every, UPDATE),
+        # A log that falls on a skipped update may be left out.
+        Logged: scenario.log_every and not job.overflows and Every(scenario.log_every, UPDATE),
         Saved: "save_events" in features and scenario.saving,
     }
     counts = {EPOCH: len(trace.batches) // scenario.epoch_length, UPDATE: len(trace.steps), BATCH: len(trace.batches)}

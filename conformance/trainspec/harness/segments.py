@@ -49,7 +49,7 @@ def run_job(target: Target, job: Job, device: str, new_process: bool) -> Trace:
                 resumed_at = len(trace.steps) - len(given)
                 check_numbers(given, resumed_at, len(trace.steps) if scenario.data else until_step or 0)
     if job.scenario.data:
-        check_events(traces[0], target.features, job.until_step)
+        check_events(traces[0], target.features, job)
     return traces[0]
 
 

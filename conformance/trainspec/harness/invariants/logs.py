@@ -10,7 +10,7 @@ from trainspec.harness.invariants.registry import require
 from trainspec.harness.invariants.run import Run, invariant
 from trainspec.harness.invariants.updates import ORACLE, require_the_oracle, rule_out_rounding
 from trainspec.oracle.epochs import ExpectedCycle, expected_cycles
-from trainspec.spec.comparison import assert_close
+from trainspec.spec.comparison import assert_close, worst_entry
 from trainspec.spec.events import Logged, Saved
 from trainspec.spec.settings import BATCH, UPDATE, Every
 from trainspec.spec.tolerances import ONE_STEP, ROUNDING
@@ -93,12 +93,15 @@ def _mean(losses: np.ndarray, weights: np.ndarray) -> float:
     return float(np.average(losses, weights=weights)) if weights.any() else np.nan
 
 
+def _require_one_loss(run: Run) -> None:
+    # Keras leaves a frozen variable's out of the loss, and a loop that sums over all weights does not.
+    scenario = run.scenario
+    require(not (scenario.weight_penalty and scenario.train_only), "no regularization loss on a frozen variable")
+
+
 @invariant("LOG-001", after=f"LOG-006 {ORACLE}", dialects="logged_loss")
 def logged_loss_is_the_dialects_mean(run: Run) -> None:
-    # Keras leaves it out of the loss, and a loop that sums over all weights does not.
-    require(
-        not (run.scenario.weight_penalty and run.scenario.train_only), "no regularization loss on a frozen variable"
-    )
+    _require_one_loss(run)
     logs, cycles = _logs_and_cycles(run)
     wanted = {}
     for updates, entry in logs.items():
@@ -121,3 +124,30 @@ def logged_learning_rate_is_the_updates(run: Run) -> None:
     # By the scale of the full learning rate, since a schedule's value near 0 is a difference of larger ones.
     tolerance = ONE_STEP._replace(absolute=ONE_STEP.relative * run.scenario.optimizer.rate)
     assert_close(found, wanted, "the logged learning rate of each step", tolerance)
+
+
+@invariant("LOG-008", after=ORACLE)
+def logged_loss_stays_a_mean_across_an_overflow(run: Run) -> None:
+    """Trainers differ on whether a skipped update counts, and so on which losses a log covers."""
+    scenario = run.scenario
+    require(run.data and scenario.log_every and run.job.overflows, "logs of a run with an overflow")
+    _require_one_loss(run)
+    require_the_oracle(run)
+    cycles = expected_cycles(run.trace, run.dialect)
+    require(all(np.isfinite(cycle.losses).all() for cycle in cycles), "losses that are finite")
+    # A short accumulation cycle's loss may be divided as a full one's.
+    least_share = 1 / run.data.accumulate if scenario.epoch_length % run.data.accumulate else 1
+    logs = zip(run.trace.counts_at(Logged, BATCH), run.trace.of(Logged))
+    # A loss may be NaN if all that it covers was skipped.
+    numbers = [(at, log.step, log.loss) for at, log in logs if at and log.loss is not None and not np.isnan(log.loss)]
+    require(cycles and numbers, "a logged loss that is a number")
+    for place, step, logged in numbers:
+        begun = [cycle for cycle in cycles if cycle.end - len(cycle.parts) < place]
+        losses = [loss for cycle in begun for loss in cycle.losses[cycle.weights > 0]]
+        least, most = min(losses) * least_share, max(losses)
+        if worst_entry(np.clip([logged], least, most), np.array([logged]), ROUNDING) is not None:
+            rule_out_rounding(run)
+            raise AssertionError(
+                f"The loss logged at step {step} is {logged:.6g}, "
+                f"and every loss so far lies between {min(losses):.6g} and {most:.6g}."
+            )

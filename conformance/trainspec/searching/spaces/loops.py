@@ -23,7 +23,7 @@ from trainspec_fixtures.problems import Problem
 
 _BY_A_METRIC = "stopping|keep_best|restore_best|plateau"
 # Trainers differ on whether these count an update that an overflow has skipped.
-_BY_UPDATES = "step_limit request_stop log_every save_by_update validate_by_update"
+_BY_UPDATES = "step_limit request_stop save_by_update validate_by_update"
 _BESIDE_AN_MLP = "model dropout tied activity_penalty overflow"
 _EXTRAS = "weight_decay group_rates multipliers train_only clipping decay warmup dtype weight_penalty non_negative"
 _EXTRAS += " average scaling saving validation step_limit log_every replicas batches_per_epoch"

@@ -110,3 +110,11 @@ def test_schedule_across_an_overflow(checker, way):
     """A skipped update leaves the schedule where it is, unless the dialect says that it counts."""
     checker.optional("linear")
     checker.fits_oracle(overflowing("curve", way, 9))
+
+
+@requirement("LOG-008", SAFETY, sources.OURS)
+@each_way
+def test_logged_loss_across_an_overflow(checker, way):
+    """A skipped update's loss counts in both the sum and the count of a logged mean, or in neither."""
+    checker.needs_the_oracle()
+    checker.conforms(overflowing("plain", way, 9).but(log_every=1), to="LOG-008")
