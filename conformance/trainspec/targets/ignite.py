@@ -102,6 +102,8 @@ def _after(every: Every, data: Data) -> CallableEventWithFilter:
 
 def _own_scheduler(curve: Curve, optimizer: Optimizer, lr: float) -> ParamScheduler:
     end = curve.end * lr
+    if curve.kind.startswith("cosine") and curve.length == 1:
+        raise Unsupported("cosine of one step")
     if curve.kind == "cosine_restarts":
         growth = unless_default({"cycle_mult": curve.growth}, cycle_mult=1)
         return CosineAnnealingScheduler(optimizer, "lr", lr, end, curve.length, **growth)
@@ -160,6 +162,8 @@ class Supervised:
     def scheduler(self, scenario: Scenario, optimizer: Optimizer) -> ParamScheduler | lr_scheduler.LRScheduler:
         """Ignite's own where it has one, and otherwise PyTorch's."""
         curve = scenario.curve
+        if curve and curve.kind == "interpolated" and scenario.group_rates:
+            raise Unsupported("interpolated curve with a learning rate for each group")
         if curve is None or curve.kind == "polynomial" or scenario.group_rates:
             return pytorch.scheduler_for(scenario, optimizer)
         scheduler = _own_scheduler(curve, optimizer, scenario.optimizer.rate)
