@@ -8,6 +8,7 @@ from parameterized import parameterized
 from search_adapters import IgnoresDropLast, SlowAverage, Sound
 
 from faulty_trainer import Faulty
+from faulty_trainer.loop import Loop
 from trainspec import Data, Every, Optimizer, Scenario, Stopping
 from trainspec.checker import Checker, NotRun
 from trainspec.harness.dry_runs import cases_of
@@ -113,6 +114,27 @@ class AveragesTheBusyReplicas(Faulty):
 def test_what_a_replica_without_examples_counts_for_is_the_trainers_choice(examples, is_judged):
     scenario = Scenario(tables.mlp(examples), data=Data(batch_size=4, epochs=1), replicas=2, weight_penalty=0.125)
     verdicts = dict(Checker(AveragesTheBusyReplicas).verdicts(Job(scenario)))
+    assert not any(verdicts.values()) and (behaviour.ORACLE in verdicts) == is_judged
+
+
+@pytest.mark.parametrize(("extra", "is_right"), [(0, True), (1, True), (2, False)])
+def test_an_average_may_take_in_a_skipped_update_once(monkeypatch, extra, is_right):
+    def update(loop, is_short):
+        before = loop._state.updates
+        original(loop, is_short)
+        for _ in range(extra if loop._state.updates == before else 0):
+            loop._average()
+
+    original = Loop._update
+    monkeypatch.setattr(Loop, "_update", update)
+    scenario = Scenario(tables.overflowing(tables.mlp(6), 3), data=Data(2, epochs=2), loss_scale=2.0, average=0.5)
+    assert (dict(Checker(Faulty).verdicts(Job(scenario)))["MODEL-008"] is None) == is_right
+
+
+@pytest.mark.parametrize(("trained", "is_judged"), [("hidden/kernel", True), ("output/kernel", False)])
+def test_whether_a_frozen_gradients_overflow_skips_the_update_is_the_trainers_choice(trained, is_judged):
+    scenario = Scenario(tables.overflowing(tables.mlp(6), 3), data=Data(2), loss_scale=2.0, train_only=(trained,))
+    verdicts = dict(Checker(Faulty).verdicts(Job(scenario)))
     assert not any(verdicts.values()) and (behaviour.ORACLE in verdicts) == is_judged
 
 

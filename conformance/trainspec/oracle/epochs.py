@@ -176,12 +176,12 @@ def held_out_loss(scenario: Scenario, variables: Mapping[str, np.ndarray]) -> fl
     return forward_call.run(problem.held_out, None, scenario.weight_penalty, scenario.activity_penalty)
 
 
-def averages(steps: Sequence[Step], scenario: Scenario, start: DialectValue) -> Arrays:
-    """Each variable's moving average, after these updates."""
-    decay, values = scenario.average or 0.0, [step.variables for step in steps]
-    weights = (1 - decay) * decay ** np.arange(len(steps))[::-1]
+def averages(values: Sequence[Mapping[str, np.ndarray]], scenario: Scenario, start: DialectValue) -> Arrays:
+    """Each variable's moving average, given its values after each update."""
+    decay = scenario.average or 0.0
+    weights = (1 - decay) * decay ** np.arange(len(values))[::-1]
     if start == "first_update":
         weights[0] /= 1 - decay
     elif start == "initial_weights":
-        values, weights = [scenario.problem.initial, *values], np.append(decay ** len(steps), weights)
+        values, weights = [scenario.problem.initial, *values], np.append(decay ** len(values), weights)
     return {name: np.average([each[name] for each in values], 0, weights) for name in values[-1]}

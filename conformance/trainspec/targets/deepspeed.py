@@ -65,7 +65,7 @@ class Zero:
             config["checkpoint"] = {"load_universal": True}
         optimizer = pytorch.recipe_optimizer(recipe, model.parameters())
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-        if shards:
+        if (workdir / "latest").exists():
             engine.load_checkpoint(workdir)
         losses = []
         for _ in range(engine.global_steps, recipe.stop_at or recipe.updates):

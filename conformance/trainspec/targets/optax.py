@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from trainspec import Data, Dense, Ended, EpochEnded, Event, Every, Recorder, Scenario, Unsupported
+from trainspec import Curve, Data, Dense, Ended, EpochEnded, Event, Recorder, Scenario, Unsupported
 from trainspec.spec.defaults import OPTAX, optimizer_arguments, unless_default, with_default_optimizer
 
 needs = "optax 0.2.4 or later, with JAX 0.4.35 or later"
@@ -41,7 +41,15 @@ def _optimizer(scenario: Scenario, lr: optax.ScalarOrSchedule) -> optax.Gradient
     return (_OPTIMIZERS.get(name) or getattr(optax, name))(lr, **arguments)
 
 
-def _learning_rate(scenario: Scenario, lr: float) -> optax.ScalarOrSchedule:
+def _periods(curve: Curve, updates: int) -> list[int]:
+    """`sgdr_schedule` must be given each one."""
+    lengths = [curve.length]
+    while sum(lengths) < updates:
+        lengths.append(lengths[-1] * curve.growth)
+    return lengths
+
+
+def _learning_rate(scenario: Scenario, lr: float, updates: int) -> optax.ScalarOrSchedule:
     schedule, curve = scenario.schedule, scenario.curve
     if schedule:
         if schedule.kind == "inverse_time_decay" or schedule.stop:
@@ -65,7 +73,7 @@ def _learning_rate(scenario: Scenario, lr: float) -> optax.ScalarOrSchedule:
             lr, curve.length, **unless_default({"alpha": curve.end}, alpha=0)
         ),
         "cosine_restarts": lambda: optax.sgdr_schedule(
-            [{**period, "decay_steps": curve.length * curve.growth**n} for n in range(5)]
+            [{**period, "decay_steps": length} for length in _periods(curve, updates)]
         ),
         "piecewise": lambda: optax.piecewise_constant_schedule(lr, scales),
         "interpolated": lambda: optax.piecewise_interpolate_schedule("linear", lr, scales),
@@ -76,12 +84,12 @@ def _learning_rate(scenario: Scenario, lr: float) -> optax.ScalarOrSchedule:
 
 
 def _transformation(
-    scenario: Scenario, count_as: Callable[[jax.Array], jax.Array | int]
+    scenario: Scenario, updates: int, count_as: Callable[[jax.Array], jax.Array | int]
 ) -> optax.GradientTransformation | optax.MultiSteps:
     settings, names = scenario.optimizer, scenario.problem.trainable
 
     def optimizer(factor: float) -> optax.GradientTransformation:
-        given = _learning_rate(scenario, settings.rate * factor)
+        given = _learning_rate(scenario, settings.rate * factor, updates)
         return _optimizer(scenario, (lambda count: given(count_as(count))) if callable(given) else given)
 
     def only(chosen: Collection[str], transformation: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -97,7 +105,7 @@ def _transformation(
     groups = {name: str(scenario.group_rates.get(name, 1.0)) for name in names}
     by_group = {group: optimizer(float(group)) for group in groups.values()}
     steps += [optax.multi_transform(by_group, groups) if scenario.group_rates else optimizer(1.0)]
-    steps += [only(frozen, optax.set_to_zero()), only(scenario.non_negative, optax.keep_params_nonnegative())]
+    steps += [only(scenario.non_negative, optax.keep_params_nonnegative()), only(frozen, optax.set_to_zero())]
     chained = optax.chain(*steps)
     if scenario.skip_overflows:
         chained = optax.apply_if_finite(chained, max_consecutive_errors=100)
@@ -152,8 +160,12 @@ class Loop:
         problem, recorder, saved = scenario.problem, Recorder(scenario), workdir / "state.pickle"
         data = scenario.in_epochs(until_step).data or Data()
         layers = tuple((each.name, isinstance(each, Dense), getattr(each, "tanh", False)) for each in problem.layers)
-        transformation = _transformation(scenario, self.count_as)
-        update = jax.jit(transformation.update) if self.compiles else transformation.update
+        ids = problem.table["row"]
+        batches = np.split(ids, range(data.batch_size, len(ids), data.batch_size))
+        last = until_step or (data.epochs or 0) * len(batches)
+        transformation = _transformation(scenario, last, self.count_as)
+        # Outside `jax.jit`, MultiSteps compiles its branches again at each call.
+        update = jax.jit(transformation.update) if self.compiles or data.accumulate > 1 else transformation.update
         weights = {name: jnp.asarray(value, scenario.dtype) for name, value in problem.initial.items()}
         averaging = optax.ema(scenario.average or 0.0)
         state, finished = transformation.init(weights), 0
@@ -161,9 +173,6 @@ class Loop:
         if saved.exists():
             weights, state, averages, averaged, finished = pickle.loads(saved.read_bytes())
         recorder.finished = finished // data.accumulate
-        ids = problem.table["row"]
-        batches = np.split(ids, range(data.batch_size, len(ids), data.batch_size))
-        last = until_step or (data.epochs or 0) * len(batches)
 
         for number in itertools.islice(itertools.count(1), finished, last):
             batch = problem.rows(batches[(number - 1) % len(batches)])
@@ -179,7 +188,7 @@ class Loop:
                 recorder.step(loss, weights, "gpu" if on_gpu else "cpu")
             if number % len(batches) == 0:
                 recorder.add(EpochEnded())
-            if number == until_step or (number % len(batches) == 0 and scenario.saving == Every()):
+            if number == until_step or (scenario.saving and number % (len(batches) * scenario.saving.n) == 0):
                 saved.write_bytes(pickle.dumps((weights, state, averages, averaged, number)))
         return [*recorder.events, Ended(weights, averages=averages)]
 

@@ -205,6 +205,7 @@ def loss_is_the_mean_over_targets(run: Training) -> None:
 @invariant("PREF-002")
 def reference_stays_fixed(run: Training) -> None:
     require("reference" in run.features and not run.recipe.dropout, "a reference model, without dropout")
+    require(run.recipe.accumulate == 1, "whole batches")  # A trainer may report a mean of its micro-batches' means.
     _require_one_model(run)
     outcome = run.outcome
     assert any(update.any() for update in agreement.updates_of(outcome).values()), "Training has moved no weight."

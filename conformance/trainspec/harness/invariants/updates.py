@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 
 from trainspec.harness.invariants.registry import IllConditioned, require
@@ -10,6 +12,7 @@ from trainspec.oracle import epochs
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.runs import assert_same_updates
 from trainspec.spec.tolerances import EXACT, ROUNDING
+from trainspec_fixtures.problems import Arrays
 
 ORACLE = "COMBINE-007"
 
@@ -80,6 +83,8 @@ def require_the_oracle(run: Run) -> None:
     require(not is_sparse or scenario.optimizer.name == "sgd", "an optimizer that steps every row")
     if run.may_skip_updates:
         require(run.job.overflows and _skips_whole_cycles(run), "a known set of skipped updates")
+        # The overflow is in the first layer's gradient, which a trainer may look at though it is frozen.
+        require(scenario.problem.trainable[0] in scenario.trained, "an overflow in a trained variable's gradient")
 
 
 def _skips_whole_cycles(run: Run) -> bool:
@@ -113,17 +118,17 @@ def updates_are_the_oracles(run: Run) -> None:
             replay.hold(run.diagnoses)
 
 
-def expected_averages(run: Run, updates: int) -> dict[str, np.ndarray]:
-    require(updates and run.scenario.dtype != "bfloat16", "updates in a type whose rounding errors stay small")
-    # Where the schedule counts a skipped update, so may the average.
-    require(not (run.may_skip_updates and run.dialect["schedule_counts_skips"]), "a known set of updates")
-    steps = run.trace.steps[:updates]
+def possible_averages(run: Run, place: int) -> list[Arrays]:
+    """After this micro-batch. An average may or may not take in the unchanged weights of a skipped update."""
+    require(run.scenario.dtype != "bfloat16", "a type whose rounding errors stay small")
+    choices = [[step.variables for step, at in zip(run.trace.steps, run.updates_at) if at <= place]]
     if run.may_skip_updates:
         require_the_oracle(run)
-        skipped = {cycle.end for cycle in epochs.expected_cycles(run.trace, run.dialect) if cycle.is_skipped}
-        steps = [step for step, place in zip(steps, run.updates_at) if place not in skipped]
-        require(steps, "an update that was not skipped")
-    return epochs.averages(steps, run.scenario, run.dialect["average_start"])
+        cycles = epochs.expected_cycles(run.trace, run.dialect, last_micro_batch=place)
+        made = [cycle for cycle in cycles if not cycle.is_skipped]
+        choices = [[run.variables_at(cycle.end) for cycle in counted] for counted in (made, cycles)]
+    require(choices[0], "an update that was not skipped")
+    return [epochs.averages(states, run.scenario, run.dialect["average_start"]) for states in choices]
 
 
 @invariant("MODEL-008", dialects="average_start")
@@ -131,7 +136,10 @@ def average_takes_in_each_update(run: Run) -> None:
     # A trainer may hand on the best average in place of the last.
     require(run.data and run.scenario.average and not run.scenario.restore_best, "a moving average")
     require(run.follows_the_scenario("MODEL-008"), "the scenario's model")
-    averages = expected_averages(run, len(run.trace.steps))
-    wanted = {name: averages[name] for name in run.scenario.trained}
-    assert run.trace.end.averages, "Ended reports no averages."
-    assert_close(run.trace.end.averages, wanted, "the averages", ROUNDING)
+    candidates = [{name: each[name] for name in run.scenario.trained} for each in possible_averages(run, run.end)]
+    found = run.trace.end.averages
+    assert found, "Ended reports no averages."
+    for wanted in candidates[1:]:
+        with contextlib.suppress(AssertionError):
+            return assert_close(found, wanted, tolerance=ROUNDING)
+    assert_close(found, candidates[0], "the averages", ROUNDING)

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainspec.harness.invariants.registry import require
 from trainspec.harness.invariants.run import Run, invariant
-from trainspec.harness.invariants.updates import expected_averages
+from trainspec.harness.invariants.updates import possible_averages
 from trainspec.oracle.epochs import held_out_loss
 from trainspec.spec.comparison import assert_close
 from trainspec.spec.diagnosis import miscounted
@@ -72,9 +72,12 @@ def validated_variables(run: Run, place: int) -> list[Arrays]:
         require("validate_with_average" in run.features, "the feature validate_with_average")
     if not run.scenario.average or run.dialect["validated_weights"] == "trained":
         return [variables]
-    averages = expected_averages(run, sum(at <= place for at in run.updates_at))
     # A trainer may average the moving statistics too.
-    return [{**variables, **{name: averages[name] for name in names}} for names in (run.scenario.trained, variables)]
+    return [
+        {**variables, **{name: averages[name] for name in names}}
+        for averages in possible_averages(run, place)
+        for names in (run.scenario.trained, variables)
+    ]
 
 
 @invariant("VALID-011", after="VALID-006 VALID-009 MODEL-008 REPLICA-002", dialects="validated_weights")

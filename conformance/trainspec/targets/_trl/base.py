@@ -76,7 +76,9 @@ def _check_known(config: type[TrainingArguments], options: dict[str, object]) ->
 
 
 @torch.no_grad()
-def log_probs(model: PreTrainedModel, prompt: Sequence[int], completion: Sequence[int]) -> np.ndarray:
+def log_probs(
+    model: PreTrainedModel, prompt: Sequence[int], completion: Sequence[int], temperature: float = 1.0
+) -> np.ndarray:
     """Of each token of the completion, from a plain call of the model."""
-    logits = model.eval()(input_ids=torch.tensor([[*prompt, *completion]]), use_cache=False).logits[0]
+    logits = model.eval()(input_ids=torch.tensor([[*prompt, *completion]]), use_cache=False).logits[0] / temperature
     return logits[len(prompt) - 1 : -1].log_softmax(1)[range(len(completion)), list(completion)].numpy()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from transformers import AutoModelForSequenceClassification, PreTrainedModel, Trainer
 
-from trainspec import LogProbs, Outcome, Recipe
+from trainspec import LogProbs, Outcome, Recipe, Unsupported
 from trainspec.spec.recipes import EOS
 from trainspec.targets._hf.tokenizer import text_of
 from trainspec.targets._trl.base import TrlTrainer, log_probs
@@ -56,6 +56,11 @@ class Kto(Dpo):
     """It takes no pairs, so every other example is a good one."""
 
     name = "KTO"
+
+    def options(self, recipe: Recipe) -> dict[str, object]:
+        if recipe.batch_size == 1 and self.dialect.get("loss_couples_examples"):
+            raise Unsupported("baseline from a micro-batch of one example")
+        return super().options(recipe)
 
     def rows(self, recipe: Recipe) -> list[dict[str, object]]:
         return [

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, Trainer
 
-from trainspec import LogProbs, Outcome, Recipe
+from trainspec import LogProbs, Outcome, Recipe, Unsupported
 from trainspec.spec.outcomes import NotRun
 from trainspec.spec.recipes import EOS
 from trainspec.targets._hf.tokenizer import text_of
@@ -48,13 +48,14 @@ class _Seen:
         both = torch.cat(self.used), torch.stack(self.sampled)[self.is_real]
         return LogProbs(*(np.sort(each.cpu().numpy()) for each in both))
 
-    def reference(self, untrained: PreTrainedModel) -> LogProbs:
+    def reference(self, untrained: PreTrainedModel, temperature: float) -> LogProbs:
         used, expected = [], []
         for batch in self.batches:
             for row, is_real in enumerate(batch["completion_mask"].bool()):
                 prompt = batch["prompt_ids"][row, batch["prompt_mask"][row].bool()]
                 used += batch["ref_per_token_logps"][row, is_real].tolist()
-                expected += list(log_probs(untrained, prompt.tolist(), batch["completion_ids"][row, is_real].tolist()))
+                completion = batch["completion_ids"][row, is_real]
+                expected += list(log_probs(untrained, prompt.tolist(), completion.tolist(), temperature))
         return LogProbs(np.array(used), np.array(expected))
 
 
@@ -103,12 +104,14 @@ class GrpoLoss(TrlTrainer):
         return kind(model, reward_funcs=_reward, **arguments)
 
     def train_recipe(self, recipe: Recipe, workdir: Path) -> Outcome:
+        if len(recipe.examples) % _GENERATIONS:
+            raise Unsupported("batch that holds only part of a prompt's completions")
         with _watching(self.classes()[0]) as seen:
             outcome = super().train_recipe(recipe, workdir)
         if recipe.accumulate > 1 and len(seen.is_real.sum(0).unique()) == 1:
             raise NotRun("this model's completions are all of one length")
         if "reference" in self.features:
-            outcome = outcome._replace(reference=seen.reference(self.tiny_model(recipe)))
+            outcome = outcome._replace(reference=seen.reference(self.tiny_model(recipe), recipe.temperature))
         return outcome._replace(sampling=seen.sampling())
 
 
