@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import multiprocessing.connection
 import os
+import resource
 import sys
 import tempfile
 import traceback
@@ -22,6 +23,8 @@ from trainspec.spec.outcomes import ERRORED, FAILED
 
 # Begins a finding's error if the trial ended before its first case.
 NO_CASE_RAN = "no case ran"
+# A mutant's endless loop may fill the machine's memory before its time is up.
+_MOST_BYTES = 6 << 30
 
 
 class Trial(NamedTuple):
@@ -69,6 +72,7 @@ def _run(trial: Trial, folder: Path, stop_on_error: bool) -> None:
     with (folder / "log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
     if trial.path:
         sys.path.insert(0, trial.path)
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [trial.path, os.environ.get("PYTHONPATH")]))
