@@ -62,8 +62,8 @@ class Trial(NamedTuple):
 
     @staticmethod
     def ending_in(failure: Failure) -> Trial:
-        # Without its numbers and paths, and without the RuntimeError that brings it from a replica's process.
-        words = re.sub(r"RuntimeError: |\[.*\]|0x\w+|[\d.]+|/\S+", "", failure.message.partition("\n")[0])[:80]
+        # Without its numbers, paths, lists and sets, or the RuntimeError that brings it from a replica's process.
+        words = re.sub(r"RuntimeError: |\[.*\]|\{.*|0x\w+|[\d.]+|/\S+", "", failure.message.partition("\n")[0])[:80]
         return Trial({Symptom(ORACLE, failure.kind, words or failure.kind): failure})
 
 

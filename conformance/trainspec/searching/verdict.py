@@ -67,7 +67,8 @@ def _remarks(cause: Cause, distinct: list[Cause]) -> Iterator[str]:
     yield from (f"It also breaks {each.requirement}: {one.failure.message}" for each, one in by_symptom.items())
     for other in (each.findings[0] for each in distinct if each.variant == cause.variant):
         if set(other.needs) < set(first.needs):
-            yield f"It may be the fault of {other.symptom.requirement} that needs only {needs_in_words(other)}."
+            needs = ", ".join(other.needs) or "a plain run"
+            yield f"It may be the fault of {other.symptom.requirement} that needs only {needs}."
 
 
 def closing_lines(search: Search, results: Results) -> Iterator[str]:

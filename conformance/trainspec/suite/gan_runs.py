@@ -31,6 +31,7 @@ class GanRun(NamedTuple):
         steps: Those of the generator and of the discriminator in one iteration.
         stops: The iteration at which each call of `gan_train` stops. The next resumes from its logdir.
         update_ops: Whether each call of a network adds one.
+        summaries: Whether they are written, in each iteration.
 
     >>> sorted(GanRun("acgan", steps=(1, 3), stops=(2, 3)).traits)
     ['acgan', 'discriminator_steps', 'resume']
@@ -45,6 +46,7 @@ class GanRun(NamedTuple):
     gradient_penalty: bool = False
     update_ops: bool = False
     ref_variables: bool = False
+    summaries: bool = False
 
     @property
     def traits(self) -> frozenset[str]:
@@ -139,6 +141,7 @@ class GanChecker(Abilities):
                     )
                     ops, final = gan.race_free_train_ops(**options), helpers.FinalState()
                     get_hooks_fn = gan_support.hooks_fn(api, job.schedule, job.steps)
-                    api.gan_train(ops, logdir, get_hooks_fn, hooks=[helpers.stop_at(stop), final])
+                    hooks, every = [helpers.stop_at(stop), final], 1 if job.summaries else None
+                    api.gan_train(ops, logdir, get_hooks_fn, hooks=hooks, save_summaries_steps=every)
         assert final.values, "The run did not reach its end."
         return _invariant.verdicts(_Trained(job, options, final.values, gan.calls))

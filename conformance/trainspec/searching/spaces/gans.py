@@ -23,6 +23,7 @@ _OPTIONS = [
     # It calls the discriminator for its gradient penalty, and libraries differ on that call's update ops.
     Option("update_ops", apart="stargan", chance=1.5),
     Option("ref_variables"),
+    Option("summaries", chance=1.5),
     Option("resume", (1, 2), chance=1.5),
     Option("several_resumes", needs="resume"),
 ]
@@ -52,6 +53,7 @@ class Gans:
             gradient_penalty="gradient_penalty" in plan,
             update_ops="update_ops" in plan,
             ref_variables="ref_variables" in plan,
+            summaries="summaries" in plan,
         )
 
     def verdicts(self, plan: Plan, asked: Sequence[str]) -> Iterator[Verdict]:

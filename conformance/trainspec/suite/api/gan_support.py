@@ -173,7 +173,7 @@ class Gan:
         return self.api.gan_train_ops(self.model, loss or self.loss(**FULL_LOSS[self.kind]), *optimizers, **options)
 
     def race_free_train_ops(self, **loss_options: Any) -> Any:
-        """Train ops that read every variable before they write any, so that ops run together cannot race."""
+        """Train ops that read every resource variable before they write any, so that ops run together cannot race."""
         loss = self.loss(**{**FULL_LOSS[self.kind], **loss_options})
 
         def after_losses(pairs: Any) -> Any:
