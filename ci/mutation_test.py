@@ -86,12 +86,12 @@ def cases_for(mutation: Mutation, by_line: dict[int, set[str]], seconds: dict[st
     called = {line: cases for line, cases in by_line.items() if "" not in cases}
     found = ({case for line in lines for case in called.get(line, ())} for lines in ([mutation.line], function, called))
     cases = next(filter(None, found), {case for cases in by_line.values() for case in cases if case})
-    # Coverage misses the cases that a decorator stops before the function's body, and those that a signal ends.
+    # Coverage misses the cases that only read a signature, that a decorator stops, or that a signal ends.
     first = []
-    if type(mutation.operator).__name__ == "RemoveDecorator":
-        first = sorted(case for case in seconds if case.startswith("EAGER-"))
-    elif mutation.path.stem == "signals":
-        first = sorted(case for case in seconds if case.startswith("SIGNAL-"))
+    if mutation.line not in called:
+        first = sorted(case for case in seconds if case.startswith(("EAGER-", "LEGACY-002")))
+    if mutation.path.stem == "signals":
+        first += sorted(case for case in seconds if case.startswith("SIGNAL-"))
     rarity = {case: sum(1 / len(others) for others in called.values() if case in others) for case in cases}
     return first + sorted(cases - {*first}, key=lambda case: (-rarity[case] / seconds[case], seconds[case], case))
 
@@ -120,6 +120,10 @@ def main() -> int:
         for number in arguments.only or range(len(sample)):
             mutation, folder = sample[number], Path(root, str(number))
             mutated = mutate_code(mutation.path.read_text("utf-8"), mutation.operator, mutation.occurrence)
+            try:
+                ast.parse(mutated)
+            except SyntaxError:  # Cosmic Ray takes the star of `*args` for a product. Any case would catch that.
+                continue
             shutil.copytree(ROOT / "trainlib", folder / "trainlib")
             (folder / mutation.path.relative_to(ROOT)).write_text(mutated, "utf-8")
             where = f"{mutation.path.relative_to(ROOT)}:{mutation.line}"

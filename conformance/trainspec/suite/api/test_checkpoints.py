@@ -291,22 +291,37 @@ def test_relative_logdir(run, name, tmp_path, monkeypatch):
     run.but(logdir=str(tmp_path / name)).assert_unbroken_at(4)
 
 
+def remote_folder(name):
+    folder = f"ram://{uuid.uuid4().hex}/{name}"
+    try:
+        tf.io.gfile.makedirs(folder)
+    except tf.errors.UnimplementedError:
+        raise NotRun("this TensorFlow has no ram:// file system") from None
+    return folder
+
+
 @requirement("CHECKPOINT-017", CORE, sources.TF_SLIM, quick=None)
 @pytest.mark.parametrize("entry", ["train", "ModelTrainer"])
 def test_remote_logdir(run, tmp_path, monkeypatch):
     """A logdir on another of `tf.io.gfile`'s file systems is written, resumed and kept to its limit."""
     monkeypatch.chdir(tmp_path)
-    logdir = f"ram://{uuid.uuid4().hex}/run"
-    try:
-        tf.io.gfile.makedirs(logdir)
-    except tf.errors.UnimplementedError:
-        raise NotRun("this TensorFlow has no ram:// file system") from None
+    logdir = remote_folder("run")
     run = run.but(logdir=logdir, saver={"max_to_keep": 2})
     run.to(2)
     assert run.to(4) == [3, 4]
     assert saved_steps(logdir) == [2, 4]
     assert tf.train.NewCheckpointReader(prefix_of(logdir, 4)).get_tensor("global_step") == 4
     assert not os.listdir(tmp_path), "The address was taken for a local path."
+
+
+@requirement("CHECKPOINT-069", SAFETY, sources.OURS, quick=None)
+@pytest.mark.parametrize("entry", ["ApplicationDriver"])
+def test_remote_logdir_with_glob_characters(run):
+    """A logdir on another file system may hold the characters of a glob pattern too."""
+    run = run.but(logdir=remote_folder("lr[0.1]"), saver={"max_to_keep": 2})
+    run.to(2)
+    assert run.to(4) == [3, 4]
+    assert saved_steps(run.logdir) == [2, 4]
 
 
 def crash_while_saving(run):

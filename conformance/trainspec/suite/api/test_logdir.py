@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -395,3 +396,40 @@ def test_each_state_is_saved_once(run):
     for last_step in (2, 4, 4):
         run.but(save_often=True, saver_class=Counting).to(last_step)
     assert saves == [0, 1, 2, 3, 4]
+
+
+@requirement("CHECKPOINT-067", SAFETY, sources.OURS, quick=None)
+@by_driver
+def test_an_older_checkpoint_that_comes_back(run, tmp_path):
+    """An older checkpoint that is copied back into the logdir is kept, and the run resumes from the newest."""
+    run = run.but(saver={"max_to_keep": None})
+    run.but(save_often=True).to(4)
+    files = [part_of(run.logdir, 3, part) for part in ("index", "data", "meta")]
+    listed = [prefix_of(run.logdir, step) for step in (2, 4)]
+    tf.train.update_checkpoint_state(run.logdir, listed[-1], listed)
+    for path in files:
+        os.utime(path, (time.time() + 2,) * 2)
+    with caught_warnings():
+        assert run.to(6) == [5, 6]
+    assert all(path.exists() for path in files)
+
+
+@requirement("CHECKPOINT-068", SAFETY, sources.OURS, quick=None)
+@by_driver
+@pytest.mark.parametrize("lost", ["index", "data", "meta"])
+def test_a_start_leaves_older_checkpoints_alone(run, lost):
+    """A start neither deletes nor mends an older checkpoint that has lost a file, listed in the state file or not."""
+    run = run.but(saver={"max_to_keep": None})
+    run.but(save_often=True).to(4)
+    listed = [prefix_of(run.logdir, step) for step in (3, 4)]
+    tf.train.update_checkpoint_state(run.logdir, listed[-1], listed)
+    for step in (1, 3):
+        part_of(run.logdir, step, lost).unlink()
+
+    def older_files():
+        return {name: data for name, data in contents_of(run.logdir).items() if re.match(r"model.ckpt-[13]\.", name)}
+
+    before = older_files()
+    with caught_warnings():
+        assert run.to(5) == [5]
+    assert older_files() == before

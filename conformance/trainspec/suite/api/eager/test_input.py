@@ -32,6 +32,10 @@ def noisy(x):
     return x + tf.random.uniform([])
 
 
+def same(dataset):
+    return dataset
+
+
 def from_outside():
     inner = numbers(6).map(noisy)
     return numbers(1).flat_map(lambda _: inner)
@@ -53,7 +57,10 @@ RANDOM = {
     "filter": lambda: numbers(1000).filter(lambda _: tf.random.uniform([]) < 0.1).take(6),
     "inner_shuffle": lambda: numbers(2).interleave(shuffled_part, 2),
     "outer_dataset": from_outside,
-    "dataset_of_datasets": lambda: untuned(tf.data.Dataset.from_tensors(numbers(6).map(noisy))).flat_map(lambda x: x),
+    "dataset_of_datasets": lambda: untuned(tf.data.Dataset.from_tensors(numbers(6).map(noisy))).flat_map(same),
+    "slices_of_datasets": lambda: untuned(
+        tf.data.Dataset.from_tensor_slices([numbers(3).map(noisy)] * 2).flat_map(same)
+    ),
     "layer": with_a_layer,
     "on_a_device": lambda: numbers(6).map(noisy).apply(tf.data.experimental.prefetch_to_device("/cpu:0")),
     "cached": lambda: numbers(6).map(noisy).cache().map(noisy),

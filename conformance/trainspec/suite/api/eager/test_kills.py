@@ -10,9 +10,10 @@ import pytest
 import tensorflow as tf
 
 from trainspec.harness.processes import Child
+from trainspec.harness.tf_data import untuned
 from trainspec.spec import sources
 from trainspec.spec.requirement import SAFETY, requirement
-from trainspec.suite.api.eager.models import each, flat, network, rows, step_for, stored
+from trainspec.suite.api.eager.models import each, flat, network, rows, sgd, step_for, stored
 from trainspec.suite.api.interruptions import ending_by, random_kills, send
 from trainspec.suite.api.isolation import free_addresses, isolated
 
@@ -59,12 +60,16 @@ def train(api, strategy, logdir, steps, handlers=(), seed=1):
     return flat(model), history["val_loss"][-1]
 
 
-def work(target, addresses, index, logdir, steps, signal_at):
+def join(addresses, index):
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}})
+    return tf.distribute.MultiWorkerMirroredStrategy()
+
+
+def work(target, addresses, index, logdir, steps, signal_at):
     step, name = signal_at if signal_at and index else (0, "")
     handlers = [each(target.api, lambda number: number == step and send(name))]
     seed = index if signal_at == (-1, "") else 1
-    return train(target.api, tf.distribute.MultiWorkerMirroredStrategy(), logdir, steps, handlers, seed)
+    return train(target.api, join(addresses, index), logdir, steps, handlers, seed)
 
 
 def two_workers(target, logdir, steps, signal_at=None):
@@ -101,3 +106,32 @@ def test_workers_with_other_batches_are_refused(target, tmp_path):
     """Workers whose datasets differ are refused."""
     with pytest.raises(RuntimeError, match="The workers' datasets differ"):
         isolated(two_workers, target, tmp_path, 12, (-1, ""))
+
+
+def train_on_ragged_batches(api, strategy, logdir, steps):
+    """Each batch has four examples, whose sums have a mean of 9."""
+    with strategy.scope():
+        weight = tf.Variable(0.0)
+        step = api.create_train_step(lambda batch: weight * tf.reduce_mean(tf.reduce_sum(batch, 1)), sgd(1.0), [weight])
+    examples = tf.ragged.constant([[1.0], [2.0, 3.0], [4.0, 5.0, 6.0], [7.0, 8.0]] * 4)
+    api.fit(step, untuned(tf.data.Dataset.from_tensor_slices(examples)).batch(4), logdir, steps)
+    return float(weight.numpy())
+
+
+def work_in_two_segments(target, addresses, index, logdir):
+    strategy = join(addresses, index)
+    return [train_on_ragged_batches(target.api, strategy, logdir, steps) for steps in (1, 3)]
+
+
+def two_ragged_workers(target, logdir):
+    addresses = free_addresses(2)
+    chief, other = (Child(work_in_two_segments, target, addresses, index, logdir, fork=True) for index in range(2))
+    with chief, other:
+        ending = other.wait()
+        return [chief.wait(), ending] if ending[0] == "returned" else [ending]
+
+
+@requirement("FIT-088", SAFETY, sources.OURS, quick=None)
+def test_workers_train_and_resume_on_ragged_batches(target, tmp_path):
+    """Two workers train on ragged batches, and both resume from the chief's checkpoint."""
+    assert isolated(two_ragged_workers, target, tmp_path) == [("returned", [-9.0, -27.0])] * 2

@@ -48,3 +48,13 @@ def test_an_old_tensorflow_is_named(api, monkeypatch):
         monkeypatch.setattr(tf.compat.v1, "__version__", version)
         with pytest.raises(RuntimeError, match=f"fit needs TensorFlow 2.16 or later, not {version}"):
             call_with_none(api.fit)
+
+
+@requirement("EAGER-005", SAFETY, sources.OURS)
+@pytest.mark.parametrize("method", ["train", "infer"])
+def test_eager_call_of_a_driver_says_so(api, method):
+    """A driver that was made in a graph refuses to train or infer eagerly, and says why."""
+    with tf.Graph().as_default():
+        driver = api.ApplicationDriver(api.Application())
+    with pytest.raises(Exception, match=f"{method} .*eager"):
+        getattr(driver, method)()
