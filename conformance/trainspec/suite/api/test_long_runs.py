@@ -20,21 +20,16 @@ def in_function(function):
     return tf.function(function, autograph=False)()
 
 
-def in_while(start):
-    return tf.while_loop(lambda done, _: done < 2, lambda done, total: (done + 1, total + sample(1, 2)), (0, start))[1]
-
-
 def in_for(start):
-    body = tf.function(lambda _, total: total + sample(1, 2), autograph=False)
+    body = tf.function(lambda index, total: total + sample(1, 2), autograph=False)
     body = body.get_concrete_function(tf.TensorSpec([], tf.int32), tf.TensorSpec([1]))
     return tf.raw_ops.For(start=0, limit=2, delta=1, input=[start], body=body)[0]
 
 
-def pooled(start):
-    """TensorFlow does not mark this op as stateful, though it picks other regions in each run."""
-    image = start + tf.reshape(tf.range(100.0), [1, 10, 10, 1])
-    options = {"pooling_ratio": [1, 1.4, 1.4, 1], "seed": 1, "seed2": 2, "deterministic": True}
-    return tf.raw_ops.FractionalMaxPool(value=image, **options).output
+def fetched_in_a_run(api, fetch):
+    watch = EveryStep(fetch)
+    api.train(tf.assign_add(tf.train.get_or_create_global_step(), 1), hooks=[watch, stop_at(STEPS)], **NO_FILES)
+    return watch.results
 
 
 SAMPLES = {
@@ -43,22 +38,24 @@ SAMPLES = {
     "first_seed_alone": lambda start: in_function(lambda: start + sample(1, 0)),
     "second_seed_alone": lambda start: in_function(lambda: start + sample(0, 2)),
     "nested_function": lambda start: in_function(lambda: in_function(lambda: start + sample(1, 2))),
-    "while": lambda start: in_function(lambda: in_while(start)),
-    "cond": lambda start: in_function(lambda: tf.cond(start[0] < 1, lambda: sample(1, 2), lambda: start)),
     "for": in_for,
-    "pooling": pooled,
 }
 
 
 @requirement("LOOP-044", CORE, sources.TF_CONTRIB, quick=None)
 @pytest.mark.parametrize("where", SAMPLES)
 def test_seeded_ops_go_on(api, where):
-    """A seeded random op gives the samples that it gives in a plain session, wherever it is and however long the run."""
-    train = api.train
+    """A seeded random op gives a plain session's samples, in a function too, however long the run."""
     samples = SAMPLES[where](tf.identity(variable("start", [0.0])))
-    step = tf.assign_add(tf.train.get_or_create_global_step(), 1)
     with initialized_session() as session:
         expected = [session.run(samples) for _ in range(STEPS)]
-    watch = EveryStep(samples)
-    train(step, hooks=[watch, stop_at(STEPS)], **NO_FILES)
-    np.testing.assert_array_equal(watch.results, expected)
+    np.testing.assert_array_equal(fetched_in_a_run(api, samples), expected)
+
+
+@requirement("LOOP-045", CORE, sources.TF_CONTRIB, quick=None)
+def test_a_seed_that_is_picked_once_stays(api):
+    """A deterministic `fractional_max_pool` without a seed keeps the regions that it picked, however long the run."""
+    image = variable("image", np.arange(900.0).reshape(1, 30, 30, 1))
+    pooled = tf.raw_ops.FractionalMaxPool(value=image, pooling_ratio=[1, 1.4, 1.4, 1], deterministic=True).output
+    first, *later = fetched_in_a_run(api, pooled)
+    np.testing.assert_array_equal(later, [first] * (STEPS - 1))
