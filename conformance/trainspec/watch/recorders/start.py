@@ -51,6 +51,8 @@ def start() -> None:
         libraries.install(watcher)
     for library, name in _RECORDERS.items():
         watcher.when_imported(library, functools.partial(_install, watcher, name))
+    # Every optimizer imports it. A module that is waited for loads faster, without garbage collection.
+    watcher.when_imported("torch._dynamo", lambda _: None)
 
 
 def _install(watcher: Watcher, name: str, library: ModuleType) -> None:
