@@ -44,7 +44,5 @@ def assert_finds(report, expected):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Tests run side by side, and OpenMP's idle threads would spin on each other's cores.
-    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
     if "KERAS_BACKEND" not in os.environ:
         monkeypatch.setenv("KERAS_BACKEND", next(filter(importlib.util.find_spec, ["tensorflow", "jax", "torch"]), ""))
