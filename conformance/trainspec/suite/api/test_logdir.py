@@ -400,7 +400,7 @@ def test_each_state_is_saved_once(run):
 
 @requirement("CHECKPOINT-067", SAFETY, sources.OURS, quick=None)
 @by_driver
-def test_an_older_checkpoint_that_comes_back(run, tmp_path):
+def test_an_older_checkpoint_that_comes_back(run):
     """An older checkpoint that is copied back into the logdir is kept, and the run resumes from the newest."""
     run = run.but(saver={"max_to_keep": None})
     run.but(save_often=True).to(4)
