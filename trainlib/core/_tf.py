@@ -143,15 +143,18 @@ def written_by(ops: Iterable[tf.Operation], variables: Iterable[tf.Variable]) ->
     """Those that these ops of a function's graph may change, in the order in which they first do."""
     from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 
-    inputs = [(op, handle) for op in ops for handle in op.inputs if handle.dtype == tf.resource]
-    writes = [(op, handle) for op, handle in inputs if handle in get_read_write_resource_inputs(op)[1]]
+    writes = []
+    for op in ops:
+        handles = [handle for handle in op.inputs if handle.dtype == tf.resource]
+        written = get_read_write_resource_inputs(op)[1] if handles else ()
+        writes += [handle for handle in handles if handle in written]
     if not writes:
         return []
     owners = collections.defaultdict(list)
     for variable in variables:
         for copy_ in copies_of(variable):
-            owners[id(_captured(writes[0][0].graph, copy_.handle))].append(variable)
-    return distinct(variable for _, handle in writes for variable in owners[id(handle)])
+            owners[id(_captured(writes[0].graph, copy_.handle))].append(variable)
+    return distinct(variable for handle in writes for variable in owners[id(handle)])
 
 
 def _captured(graph: tf.Graph, handle: tf.Tensor) -> tf.Tensor:
@@ -212,6 +215,8 @@ def on_this_thread() -> Iterator[None]:
 
     config, before = context.context().config, context.context().function_call_options
     config.experimental.executor_type, config.allow_soft_placement = "SINGLE_THREADED_EXECUTOR", True
+    # Loops stay functions here, and Grappler would copy their bodies many times without optimizing them.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
     context.context().function_call_options = context.FunctionCallOptions(config.experimental.executor_type, config)
     try:
         yield

@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from typing import Any, Callable, Iterable, Mapping, NamedTuple
+from typing import Any, Callable, Iterable, Mapping
 
+import numpy as np
 import tensorflow as tf
 
 from trainlib.core import _tf
 from trainlib.core.arguments import Batch
+from trainlib.eager.outcomes import END_OF_INPUT, Outcome
 from trainlib.eager.replicas import batch_size_of, times
 from trainlib.eager.source import Source
-from trainlib.eager.step import Outcome, TrainStep
+from trainlib.eager.step import TrainStep
 
 MetricsFn = Callable[[Batch], Mapping[str, Any]]
 
 
-class Progress(NamedTuple):
-    """What one call did. In `outcome`, updates and losses are sums."""
-
-    batches: tf.Tensor
-    has_ended: tf.Tensor
-    outcome: Outcome
-
-
 class Training:
-    """Takes batches up to either limit, the end of the input or a fault. Where it stops changes no result.
+    """Takes batches up to a limit, the end of the input or a fault. Where it stops changes no result.
 
     Attributes:
         others: Variables outside the model that a step changes, such as a `tf.random.Generator`'s.
@@ -35,30 +29,32 @@ class Training:
     def __init__(self, step: TrainStep, element_spec: Any, may_end: bool) -> None:
         """`may_end` says that the input's length is not known, so that no limit can keep within it."""
 
-        def train_until(iterator: tf.data.Iterator, most_updates: tf.Tensor, most_batches: tf.Tensor) -> Progress:
-            def goes_on(done: Progress) -> tf.Tensor:
-                is_short = (done.outcome.updates < most_updates) & (done.batches < most_batches)
-                return is_short & ~done.has_ended & (done.outcome.fault == 0)
-
-            def take(done: Progress) -> list[Progress]:
-                def train(batch: Batch) -> Progress:
-                    return Progress(done.batches + 1, False, done.outcome.then(step.advance(batch)[0]))
-
+        def train_until(iterator: tf.data.Iterator, most_batches: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            def next_outcome() -> Outcome:
                 if not may_end:
-                    return [train(iterator.get_next())]
-                found = iterator.get_next_as_optional()
-                return [step.when(found.has_value(), lambda: train(found.get_value()), done._replace(has_ended=True))]
+                    return step.advance(iterator.get_next())[0]
+                found, ended = iterator.get_next_as_optional(), step.no_update(END_OF_INPUT)
+                return step.when(found.has_value(), lambda: step.advance(found.get_value())[0], ended)
 
-            start = Progress(tf.constant(0, tf.int64), tf.constant(False), step.no_outcome())
-            return tf.while_loop(goes_on, take, [start], parallel_iterations=1)[0]
+            def take(_: tf.Tensor, records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+                fault, record = next_outcome()
+                return fault, tf.raw_ops.TensorListPushBack(input_handle=records, tensor=record)
 
-        count = tf.TensorSpec([], tf.int64)
-        self.compiled = Compiled(step, train_until, tf.data.IteratorSpec(element_spec), count, count)
+            fault, record = step.no_update()
+            form = {"element_shape": record.shape, "element_dtype": record.dtype}
+            start = fault, tf.raw_ops.EmptyTensorList(max_num_elements=-1, **form)
+            fault, records = tf.while_loop(
+                lambda fault, _: fault == 0, take, start, parallel_iterations=1, maximum_iterations=most_batches
+            )
+            return fault, tf.raw_ops.TensorListStack(input_handle=records, **form)
+
+        self.compiled = Compiled(step, train_until, tf.data.IteratorSpec(element_spec), tf.TensorSpec([], tf.int32))
         self.others = _without(self.compiled.written, step.variables.values())
 
-    def __call__(self, iterator: tf.data.Iterator, most_updates: int, most_batches: int) -> Progress:
-        done = self.compiled(iterator, *(tf.constant(limit, tf.int64) for limit in (most_updates, most_batches)))
-        return tf.nest.map_structure(lambda tensor: tensor.numpy(), done)
+    def __call__(self, iterator: tf.data.Iterator, most_batches: int) -> tuple[int, np.ndarray]:
+        """Return the fault that stopped it, or 0, and the record of each batch before that."""
+        fault, records = self.compiled(iterator, tf.constant(min(most_batches, tf.int32.max)))
+        return int(fault), records.numpy()[: -1 if fault else None]
 
 
 class Validation:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import Any, Mapping
 
@@ -10,7 +11,8 @@ import numpy as np
 from trainlib.core.handlers import MetricLog
 from trainlib.core.messages import IterationMessage
 from trainlib.core.outline import Run
-from trainlib.eager.step import Outcome, TrainStep
+from trainlib.eager import outcomes
+from trainlib.eager.step import TrainStep
 
 
 class History(MetricLog):
@@ -24,18 +26,25 @@ class History(MetricLog):
 
     def begin(self, driver: Run) -> None:
         super().begin(driver)
-        self._timed = driver.iteration, time.perf_counter()
+        self._timed = time.perf_counter()
 
-    def add(self, outcome: Outcome, step: int, epoch: int) -> dict[str, Any]:
-        """Return the loss as handlers are shown it."""
-        if not outcome.updates:
+    def add(self, updates: np.ndarray, step_before: int, epoch: int) -> dict[str, float | list[float]]:
+        """Take the records of the updates after `step_before`. Return the latest loss, as handlers are shown it."""
+        if not len(updates):
             return {}
-        self._sums += np.asarray(outcome.losses)
-        self._latest = {"step": step, "epoch": epoch, "learning_rate": float(outcome.learning_rate)}
-        if step % self.interval == 0:
-            self._enter()
-        losses = _means(np.asarray(outcome.losses))
-        return {"loss": losses if len(losses) > 1 else losses[0]}
+        now, step = time.perf_counter(), step_before
+        self._speed, self._timed = len(updates) / (now - self._timed), now
+        losses = updates[:, outcomes.FIRST_LOSS :]
+        counted = np.stack([np.nan_to_num(losses), ~np.isnan(losses)], -1)
+        for part in np.split(counted, range(self.interval - step % self.interval, len(updates), self.interval)):
+            # One by one, so that the sums do not depend on where a call ended.
+            self._sums, step = np.vstack([[self._sums], part]).cumsum(0)[-1], step + len(part)
+            learning_rate = float(updates[step - step_before - 1, outcomes.LEARNING_RATE])
+            self._latest = {"step": step, "epoch": epoch, "learning_rate": learning_rate}
+            if step % self.interval == 0:
+                self._enter()
+        latest = [_last_number(column) for column in losses.T]
+        return {"loss": latest if len(latest) > 1 else latest[0]}
 
     def after_validation(self, message: IterationMessage, scores: Mapping[str, float]) -> None:
         super().after_validation(message, scores)
@@ -47,13 +56,18 @@ class History(MetricLog):
             self._enter()
 
     def _enter(self) -> None:
-        entry, now = {**self._latest, **dict(zip(self._names, _means(self._sums)))}, time.perf_counter()
+        entry = {**self._latest, **dict(zip(self._names, _means(self._sums)))}
         for name, value in entry.items():
             self.lists[name].append(value)
         step = entry.pop("step")
-        entry["global_step/sec"] = (step - self._timed[0]) / (now - self._timed[1])
+        entry["global_step/sec"] = self._speed
         self._run.write_scalars("", entry, step)
-        self._sums[:], self._latest, self._timed = 0, {}, (step, now)
+        self._sums[:], self._latest = 0, {}
+
+
+def _last_number(losses: np.ndarray) -> float:
+    numbers = losses[~np.isnan(losses)]
+    return float(numbers[-1]) if len(numbers) else math.nan
 
 
 def _means(sums: np.ndarray) -> list[float]:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from trainlib.core._tf import as_variable
 from trainlib.core.arguments import distinct
 from trainlib.core.gradients import Pairs, map_values, merge_rows, scale
+from trainlib.eager.fused import fused_updates
 from trainlib.eager.model import name_of
 
 
@@ -59,7 +60,7 @@ class Optimizers:
         fixed = next(filter(None, (optimizer.loss_scale_factor for optimizer in self.plain)), None)
         return as_variable(self._scaler.dynamic_scale) if self._scaler else fixed
 
-    def apply(self, pairs: Pairs, decay: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None) -> tf.Tensor:
+    def apply(self, pairs: Pairs, decay: Callable[[tf.Tensor, tf.Tensor], tf.Tensor] | None, fuse: bool) -> tf.Tensor:
         """Return the learning rate that the first optimizer used."""
         gradients = {id(variable): gradient for gradient, variable in pairs}
         used = []
@@ -73,7 +74,8 @@ class Optimizers:
             used.append(tf.cast(decay(base, tf.cast(optimizer.iterations, tf.int64)), base.dtype) if decay else base)
             if decay:
                 optimizer.learning_rate = used[-1]
-            with _averaging_constrained_weights(optimizer):
+            kernels = fused_updates(optimizer) if fuse else contextlib.nullcontext()
+            with _averaging_constrained_weights(optimizer), kernels:
                 optimizer.apply(own, group)
             if decay:
                 optimizer.learning_rate = base

@@ -10,6 +10,7 @@ import time
 import warnings
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from trainlib.core.arguments import Batch
@@ -22,6 +23,7 @@ from trainlib.eager.feed import Feed, from_folder, in_folder
 from trainlib.eager.history import History
 from trainlib.eager.labels import listed_labels, model_labels
 from trainlib.eager.model import keyed
+from trainlib.eager.outcomes import END_OF_INPUT, UPDATES
 from trainlib.eager.saving import Checkpoint, VariableSaving
 from trainlib.eager.step import TrainStep
 
@@ -72,7 +74,7 @@ class FitRun(Run):
         if self._validation:
             self.history.update({f"val_{name}": [] for name in [*evaluate.names, *evaluate.metrics]})
         self._feed, self._logdir, self._evaluate, self._limits = feed, logdir, evaluate, plan.limits
-        self._keep, self._intervals = plan.keep_checkpoints, [plan.validating, plan.saving, Interval(plan.log_every)]
+        self._keep, self._intervals = plan.keep_checkpoints, [plan.validating, plan.saving]
         if any(all(overrides(one, base, "after_iteration") for base in (Handler, ProgressHandler)) for one in handlers):
             self._intervals.append(Interval(1))
         self._training = Training(step, feed.source.dataset.element_spec, feed.length == tf.data.UNKNOWN_CARDINALITY)
@@ -216,25 +218,29 @@ class FitRun(Run):
             return True
         feed, self._before, started = self._feed, self._counts(), time.perf_counter()
         batches = min(self._room_in("batch"), feed.length - feed.position if feed.length > 0 else _ENDLESS)
-        done = self._training(feed.iterator, min(self._stride, self._room_in("step")), batches)
-        outcome = done.outcome
-        self.step.raise_for(outcome.fault)
-        seconds = (time.perf_counter() - started) / max(outcome.updates, 1)
+        for_updates = self.step.batches_for(min(self._stride, self._room_in("step")))
+        fault, records = self._training(feed.iterator, min(batches, for_updates))
+        seconds = (time.perf_counter() - started) / max(records[:, UPDATES].sum(), 1)
         self._stride = max(int(_SECONDS_A_CALL / seconds), 1)
-        feed.position, self._batches = feed.position + int(done.batches), self._batches + int(done.batches)
-        if not feed.position:
+        feed.position, self._batches = feed.position + len(records), self._batches + len(records)
+        if fault == END_OF_INPUT and not feed.position:
             self._input_fault = "dataset is empty."
             if feed.epoch:
                 self._input_fault = "dataset is empty the second time. A generator must start again at each call."
             return False
-        if done.has_ended or feed.position == feed.length:
-            outcome = outcome.then(self.step.flush_quietly())
-            self.step.raise_for(outcome.fault)
+        ends_epoch = fault == END_OF_INPUT or feed.position == feed.length
+        if ends_epoch:
+            fault, record = self.step.flush_quietly()
+            records = records if fault else np.vstack([records, record])
+        updates = records[records[:, UPDATES] > 0]
+        # Before a fault is raised, so that TensorBoard shows what led up to it.
+        shown = self._log.add(updates, self.iteration, self.epoch + 1)
+        self.step.raise_for(fault)
+        if ends_epoch:
             feed.end_epoch()
             self.step.epoch.assign(feed.epoch)
-        self.iteration += int(outcome.updates)
-        message.current_iter = self.iteration
-        message.current_iter_output = {CONSOLE: self._log.add(outcome, self.iteration, self._before["epoch"] + 1)}
+        self.iteration += len(updates)
+        message.current_iter, message.current_iter_output = self.iteration, {CONSOLE: shown}
         return True
 
     def _after_iteration(self, message: IterationMessage) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Mapping, Sequence, Tuple
 
 import tensorflow as tf
 
@@ -23,6 +23,7 @@ from trainlib.eager.labels import Label, model_labels, optimizer_labels, unique
 from trainlib.eager.model import Model, keyed, name_of
 from trainlib.eager.objective import Accumulator, Objective
 from trainlib.eager.optimizers import LearningRates
+from trainlib.eager.outcomes import Outcome, record
 from trainlib.eager.replicas import Replicas, batch_size_of, wide
 
 Turn = Tuple[Objective, ...]
@@ -61,26 +62,6 @@ def create_train_step(
     """
     objective = Objective("loss", loss_fn, optimizer, model)
     return TrainStep(model, [[objective]], transform_grads_fn=transform_grads_fn, accumulate=accumulate, **options)
-
-
-class Outcome(NamedTuple):
-    """What a batch did.
-
-    Attributes:
-        fault: 0, or the number of what was not finite, for `TrainStep.raise_for`.
-        updates: 1 if the batch ended an accumulation cycle, even if an overflow skipped its update.
-        losses: For each objective, a row of the update's loss and a 1, or else zeros. Rows can be summed.
-        learning_rate: The update's.
-    """
-
-    fault: tf.Tensor
-    updates: tf.Tensor
-    losses: tf.Tensor
-    learning_rate: tf.Tensor
-
-    def then(self, later: Outcome) -> Outcome:
-        latest = tf.where(later.updates > 0, later.learning_rate, self.learning_rate)
-        return Outcome(later.fault, self.updates + later.updates, self.losses + later.losses, latest)
 
 
 class TrainStep:
@@ -153,6 +134,7 @@ class TrainStep:
         self._fault_numbers = {owner: number for number, owner in enumerate(self._suspects, 1)}
         is_on_one_cpu = not (self.replicas.are_distributed or tf.config.list_logical_devices("GPU"))
         self.is_small = is_on_one_cpu and sum(each.shape.num_elements() for each in self._trained) < _SMALL
+        self._may_fuse = is_on_one_cpu and not (self.is_small or jit_compile)
 
         # Every worker keeps these for itself, and comes to the same values.
         with _tf.outside_any_strategy(), self.replicas.on_first_device():
@@ -170,7 +152,7 @@ class TrainStep:
         by_loads = traced(lambda batch, loads: self._in_turn_on(batch))
         self._traced = lambda batch: by_loads(batch, self.model.loads)
         self.advance = self._traced if jit_compile else self._in_turn_on
-        self._traced_flush = traced(lambda: self._in_turn(self._close, self.no_outcome()))
+        self._traced_flush = traced(lambda: self._in_turn(self._close, self.no_update()))
 
     def __call__(self, batch: Batch) -> Any:
         """Train on a batch, and return its loss from before that. A GAN's step returns a dict of its two."""
@@ -206,9 +188,13 @@ class TrainStep:
             weight.assign(average.read_value())
             average.assign(value)
 
+    def batches_for(self, updates: int) -> int:
+        """How many it takes from now to end that many accumulation cycles."""
+        return updates * self.accumulate - (min(int(self._waiting), self.accumulate - 1) if self._accumulators else 0)
+
     def flush_quietly(self) -> Outcome:
         """As `flush`, without raising."""
-        return self._traced_flush() if self._accumulators and self._waiting > 0 else self.no_outcome()
+        return self._traced_flush() if self._accumulators and self._waiting > 0 else self.no_update()
 
     def raise_for(self, fault: tf.Tensor) -> None:
         skipped = f", and has been for {MOST_SKIPS_IN_A_ROW} skipped updates" if self._skips else ""
@@ -218,19 +204,12 @@ class TrainStep:
         elif int(fault):
             raise tf.errors.InvalidArgumentError(None, None, messages[int(fault) - 1])
 
-    def no_outcome(self) -> Outcome:
-        return self._outcome()
-
-    def _outcome(
-        self, fault: Any = 0, updates: Any = 0, losses: Mapping[Objective, tf.Tensor] = {}, learning_rate: Any = 0.0
-    ) -> Outcome:
-        double = functools.partial(as_dtype, dtype=tf.float64)
-        rows = [[double(losses.get(each, 0.0)), double(each in losses)] for each in self.objectives]
-        fault, updates = as_dtype(fault, tf.int64), as_dtype(updates, tf.int64)
-        return Outcome(fault, updates, tf.convert_to_tensor(rows), double(learning_rate))
+    def no_update(self, fault: tf.Tensor | int = 0, skipped: int = 0) -> Outcome:
+        """The outcome of a batch that trained nothing."""
+        return Outcome(as_dtype(fault, tf.int64), record([math.nan] * len(self.objectives), skipped))
 
     def _in_turn_on(self, batch: Batch) -> tuple[Outcome, list[tf.Tensor]]:
-        nothing = self.no_outcome(), [math.nan] * len(self.objectives)
+        nothing = self.no_update(), [math.nan] * len(self.objectives)
         return self._in_turn(functools.partial(self._take, batch), nothing)
 
     def _in_turn(self, act: Callable[[Turn], Any], nothing: Any) -> Any:
@@ -255,7 +234,7 @@ class TrainStep:
             for objective in turn:
                 self._accumulators[objective].add(*found[objective])
             is_full = self._waiting.assign_add(1) >= self.accumulate
-            return self.when(is_full, lambda: self._close(turn), self.no_outcome())
+            return self.when(is_full, lambda: self._close(turn), self.no_update())
 
         if not self._accumulators:
             outcome = self._update(means)
@@ -263,10 +242,13 @@ class TrainStep:
             outcome = accumulate()
         else:
             outcome = self._guarded(means, _pairs_in(means), accumulate)
-        losses = [means[each][0] if each in means else math.nan for each in self.objectives]
+        losses = self._losses_in(means)
         if written:
             self._settle_statistics(written, batch, outcome.fault == 0, [own[0] for own in means.values()])
         return outcome, [as_dtype(loss, tf.float32) if len(losses) > 1 else loss for loss in losses]
+
+    def _losses_in(self, means: Means) -> list[tf.Tensor | float]:
+        return [means[each][0] if each in means else math.nan for each in self.objectives]
 
     def _settle_statistics(self, written: Pairs, batch: Batch, went_on: tf.Tensor, losses: list[tf.Tensor]) -> None:
         """Give all replicas the mean of their statistics, or put back what a bad batch has changed."""
@@ -292,9 +274,10 @@ class TrainStep:
         pairs = [pair for objective, own in means.items() for pair in self._transformed(_pairs_in({objective: own}))]
 
         def apply() -> Outcome:
-            used = [objective.optimizers.apply(pairs, self._decay if self._decay_fn else None) for objective in means]
+            decay = self._decay if self._decay_fn else None
+            used = [objective.optimizers.apply(pairs, decay, self._may_fuse) for objective in means]
             self.updates.assign_add(1)
-            return self._outcome(updates=1, losses={each: own[0] for each, own in means.items()}, learning_rate=used[0])
+            return Outcome(tf.constant(0, tf.int64), record(self._losses_in(means), 1, used[0]))
 
         # A transform of the user's, such as clipping by value, can hide an overflow.
         return self._guarded(means, pairs + _pairs_in(means) if self._transform_fn else pairs, apply)
@@ -317,14 +300,14 @@ class TrainStep:
         checked += [(id(variable), gradient) for gradient, variable in pairs if gradient is not None]
         numbers = tf.constant([self._fault_numbers[owner] for owner, _ in checked], tf.int64)
         are_finite = _are_finite([gradients.values_of(value) for _, value in checked])
-        fault = tf.reduce_max(tf.where(are_finite, tf.constant(0, tf.int64), numbers))
+        fault = tf.reduce_max(tf.compat.v1.where(are_finite, tf.zeros(len(checked), tf.int64), numbers))
         all_finite = fault == 0
         if not self._skips:
-            return self.when(all_finite, proceed, self._outcome(fault))
+            return self.when(all_finite, proceed, self.no_update(fault))
         in_a_row = self._skipped[tuple(means)]
         skipped = in_a_row.assign(tf.where(all_finite, tf.zeros_like(in_a_row), in_a_row + 1))
         reported = tf.where(skipped > MOST_SKIPS_IN_A_ROW, fault, 0)
-        outcome = self.when(all_finite, proceed, self._outcome(reported, updates=1))
+        outcome = self.when(all_finite, proceed, self.no_update(reported, skipped=1))
         self.updates.assign_add(tf.cast(~all_finite, tf.int64))
         for objective in means:
             objective.optimizers.adjust_loss_scale(~all_finite)
