@@ -1,15 +1,18 @@
 """Each rule is tested, documented, and run only on the events that it needs."""
 
+import ast
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from made import training
 
+from trainspec import cli
+from trainspec.commands import explain
+from trainspec.report.findings import findings_page
 from trainspec.spec.errors import UsageError
 from trainspec.watch.events import GraphBuilt, Sampled, Skipped, Unchecked, Update
+from trainspec.watch.explanations import by_kind
 from trainspec.watch.findings import UNCHECKED, Check, Finding, Report
 from trainspec.watch.rules.registry import Rule, Seen, all_rules, check_patterns, judge, require, rules_for
 from trainspec.watch.run import Run
@@ -27,9 +30,29 @@ def test_a_rule_has_a_test_a_description_and_a_name_of_its_own(rule):
     assert [one.check.__name__ for one in all_rules()].count(name) == 1
 
 
-def test_the_manuals_tables_are_current():
-    done = subprocess.run([sys.executable, str(HERE.parents[2] / "ci/rule_tables.py"), "--check"], capture_output=True)
-    assert not done.returncode, done.stderr.decode()
+@pytest.mark.parametrize("kind", by_kind())
+def test_an_example_is_python_before_and_after_its_fix(kind):
+    for one in by_kind()[kind]:
+        lines = one.example.splitlines()
+        before, after = ("\n".join(line[2:] for line in lines if line[0] != other) for other in "+-")
+        assert {line[:2] for line in lines} <= {"- ", "+ ", "  "} and ast.dump(ast.parse(before)) != ast.dump(ast.parse(after))
+
+
+def test_the_manuals_page_is_current():
+    page = (HERE.parents[2] / "docs/findings.md").read_text("utf-8")
+    assert page == explain.markdown() + "\n", "Run: trainspec explain --markdown > docs/findings.md"
+
+
+def test_a_finding_leads_to_its_example(capsys):
+    report = Report(2, [Finding("eos", "Net", "never stops.", remedy="Keep its label.")])
+    command, path, anchor = re.search(r"`trainspec (.*)`, or see (.*)#(.*)", str(report)).groups()
+    assert cli.main(command.split()) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith(f"## {anchor}\n") and "+ labels = " in printed
+    assert printed in (HERE.parents[2] / path).read_text("utf-8")
+    page = findings_page("audit", "train.py", report)
+    assert 'href="#eos"' in page and "+ labels = " in page.partition('id="eos"')[2]
+    assert cli.main(["explain", "eso"]) == 2 and "Did you mean 'eos'" in capsys.readouterr().err
 
 
 def always(run):

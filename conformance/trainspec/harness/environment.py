@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 from pathlib import Path
 
@@ -19,5 +20,7 @@ def own_the_process(options: argparse.Namespace, scratch: Path) -> None:
     settings.update(HYPOTHESIS_STORAGE_DIRECTORY=str(scratch / "hypothesis"))
     for name, value in settings.items():
         os.environ.setdefault(name, value)
+    # Tracing makes many objects that live as long as their case. At Python's threshold, collecting takes 6% of a run.
+    gc.set_threshold(20_000)
     quieten_tensorflow()
     os.environ.update(devices.environment(device_of(options)))

@@ -19,6 +19,7 @@ from trainspec.harness.checker import Checker
 from trainspec.harness.collection import ROOT_ID, SuiteNode
 from trainspec.harness.environment import own_the_process
 from trainspec.harness.exchange import Case
+from trainspec.harness.garbage import uncollected
 from trainspec.harness.invariants.registry import Verdict
 from trainspec.harness.judge import deviations_of
 from trainspec.harness.known import Known
@@ -79,7 +80,8 @@ class Worker:
             os.environ.update(devices.environment(devices.GPU))
         with self._time_limit.of(seconds, ending), self._reporting_bad_input(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            target = load()
+            with uncollected():
+                target = load()
             if target:
                 self._announce(key, target, has_variant_cases=True)
                 self._targets[key] = target

@@ -8,6 +8,7 @@ from typing import Sequence
 from trainspec.report.page import render
 from trainspec.report.plot import plot_svg
 from trainspec.watch.compare import Comparison
+from trainspec.watch.explanations import by_kind
 from trainspec.watch.findings import Curves, Report
 
 FORMAT, VERSION = "trainspec-findings", 1
@@ -26,7 +27,10 @@ def plots(curves: Curves, labels: Sequence[str] = (), marked_step: int | None = 
 def findings_page(command: str, subject: str, report: Report) -> str:
     labels = ("uninterrupted", "resumed") if command == "resume" else ()
     title = f"{command.capitalize()} of {subject}"
-    return render("findings.html", heading=title, report=report, plots=plots(report.curves, labels))
+    kinds = {one.kind for one in [*report.findings, *report.unchecked, *report.allowed]}
+    explained = {kind: own for kind, own in by_kind().items() if kind in kinds}
+    drawn = plots(report.curves, labels)
+    return render("findings.html", heading=title, report=report, plots=drawn, explained=explained)
 
 
 def findings_json(command: str, subject: str, report: Report) -> str:

@@ -7,7 +7,7 @@ from typing import Sequence
 from trainspec.spec.errors import UsageError
 from trainspec.watch.comparing.snapshots import curves_of, trace_of
 from trainspec.watch.events import Unchecked
-from trainspec.watch.findings import FOUND, NOT_APPLICABLE, UNCHECKED, Finding, Report
+from trainspec.watch.findings import FOUND, NOT_APPLICABLE, UNCHECKED, UNCHECKED_REMEDY, Finding, Report
 from trainspec.watch.rules.registry import check_patterns, judge, rules_for
 from trainspec.watch.rules.tokens import trained_text
 from trainspec.watch.runners.choice import runner_for
@@ -26,8 +26,7 @@ def audit(job: Job, allow: Sequence[str] = (), steps: int | None = None) -> Repo
     for sibling in run.siblings:
         _add(report, judge(sibling, rules_for(run)))
     gaps = run.anywhere(Unchecked)
-    remedy = f"Remove the cause, or accept what is missing with --allow '{UNCHECKED}:PATTERN'."
-    report.unchecked = [Finding(UNCHECKED, one.subject, one.problem, one.where, remedy) for one in gaps]
+    report.unchecked = [Finding(UNCHECKED, one.subject, one.problem, one.where, UNCHECKED_REMEDY) for one in gaps]
     if run.gradients and not run.updates and (report.unchecked or not report.findings):
         causes = [*(f"{gap.subject} {gap.problem}" for gap in report.unchecked), *run.remarks]
         raise UsageError(" ".join([f"{job.target} took gradients, but made no update.", *causes]))

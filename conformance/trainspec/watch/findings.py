@@ -10,6 +10,7 @@ import textwrap
 from typing import Dict, Iterator, NamedTuple, Optional, Sequence
 
 UNCHECKED = "unchecked"
+UNCHECKED_REMEDY = f"Remove the cause, or accept what is missing with --allow '{UNCHECKED}:PATTERN'."
 PASSED, FOUND, NOT_APPLICABLE, COULD_NOT_RUN = "passed", "finding", "not applicable", "could not run"
 _MOST_SHOWN, _WIDTH = 4, 120
 # By title, the values at each step of one run, or of two.
@@ -121,12 +122,14 @@ class Report:
 
     def __str__(self) -> str:
         lines = [*self._outcomes(), *map(str, self.trained_text)]
-        for remedy, group in itertools.groupby([*self.findings, *self.unchecked], lambda one: one.remedy):
+        reported = [*self.findings, *self.unchecked]
+        for (kind, remedy), group in itertools.groupby(reported, lambda one: (one.kind, one.remedy)):
             findings = list(group)
             lines += [located(f.where, f"{f.kind}: {f.subject} {f.problem}") for f in findings[:_MOST_SHOWN]]
             if len(findings) > _MOST_SHOWN:
                 lines.append(f"    Likewise {listed([finding.subject for finding in findings[_MOST_SHOWN:]])}.")
             lines.append(f"    Remedy: {remedy}")
+            lines.append(f"    Example: run `trainspec explain {kind}`, or see docs/findings.md#{kind}")
         lines += [f"Note: {note}" for note in self.notes]
         return "\n".join([*lines, self.verdict])
 

@@ -6,11 +6,12 @@ runs, and whatever it imports first hides the script's own module of that name.
 
 from __future__ import annotations
 
-import gc
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Callable, Sequence
+
+from trainspec.harness.garbage import uncollected
 
 
 class ImportHooks:
@@ -36,14 +37,8 @@ class ImportHooks:
             run = spec.loader.exec_module
 
             def exec_module(module: ModuleType) -> None:
-                # Nearly all objects that a framework's import makes stay, so collecting only slows it down.
-                was_collecting = gc.isenabled()
-                gc.disable()
-                try:
+                with uncollected():
                     run(module)
-                finally:
-                    if was_collecting:
-                        gc.enable()
                 for action in self._waiting.pop(module.__name__, []):
                     action(sys.modules[module.__name__])
 

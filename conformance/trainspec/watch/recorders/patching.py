@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
 import traceback
 import types
-from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from trainspec.watch.events import Event, Patched, Unchecked
 from trainspec.watch.recorders.imports import ImportHooks
@@ -29,26 +28,39 @@ class Call(NamedTuple):
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
 
 
+class _Guard:
+    """A class, since a step enters it dozens of times and `contextmanager` is several times as slow."""
+
+    def __init__(self, report: Callable[[Event], None]) -> None:
+        self._report = report
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, frames: types.TracebackType | None) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        ours = [frame for frame in traceback.extract_tb(frames) if "trainspec" in frame.filename]
+        place = f"{os.path.basename(ours[-1].filename)}:{ours[-1].lineno}"
+        self._report(Unchecked("The watch", f"failed in trainspec's {place}: {describe(error)}."))
+        return True
+
+
 class Patcher:
     def __init__(self, emit: Callable[[Event], None], debug: bool) -> None:
         self.emit, self._debug = emit, debug
         self.when_imported = ImportHooks().when_imported
         self._emitted: set[Event] = set()
+        self._guard = _Guard(self.emit_once)
 
     def emit_once(self, event: Event) -> None:
         if event not in self._emitted:
             self._emitted.add(event)
             self.emit(event)
 
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        """A fault in the watch must neither end the script nor go unsaid."""
-        try:
-            yield
-        except Exception as error:
-            ours = [frame for frame in traceback.extract_tb(error.__traceback__) if "trainspec" in frame.filename]
-            place = f"{os.path.basename(ours[-1].filename)}:{ours[-1].lineno}"
-            self.emit_once(Unchecked("The watch", f"failed in trainspec's {place}: {describe(error)}."))
+    def guard(self) -> _Guard:
+        """A bug in the watch must neither end the script nor go unreported."""
+        return self._guard
 
     def patch(self, holder: object, path: str, replacement: Original, *aliases: object) -> None:
         """`replacement` is called in place of a function, with the original before its arguments.

@@ -44,9 +44,16 @@ def first_of_user(places: Iterable[tuple[str, int]]) -> str:
 
 
 def user_line() -> str:
-    line = first_of_user((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
-    if line or not any(frame.f_globals.get("__name__") == "torch.nn.parallel.parallel_apply" for frame in frames()):
-        return line
+    # By hand, since this runs several times a step, and a frame's line number is slow to compute.
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        filename = frame.f_code.co_filename
+        line = first_of_user([(filename, frame.f_lineno)]) if ORIGINS or is_users(filename) else ""
+        if line:
+            return line
+        frame = frame.f_back
+    if not any(frame.f_globals.get("__name__") == "torch.nn.parallel.parallel_apply" for frame in frames()):
+        return ""
     return first_of_user((frame.f_code.co_filename, frame.f_lineno) for frame in main_frames())
 
 

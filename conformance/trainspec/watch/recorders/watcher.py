@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import atexit
 import collections
-import contextlib
 import faulthandler
+import functools
 import itertools
 import math
+import mmap
 import os
 import platform
 import signal
@@ -20,6 +21,7 @@ from trainspec.watch import events
 from trainspec.watch.recorders.config import COMPARISON, Config
 from trainspec.watch.recorders.pacing.pace import Pace
 from trainspec.watch.recorders.patching import Original, Patcher
+from trainspec.watch.summaries import NORM
 
 _Part = TypeVar("_Part")
 # Between two gradients, so many forward calls of each kind are emitted, and after them one in so many.
@@ -125,7 +127,7 @@ class Watcher(Patcher):
 
     def may_skim(self, update: events.Update) -> bool:
         """Whether a sample of the weights will do. Reading them all is the dearest part of an audit."""
-        is_finite = all(math.isfinite(summary.sum()) for summary in update.gradients.values())
+        is_finite = all(math.isfinite(summary[NORM]) for summary in update.gradients.values())
         return self.auditing and is_finite and self.updates % _WHOLE_WEIGHTS_EVERY > 0
 
     def took_gradient(self, where: str, loss: float | None, forwards: list[int]) -> int:
@@ -222,9 +224,15 @@ def _arguments(config: Config) -> tuple[str, ...]:
 
 
 def _resident_megabytes() -> float:
-    with contextlib.suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-    return 0.0
+    try:
+        return int(os.pread(_memory_file(os.getpid()), 100, 0).split()[1]) * mmap.PAGESIZE / 1e6
+    except OSError:
+        return 0.0
+
+
+@functools.lru_cache(maxsize=None)
+def _memory_file(_pid: int) -> int:
+    return os.open("/proc/self/statm", os.O_RDONLY)
 
 
 def _versions() -> str:

@@ -17,7 +17,16 @@ _ONE_EPOCH, _NO_LOADER = "no second epoch was seen", "no DataLoader with a lengt
 
 @rule("same-batch", [Forward, Update], "Make the iterator once, outside the loop, advance the index, and seed once.")
 def same_batch(run: Run) -> Iterator[Seen]:
-    """One batch in every step, where there is more data. Not: Training on the whole set at once."""
+    """One batch in every step, where there is more data.
+
+    Not: Training on the whole set at once.
+
+    Example:
+        - for step in range(steps):
+        -     train_on(next(iter(loader)))
+        + for batch in loader:
+        +     train_on(batch)
+    """
     require(run.steps >= _ENOUGH_STEPS, too_few(_ENOUGH_STEPS))
     require(batches_of(run.trained), "no model was called with a batch")
     reseeded = [seed.where for seed, times in collections.Counter(run.all(Seeded)).items() if times >= run.steps / 2]
@@ -49,7 +58,15 @@ def same_batch(run: Run) -> Iterator[Seen]:
     Reach.PART,
 )
 def same_augmentation(run: Run) -> Iterator[Seen]:
-    """Augmentation that repeats in each epoch or worker of PyTorch's `DataLoader`. Not: Data made from a seed."""
+    """Augmentation that repeats in each epoch or worker of PyTorch's `DataLoader`.
+
+    Not: Data made from a seed.
+
+    Example:
+          def __getitem__(self, index):
+        -     torch.manual_seed(index)
+              return self.transform(self.images[index])
+    """
     require(run.epochs > 1 or any(isinstance(one, WorkerRng) for one in run.others), _ONE_EPOCH)
     for loader in (one for one in run.all(Loader) if one.loader in run.trained_loaders):
         calls = [one for one in _first_fit(run, loader.loader) if one.batch]
@@ -68,7 +85,12 @@ def same_augmentation(run: Run) -> Iterator[Seen]:
 
 @rule("augmentation", [Loader], "Assign what each transform returns, and return that.")
 def augmentation_without_effect(run: Run) -> Iterator[Seen]:
-    """A note: a dataset takes random numbers for its examples, which never differ."""
+    """A note: a dataset takes random numbers for its examples, which never differ.
+
+    Example:
+        - self.transform(image)
+        + image = self.transform(image)
+    """
     for loader in some((one for one in run.all(Loader) if one.loader in run.trained_loaders), _NO_LOADER):
         if loader.wastes_rng:
             problem = "takes random numbers for each example, yet always gives the same one. Is an augmentation lost?"
@@ -103,7 +125,14 @@ def _for_training(run: Run) -> list[Coverage]:
     "coverage", [Coverage], "Return the number of examples from __len__. Give a weighted sampler one weight for each."
 )
 def never_drawn(run: Run) -> Iterator[Seen]:
-    """Examples beyond a dataset's length, or out of its sampler's reach. Not: A length that `min` caps. Subsets."""
+    """Examples beyond a dataset's length, or out of its sampler's reach.
+
+    Not: A length that `min` caps. Subsets.
+
+    Example:
+        - sampler = WeightedRandomSampler(class_weights, len(dataset))
+        + sampler = WeightedRandomSampler(class_weights[labels], len(dataset))
+    """
     seen = (one for one in _for_training(run) if one.epochs or one.held)
     for loader in some(seen, "no whole epoch was seen"):
         theirs = [one for rank in run.replicas for one in rank.all(Coverage) if one.where == loader.where]
@@ -119,7 +148,15 @@ def never_drawn(run: Run) -> Iterator[Seen]:
 
 @rule("coverage", [Coverage], "Return the number of batches from a batch sampler's __len__, not that of examples.")
 def wrong_length(run: Run) -> Iterator[Seen]:
-    """A loader's length, by which schedules and validations are timed, is off twofold. Not: A close estimate."""
+    """A loader's length, by which schedules and validations are timed, is off twofold.
+
+    Not: A close estimate.
+
+    Example:
+          def __len__(self):
+        -     return len(self.examples)
+        +     return math.ceil(len(self.examples) / self.batch_size)
+    """
     for one in some(
         (one for one in _for_training(run) if one.length and one.given), "no epoch ran to its loader's end"
     ):
@@ -129,7 +166,14 @@ def wrong_length(run: Run) -> Iterator[Seen]:
 
 @rule("coverage", [Coverage], "Look for a break in the loop, and for a limit on an epoch's batches.")
 def epochs_cut_short(run: Run) -> Iterator[Seen]:
-    """A note: each epoch stops at the same batch, before the loader's end."""
+    """A note: each epoch stops at the same batch, before the loader's end.
+
+    Example:
+          for index, batch in enumerate(loader):
+              train_on(batch)
+        -     if index == 10:
+        -         break
+    """
     taken = []
     for loader in _for_training(run):
         epochs = grouped((one.epoch for one in _first_fit(run, loader.loader) if one.epoch), lambda one: one.number)
@@ -148,7 +192,13 @@ def epochs_cut_short(run: Run) -> Iterator[Seen]:
     Reach.ALL,
 )
 def same_order_each_epoch(run: Run) -> Iterator[Seen]:
-    """A loader that shuffles, and gives each epoch the same order."""
+    """A loader that shuffles, and gives each epoch the same order.
+
+    Example:
+          for epoch in range(epochs):
+        +     sampler.set_epoch(epoch)
+              train_one_epoch(loader)
+    """
     orders = []
     for loader in _for_training(run):
         begun = {one.epoch.number for one in _first_fit(run, loader.loader) if one.epoch}
@@ -168,7 +218,14 @@ def _classified(run: Run) -> list[list[tuple[Forward, Targets]]]:
 
 @rule("shuffling", [Targets], "Shuffle the training examples, over the whole set.")
 def batches_of_one_class(run: Run) -> Iterator[Seen]:
-    """A classifier's batches each hold one class, as those of sorted data do. Not: A rare class."""
+    """A classifier's batches each hold one class, as those of sorted data do.
+
+    Not: A rare class.
+
+    Example:
+        - loader = DataLoader(ImageFolder(root, transform), batch_size=32)
+        + loader = DataLoader(ImageFolder(root, transform), batch_size=32, shuffle=True)
+    """
     large = [[pair for pair in calls if len(pair[1].classes) >= _ENOUGH_IN_A_BATCH] for calls in _classified(run)]
     for calls in some(filter(None, large), f"the batches have fewer than {_ENOUGH_IN_A_BATCH} examples"):
         batches = [targets.classes for _, targets in calls]
@@ -181,7 +238,15 @@ def batches_of_one_class(run: Run) -> Iterator[Seen]:
 
 @rule("targets", [Targets], "Shuffle the inputs and the labels with one permutation.")
 def changing_targets(run: Run) -> Iterator[Seen]:
-    """A classifier's examples get unrelated targets when they come again. Not: Duplicates. In-batch negatives."""
+    """A classifier's examples get unrelated targets when they come again.
+
+    Not: Duplicates. In-batch negatives.
+
+    Example:
+        - x, y = x[torch.randperm(len(x))], y[torch.randperm(len(y))]
+        + order = torch.randperm(len(x))
+        + x, y = x[order], y[order]
+    """
     require(run.epochs > 1, _ONE_EPOCH)
     histories = [(calls, _targets_by_example(calls)) for calls in _classified(run)]
     comparable = (pair for pair in histories if _come_again(pair[1]) and not _are_by_place(pair[0]))
@@ -217,7 +282,12 @@ def _are_by_place(calls: list[tuple[Forward, Targets]]) -> bool:
 
 @rule("learning", [Targets], "Check that the labels belong to the inputs, their scale, and the learning rate.")
 def at_the_base_rate(run: Run) -> Iterator[Seen]:
-    """A note: a classifier does no better than one that knows only how common each class is."""
+    """A note: a classifier does no better than one that knows only how common each class is.
+
+    Example:
+        - images, labels = read(sorted(files)), read_labels(files)
+        + images, labels = read(files), read_labels(files)
+    """
     require(run.steps >= 4 * _ENOUGH_STEPS, too_few(4 * _ENOUGH_STEPS))
     for calls in _classified(run):
         counts = np.bincount([target for _, targets in calls for target in targets.classes])
@@ -231,7 +301,12 @@ def at_the_base_rate(run: Run) -> Iterator[Seen]:
 
 @rule("scaling", [FirstInput], "Divide by 255 once. ToTensor does it, and so may a layer of the model.")
 def scaled_twice(run: Run) -> Iterator[Seen]:
-    """8-bit inputs that are divided by 255 twice, also if they are then normalised."""
+    """8-bit inputs that are divided by 255 twice, also if they are then normalised.
+
+    Example:
+        - image = ToTensor()(picture) / 255
+        + image = ToTensor()(picture)
+    """
     for model, where, low, high, spread, is_image, _ in run.all(FirstInput):
         is_tiny = low >= 0 and (0.5 if is_image else 0.99) < 255 * high < 1.001
         if is_tiny or (is_image and 0 < spread < 0.03 and low < -0.4 and high < 0):
@@ -243,7 +318,12 @@ def scaled_twice(run: Run) -> Iterator[Seen]:
     "layout", [FirstInput], "Move the channels to the front with permute or transpose. A reshape keeps the old order."
 )
 def reshaped_images(run: Run) -> Iterator[Seen]:
-    """Colour images whose channels were moved to the front by a reshape."""
+    """Colour images whose channels were moved to the front by a reshape.
+
+    Example:
+        - images = images.reshape(-1, 3, height, width)
+        + images = images.permute(0, 3, 1, 2)
+    """
     for one in some((one for one in run.all(FirstInput) if one.is_image), "the inputs are no images"):
         if one.is_interleaved:
             problem = "gets images whose rows hold red, green and blue in turn, as a reshape of [H, W, 3] leaves them."

@@ -16,7 +16,15 @@ _FEW = 3
     "gradients", [Update], "Call the optimizer's zero_grad() once for each update: after step(), or before backward()."
 )
 def never_cleared(run: Run) -> Iterator[Seen]:
-    """PyTorch gradients that are never cleared. Not: Accumulation. Gradient checkpointing."""
+    """PyTorch gradients that are never cleared.
+
+    Not: Accumulation. Gradient checkpointing.
+
+    Example:
+        + optimizer.zero_grad()
+          loss.backward()
+          optimizer.step()
+    """
     require(run.steps >= _FEW, too_few(_FEW))
     for name, updates in run.updates_by.items():
         # Two steps on one gradient are some methods' way.
@@ -29,7 +37,16 @@ def never_cleared(run: Run) -> Iterator[Seen]:
 
 @rule("gradients", [Update], "Clear the gradients only after step(), or before the first backward() of an update.")
 def cleared_too_soon(run: Run) -> Iterator[Seen]:
-    """Gradients that are cleared before their update. Not: Closures."""
+    """Gradients that are cleared before their update.
+
+    Not: Closures.
+
+    Example:
+          loss.backward()
+        - optimizer.zero_grad()
+          optimizer.step()
+        + optimizer.zero_grad()
+    """
     for name, updates in run.updates_by.items():
         cleared = [update for update in updates if update.was_cleared]
         if len(cleared) > len(updates) / 2:
@@ -55,7 +72,15 @@ def cleared_too_soon(run: Run) -> Iterator[Seen]:
     "gradients", [Update], "Clear each optimizer's gradients just before its own backward(), or detach the other net."
 )
 def leaking(run: Run) -> Iterator[Seen]:
-    """Gradients that leak from one optimizer's loss into another's."""
+    """Gradients that leak from one optimizer's loss into another's.
+
+    Example:
+          discriminator_loss(discriminator(generator(noise))).backward()
+          discriminator_optimizer.step()
+        + generator_optimizer.zero_grad()
+          generator_loss(discriminator(generator(noise))).backward()
+          generator_optimizer.step()
+    """
     require(len(run.updates_by) > 1, "there is one optimizer")
     applied = {name: {n for update in updates for n in update.sources} for name, updates in run.updates_by.items()}
     first_user: dict[int, str] = {}
@@ -73,7 +98,15 @@ def leaking(run: Run) -> Iterator[Seen]:
 
 @rule("gradients", [Update], "Step when (index + 1) % accumulation == 0, and go on adding up when it is not.")
 def inverted_accumulation(run: Run) -> Iterator[Seen]:
-    """An optimizer that steps after each micro-batch but every Nth. Not: A short last cycle of an epoch."""
+    """An optimizer that steps after each micro-batch but every Nth.
+
+    Not: A short last cycle of an epoch.
+
+    Example:
+        - if (index + 1) % accumulation:
+        + if (index + 1) % accumulation == 0:
+              optimizer.step()
+    """
     require(run.steps >= 3 * _FEW, too_few(3 * _FEW))
     for name, updates in run.updates_by.items():
         doubles = [at for at, update in enumerate(updates) if len(update.sources) == 2]
@@ -92,7 +125,15 @@ def inverted_accumulation(run: Run) -> Iterator[Seen]:
 
 @rule("clipping", [Clipped], "Clip between backward() and step(). With a GradScaler, call unscale_(optimizer) first.")
 def clipped_at_the_wrong_moment(run: Run) -> Iterator[Seen]:
-    """In PyTorch, clipping before `backward`, after the step, or before unscaling. Not: A limit in scaled units."""
+    """In PyTorch, clipping before `backward`, after the step, or before unscaling.
+
+    Not: A limit in scaled units.
+
+    Example:
+          scaler.scale(loss).backward()
+        + scaler.unscale_(optimizer)
+          clip_grad_norm_(model.parameters(), 1.0)
+    """
     waiting: list[Clipped] = []
     scaled: dict[Clipped, float] = {}
     is_unscaled = False

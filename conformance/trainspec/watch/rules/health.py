@@ -19,7 +19,14 @@ _ENOUGH_STEPS = 8
     "non-finite", [], "Look for a log, a root or a division at zero, for bad input, and for too high a learning rate."
 )
 def not_finite(run: Run) -> Iterator[Seen]:
-    """NaN or infinity in the loss or a weight. Not: An overflow that a loss scaler skips."""
+    """NaN or infinity in the loss or a weight.
+
+    Not: An overflow that a loss scaler skips.
+
+    Example:
+        - loss = -torch.log(logits.softmax(-1)).gather(1, targets).mean()
+        + loss = -logits.log_softmax(-1).gather(1, targets).mean()
+    """
     for name, problem in run.all(NotFinite):
         yield Seen(name, problem)
     bad = [one for one in run.gradients.values() if one.loss is not None and not math.isfinite(one.loss)]
@@ -42,7 +49,14 @@ def not_finite(run: Run) -> Iterator[Seen]:
 
 @rule("growth", [Update], "Keep loss.item(), not the loss. Build ops and tf.functions once, before the loop.")
 def growing(run: Run) -> Iterator[Seen]:
-    """Each step's graph is kept, or ops, traces or memory grow with each step. Not: A cache that fills in one epoch."""
+    """Each step's graph is kept, or ops, traces or memory grow with each step.
+
+    Not: A cache that fills in one epoch.
+
+    Example:
+        - total += loss
+        + total += loss.item()
+    """
     updates = max(run.updates_by.values(), key=len)
     require(len(updates) >= _ENOUGH_STEPS, too_few(_ENOUGH_STEPS))
     last = updates[-1]

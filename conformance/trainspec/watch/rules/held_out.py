@@ -48,6 +48,11 @@ def trained_on_validation(run: Run) -> Iterator[Seen]:
     """Validation examples that were trained on.
 
     Not: A training metric beside a real validation. Duplicates in categorical data. A later refit.
+
+    Example:
+        - train, validation = split(oversample(examples))
+        + train, validation = split(examples)
+        + train = oversample(train)
     """
     for trained, sources in _entries(run):
         first_trained = {example: one.number for one in reversed(trained) for example in examples_of([one])}
@@ -90,7 +95,14 @@ def _recurring(calls: list[Forward]) -> list[frozenset[int]]:
 
 @rule("scaling", [Forward, Update], "Put the validation data through the same scaling as the training data.", Reach.ALL)
 def scaled_differently(run: Run) -> Iterator[Seen]:
-    """Validation inputs that are scaled differently. Not: A series with a trend."""
+    """Validation inputs that are scaled differently.
+
+    Not: A series with a trend.
+
+    Example:
+          train_images = train_images / 255
+        + validation_images = validation_images / 255
+    """
     for trained, sources in some(
         (pair for pair in _entries(run) if _moments(pair[0])), "the inputs are no real numbers"
     ):
@@ -129,7 +141,13 @@ def _are_unlike(ours: list[float], theirs: list[float]) -> bool:
 
 @rule("overlap", [Forward, Update], "Fit the scaler on the training examples alone, after the split.")
 def scaler_saw_validation(run: Run) -> Iterator[Seen]:
-    """A table that was standardised together with its validation examples."""
+    """A table that was standardised together with its validation examples.
+
+    Example:
+        - train, validation = train_test_split(scaler.fit_transform(table))
+        + train, validation = train_test_split(table)
+        + train, validation = scaler.fit_transform(train), scaler.transform(validation)
+    """
     pairs = [(_column_sums(trained), _column_sums(calls)) for trained, sources in _entries(run) for calls in sources]
     tables = [(ours, theirs) for ours, theirs in pairs if ours and theirs and ours[1].shape == theirs[1].shape]
     for (call, ours), (_, theirs) in some(tables, "the inputs are no table of real numbers"):
@@ -147,6 +165,11 @@ def scaler_fitted_again(run: Run) -> Iterator[Seen]:
     """Validation features that were scaled to a range by themselves.
 
     Not: Categorical columns. Scaling by example. Standardising is a note, as it may be done for each day or subject.
+
+    Example:
+          train = scaler.fit_transform(train)
+        - validation = scaler.fit_transform(validation)
+        + validation = scaler.transform(validation)
     """
     pairs = [(trained, calls) for trained, sources in _entries(run) for calls in sources]
     tables = (pair for pair in pairs if all(map(_extremes, pair)))
@@ -199,7 +222,12 @@ def _column_sums(calls: list[Forward]) -> tuple[Forward, np.ndarray] | None:
     Reach.ALL,
 )
 def dropped_tail(run: Run) -> Iterator[Seen]:
-    """Validation that leaves out its last examples, as they fill no batch."""
+    """Validation that leaves out its last examples, as they fill no batch.
+
+    Example:
+        - loader = DataLoader(validation, batch_size=64, drop_last=True)
+        + loader = DataLoader(validation, batch_size=64)
+    """
     for calls in some(run.validations(), NO_VALIDATION):
         first, epoch = calls[0], calls[0].epoch
         for loader in run.all(Coverage):
@@ -223,7 +251,15 @@ def dropped_tail(run: Run) -> Iterator[Seen]:
     Reach.ALL,
 )
 def augmented_validation(run: Run) -> Iterator[Seen]:
-    """A classifier is validated only on randomly augmented examples. Not: For other models, it is a note."""
+    """A classifier is validated only on randomly augmented examples.
+
+    Not: For other models, it is a note.
+
+    Example:
+          train = Subset(ImageFolder(root, augment), train_ids)
+        - validation = Subset(train.dataset, validation_ids)
+        + validation = Subset(ImageFolder(root, center_crop), validation_ids)
+    """
     sources = some((calls for calls in run.validations() if calls[0].epoch), NO_VALIDATION)
     loaders = {one.loader: one for one in run.all(Loader) if one.augments and one.varies}
     varying = [loaders.get(calls[0].epoch.loader) for calls in sources if calls[0].epoch]
@@ -243,7 +279,15 @@ def _with_step(run: Run, calls: list[Forward], step: int) -> list[Forward]:
     Reach.ALL,
 )
 def metric_of_one_rank(run: Run) -> Iterator[Seen]:
-    """Ranks that validate on parts of the data, and gather nothing. Not: Where they wait for each other, a note."""
+    """Ranks that validate on parts of the data, and gather nothing.
+
+    Not: Where they wait for each other, a note.
+
+    Example:
+        + torch.distributed.all_reduce(correct)
+        + torch.distributed.all_reduce(count)
+          accuracy = correct / count
+    """
     require(run.replicas, "there is one rank")
     theirs = {example for calls in run.replicas[0].validations() for example in examples_of(calls)}
     for calls in some(run.validations(), NO_VALIDATION):
@@ -274,7 +318,14 @@ def _exchanges(events: Sequence[Event], calls: set[int], has_ended: bool) -> Ite
 
 @rule("validation", [Forward, Update], "Update the average or the copy after each step, or validate the trained model.")
 def validates_a_stale_copy(run: Run) -> Iterator[Seen]:
-    """Only a copy of the model is validated, and its weights never change. Not: Teachers and target networks."""
+    """Only a copy of the model is validated, and its weights never change.
+
+    Not: Teachers and target networks.
+
+    Example:
+          optimizer.step()
+        + averaged_model.update_parameters(model)
+    """
     trained, architectures = {one.model for one in run.trained}, {one.architecture for one in run.trained}
     calls = [one for one in run.forwards.values() if one.fingerprint and one.architecture in architectures]
     copies = grouped([one for one in calls if one.model not in trained], lambda one: one.model)
@@ -291,7 +342,14 @@ def validates_a_stale_copy(run: Run) -> Iterator[Seen]:
 
 @rule("validation", [Forward, Update], "Update the average after each step, before it is swapped in for validation.")
 def validates_stale_weights(run: Run) -> Iterator[Seen]:
-    """Weights are swapped into the model for each validation, and they never change."""
+    """Weights are swapped into the model for each validation, and they never change.
+
+    Example:
+          optimizer.step()
+        + ema.update()
+          with ema.average_parameters():
+              validate(model)
+    """
     sources = some((calls for calls in run.validations() if calls[0].fingerprint), NO_VALIDATION)
     by_entry = grouped((one for calls in sources for one in calls), lambda one: one.entry).values()
     steps = [(calls, sorted({run.step_of[one.number] - 1 for one in calls} - {0})) for calls in by_entry]
@@ -315,7 +373,12 @@ def _has_moved(run: Run, entry: str, start: int, end: int) -> bool:
     Reach.ALL,
 )
 def absurd_validation_loss(run: Run) -> Iterator[Seen]:
-    """A note: a validation loss that is not finite, or ten times the loss that training started at."""
+    """A note: a validation loss that is not finite, or ten times the loss that training started at.
+
+    Example:
+          train_targets = (train_targets - mean) / deviation
+        + validation_targets = (validation_targets - mean) / deviation
+    """
     validated = {one.number for calls in some(run.validations(), NO_VALIDATION) for one in calls}
     trained, pairs = {one.number for one in run.trained}, []
     for scores in grouped(run.all(LossValue), lambda one: one.function).values():

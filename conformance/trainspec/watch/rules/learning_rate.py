@@ -20,7 +20,12 @@ _COLLAPSED, _ENOUGH_STEPS = 1e-3, 10
     Reach.ALL,
 )
 def scheduler_never_steps(run: Run) -> Iterator[Seen]:
-    """A scheduler that never steps."""
+    """A scheduler that never steps.
+
+    Example:
+          optimizer.step()
+        + scheduler.step()
+    """
     for optimizer, schedulers in grouped(run.all(Scheduler), lambda one: one.optimizer).items():
         values = {tuple(update.learning_rates) for update in run.updates_by.get(optimizer, [])}
         if len(values) == 1 and not any(scheduler.steps for scheduler in schedulers):
@@ -36,6 +41,13 @@ def collapsing_learning_rate(run: Run) -> Iterator[Seen]:
     """A learning rate that collapses at once, turns negative, or swings because its period counts the wrong steps.
 
     Not: Warm-up from 0.
+
+    Example:
+        - scheduler = CosineAnnealingLR(optimizer, T_max=epochs)
+        + scheduler = CosineAnnealingLR(optimizer, T_max=epochs * len(loader))
+          for batch in loader:
+              train_on(batch)
+              scheduler.step()
     """
     require(run.steps >= _ENOUGH_STEPS, too_few(_ENOUGH_STEPS))
     require(any(update.learning_rates for update in run.updates), "no learning rate was seen")
@@ -68,7 +80,15 @@ def collapsing_learning_rate(run: Run) -> Iterator[Seen]:
 
 @rule("schedule", [Update], 'Step a warm-up after each update. In Lightning, give the scheduler "interval": "step".')
 def idle_warm_up(run: Run) -> Iterator[Seen]:
-    """A warm-up that holds the learning rate at 0 for many updates. Not: One part of a model that waits for another."""
+    """A warm-up that holds the learning rate at 0 for many updates.
+
+    Not: One part of a model that waits for another.
+
+    Example:
+          def configure_optimizers(self):
+        -     return [optimizer], [warm_up]
+        +     return [optimizer], [{"scheduler": warm_up, "interval": "step"}]
+    """
     require(run.steps >= _ENOUGH_STEPS, too_few(_ENOUGH_STEPS))
     updates = some((one for one in run.updates if one.learning_rates), "no learning rate was seen")
     idle = run.steps_in(next((at for at, one in enumerate(updates) if any(one.learning_rates)), 0))
@@ -81,7 +101,14 @@ def idle_warm_up(run: Run) -> Iterator[Seen]:
 
 @rule("global-step", [Update], "Make the optimizer once, outside the loop. Pass global_step to exactly one optimizer.")
 def miscounted_steps(run: Run) -> Iterator[Seen]:
-    """A step count that is stuck, or a function's global step that does not advance by one."""
+    """A step count that is stuck, or a function's global step that does not advance by one.
+
+    Example:
+        + optimizer = torch.optim.Adam(model.parameters())
+          for batch in loader:
+        -     optimizer = torch.optim.Adam(model.parameters())
+              train_on(batch, optimizer)
+    """
     require(any(update.step_count is not None for update in run.updates), "no optimizer counts its steps")
     for name, updates in run.updates_by.items():
         counts = [update.step_count for update in updates if update.step_count is not None]

@@ -29,7 +29,12 @@ def _at(site: list[LossInput], problem: str) -> Seen:
 
 @rule("softmax", [LossInput], "Give the loss the model's raw output, and leave the softmax or sigmoid to it.")
 def softmax_twice(run: Run) -> Iterator[Seen]:
-    """A softmax or a sigmoid before a loss that takes logits."""
+    """A softmax or a sigmoid before a loss that takes logits.
+
+    Example:
+        - loss = F.cross_entropy(logits.softmax(-1), targets)
+        + loss = F.cross_entropy(logits, targets)
+    """
     for site in _sites(run):
         if site[0].expects == LOGITS and all(map(_is_distribution, site)):
             yield _at(site, "takes a softmax of what a softmax has made.")
@@ -45,7 +50,12 @@ def _is_distribution(one: LossInput) -> bool:
     "softmax", [LossInput], "Take the softmax over the classes, as a rule the last axis. For one unit, use a sigmoid."
 )
 def softmax_over_the_wrong_axis(run: Run) -> Iterator[Seen]:
-    """A softmax over the batch, or over one unit."""
+    """A softmax over the batch, or over one unit.
+
+    Example:
+        - loss = F.nll_loss(logits.log_softmax(0), targets)
+        + loss = F.nll_loss(logits.log_softmax(1), targets)
+    """
     for site in _sites(run):
         if all(map(_is_of_one_unit, site)):
             yield _at(site, "rests on a softmax over one unit, which is always 1.")
@@ -59,7 +69,12 @@ def _is_of_one_unit(one: LossInput) -> bool:
 
 @rule("softmax", [LossInput], "Move the axis of the classes with transpose or permute. A view keeps the old order.")
 def view_in_place_of_a_transpose(run: Run) -> Iterator[Seen]:
-    """Logits whose classes a view has mixed with other positions."""
+    """Logits whose classes a view has mixed with other positions.
+
+    Example:
+        - loss = F.cross_entropy(logits.view(batch, classes, length), targets)
+        + loss = F.cross_entropy(logits.transpose(1, 2), targets)
+    """
     for site in _sites(run):
         if all(one.viewed_from for one in site):
             shapes = f"{list(site[0].viewed_from)} as {list(site[0].shape)}"
@@ -68,7 +83,12 @@ def view_in_place_of_a_transpose(run: Run) -> Iterator[Seen]:
 
 @rule("logits", [LossInput], "Give logits to cross_entropy or with from_logits=True. Give nll_loss a log_softmax.")
 def misread_logits(run: Run) -> Iterator[Seen]:
-    """Logits that are read as probabilities or as log-probabilities."""
+    """Logits that are read as probabilities or as log-probabilities.
+
+    Example:
+        - loss = F.nll_loss(logits, targets)
+        + loss = F.cross_entropy(logits, targets)
+    """
     for site in _sites(run):
         expects, low, high = site[0].expects, min(one.low for one in site), max(one.high for one in site)
         if (expects == PROBABILITIES and (low < -1e-3 or high > 1.001)) or (
@@ -79,7 +99,12 @@ def misread_logits(run: Run) -> Iterator[Seen]:
 
 @rule("broadcast", [LossInput], "Give the prediction and the target the same shape, with squeeze or reshape.")
 def broadcast(run: Run) -> Iterator[Seen]:
-    """A column of predictions against a vector of targets."""
+    """A column of predictions against a vector of targets.
+
+    Example:
+        - loss = ((model(x) - y) ** 2).mean()
+        + loss = ((model(x).squeeze(1) - y) ** 2).mean()
+    """
     for site in _sites(run, of_classes=False):
         if all(map(_is_crossed, site)):
             shape, target = list(site[0].shape), list(site[0].target_shape)
@@ -94,7 +119,14 @@ def _is_crossed(one: LossInput) -> bool:
 
 @rule("penalty", [Regularizer], "Add it to the loss once, as a tensor: sum(model.losses), get_regularization_loss().")
 def miscounted_regularizer(run: Run) -> Iterator[Seen]:
-    """A regularization loss that gives no gradient, or is in the loss twice. Not: One that is added by hand."""
+    """A regularization loss that gives no gradient, or is in the loss twice.
+
+    Not: One that is added by hand.
+
+    Example:
+        - loss = mse(y, model(x, training=True))
+        + loss = mse(y, model(x, training=True)) + sum(model.losses)
+    """
     for name, events in grouped(run.all(Regularizer), lambda one: one.name).items():
         _, where, times = max(events, key=lambda one: one.times)
         if times != 1:
@@ -106,6 +138,10 @@ def climbing(run: Run) -> Iterator[Seen]:
     """Updates that go up the gradient, or a loss that runs away, up or down.
 
     Not: `maximize=True`. A GAN's losses. A policy's loss.
+
+    Example:
+        - weight.data += learning_rate * weight.grad
+        + weight.data -= learning_rate * weight.grad
     """
     require(run.steps >= _ENOUGH_STEPS, too_few(_ENOUGH_STEPS))
     require(any(update.gradients for update in run.updates), "no update's gradients were seen")

@@ -35,7 +35,16 @@ def _with_modes(run: Run, calls: list[Forward]) -> Iterator[Forward]:
     Reach.ALL,
 )
 def training_in_inference_mode(run: Run) -> Iterator[Seen]:
-    """Training in inference mode. Not: Single frozen layers. An RL policy that is in it from the start."""
+    """Training in inference mode.
+
+    Not: Single frozen layers. An RL policy that is in it from the start.
+
+    Example:
+          for epoch in range(epochs):
+        +     model.train()
+              train_one_epoch(model)
+              validate(model.eval())
+    """
     require(any(one.layers_on or one.layers_off for one in _with_modes(run, run.trained)), _NO_MODES)
     for model, calls in grouped(_with_modes(run, run.trained), lambda one: one.model).items():
         off = [one for one in calls if one.layers_off]
@@ -62,7 +71,15 @@ def training_in_inference_mode(run: Run) -> Iterator[Seen]:
     Reach.ALL,
 )
 def validating_in_training_mode(run: Run) -> Iterator[Seen]:
-    """Validating with dropout or batch norm on. Not: Monte Carlo dropout."""
+    """Validating with dropout or batch norm on.
+
+    Not: Monte Carlo dropout.
+
+    Example:
+        + model.eval()
+          with torch.no_grad():
+              validate(model)
+    """
     always_on = {probe.model: probe.where for probe in run.all(Probed) if probe.on == "dropout"}
     for calls in some(run.validations() or _on_the_one_batch(run), NO_VALIDATION):
         wrong = [one for one in _with_modes(run, calls) if one.layers_on]
@@ -87,7 +104,14 @@ def _on_the_one_batch(run: Run) -> list[list[Forward]]:
 
 @rule("mode", [Forward, Update], "Call eval() on it, and again after each train() of a module that holds it.")
 def frozen_model_in_training_mode(run: Run) -> Iterator[Seen]:
-    """A teacher or a reference whose weights are fixed runs with dropout or batch norm on. Not: Momentum encoders."""
+    """A teacher or a reference whose weights are fixed runs with dropout or batch norm on.
+
+    Not: Momentum encoders.
+
+    Example:
+        - teacher = load_teacher().requires_grad_(False)
+        + teacher = load_teacher().requires_grad_(False).eval()
+    """
     last_trained = {one.model: one.number for one in run.trained}
     fixed = [one for one in run.forwards.values() if one.fingerprint and one.number > last_trained.get(one.model, 0)]
     waiting = [one.name for one in run.all(Parameter) if one.optimizer and one.optimizer not in run.updates_by]
@@ -105,7 +129,14 @@ def frozen_model_in_training_mode(run: Run) -> Iterator[Seen]:
 
 @rule("statistics", [Statistic], f"Use a momentum that moves them. {IN_A_GRAPH} Train {UNDER_UPDATE_OPS}.")
 def still_statistics(run: Run) -> Iterator[Seen]:
-    """Moving statistics that never move. Not: A layer in inference mode."""
+    """Moving statistics that never move.
+
+    Not: A layer in inference mode.
+
+    Example:
+        - self.norm = nn.BatchNorm1d(width, momentum=0.0)
+        + self.norm = nn.BatchNorm1d(width, momentum=0.1)
+    """
     for name, where, moved, cause in run.all(Statistic):
         if not moved and (cause or run.steps >= 3):
             why = f": {cause}" if cause else " of training its layer"

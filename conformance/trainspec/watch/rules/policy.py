@@ -25,6 +25,11 @@ def disagreeing_probabilities(run: Run) -> Iterator[Seen]:
     """The sampler and the loss give other probabilities to the same tokens.
 
     Not: Top-k and top-p. Fine-tuning on chosen samples. In 16 bits, only another temperature shows.
+
+    Example:
+          samples = model.generate(prompts, do_sample=True, temperature=0.7)
+        - log_probs = model(samples).logits.log_softmax(-1)
+        + log_probs = (model(samples).logits / 0.7).log_softmax(-1)
     """
     require(run.is_policy, _NO_POLICY)
     events = run.all(Rescored)
@@ -45,7 +50,14 @@ def disagreeing_probabilities(run: Run) -> Iterator[Seen]:
 
 @rule("sampler", [Rescored, Forward], "Copy the policy's weights into the sampler before each round of sampling.")
 def stale_sampler(run: Run) -> Iterator[Seen]:
-    """A copy that samples for the policy, and never gets its new weights. Not: A teacher of another architecture."""
+    """A copy that samples for the policy, and never gets its new weights.
+
+    Not: A teacher of another architecture.
+
+    Example:
+        + sampler.load_state_dict(policy.state_dict())
+          samples = sampler.generate(prompts, do_sample=True)
+    """
     require(run.is_policy, _NO_POLICY)
     require(run.steps >= _ENOUGH_STEPS, too_few(_ENOUGH_STEPS))
     policies = {one.sampler: one.model for one in run.all(Rescored) if one.sampler != one.model}
@@ -61,7 +73,14 @@ def stale_sampler(run: Run) -> Iterator[Seen]:
 
 @rule("preferences", [Tokens], "Keep each chosen answer beside its rejected one through batching and shuffling.")
 def unrelated_pairs(run: Run) -> Iterator[Seen]:
-    """A preference loss that pairs answers to different prompts. Not: Unpaired preferences. Unmasked prompts."""
+    """A preference loss that pairs answers to different prompts.
+
+    Not: Unpaired preferences. Unmasked prompts.
+
+    Example:
+        - batches = zip(DataLoader(chosen, 8, shuffle=True), DataLoader(rejected, 8, shuffle=True))
+        + batches = DataLoader(list(zip(chosen, rejected)), 8, shuffle=True)
+    """
     pairs = [pair for batches in _steps(run, sampled=False) for pair in _pairs(batches)]
     require(len(pairs) >= _ENOUGH_PAIRS, "no loss on pairs of answers with masked prompts was seen")
     unrelated = sum(chosen != rejected for chosen, rejected in pairs)
@@ -73,7 +92,12 @@ def unrelated_pairs(run: Run) -> Iterator[Seen]:
 
 @rule("preferences", [Tokens], "Raise the maximum length, or truncate the prompt and not the answers.")
 def identical_pairs(run: Run) -> Iterator[Seen]:
-    """A quarter or more of the chosen answers equal their rejected ones, as truncation can leave them."""
+    """A quarter or more of the chosen answers equal their rejected ones, as truncation can leave them.
+
+    Example:
+        - chosen, rejected = (prompt + chosen)[:128], (prompt + rejected)[:128]
+        + chosen, rejected = prompt[-64:] + chosen[:64], prompt[-64:] + rejected[:64]
+    """
     rejected = same = 0
     for batches in _steps(run, sampled=False):
         examples = [
@@ -96,7 +120,15 @@ def identical_pairs(run: Run) -> Iterator[Seen]:
     "Repeat each prompt in place, as repeat_interleave does, or group the rewards as the prompts lie.",
 )
 def groups_of_mixed_prompts(run: Run) -> Iterator[Seen]:
-    """Advantages that are centred over groups of different prompts. Not: One baseline for the whole batch."""
+    """Advantages that are centred over groups of different prompts.
+
+    Not: One baseline for the whole batch.
+
+    Example:
+        - prompts = prompts.repeat(group_size, 1)
+        + prompts = prompts.repeat_interleave(group_size, 0)
+          groups = reward(sample(prompts)).view(-1, group_size)
+    """
     # Later steps add the gradient of a KL term.
     firsts = [batches[0] for batches in _steps(run, sampled=True) if run.step_of[batches[0].forward] == 1]
     answers = list(_answers(firsts))
@@ -174,6 +206,10 @@ def moving_reference(run: Run) -> Iterator[Seen]:
     """In preference or RL fine-tuning, the only model that scores the policy's batches changes with it.
 
     Not: An old policy beside a reference. One that follows now and then is a note.
+
+    Example:
+        - reference = policy
+        + reference = copy.deepcopy(policy).requires_grad_(False).eval()
     """
     require(run.is_policy, _NO_POLICY)
     trained, batches = {one.model for one in run.trained}, distinct_batches(run.trained)

@@ -104,7 +104,8 @@ def rule(
     """Register a rule. It runs only on a run that has an event of each type that it `needs`.
 
     A rule that yields nothing has passed, so one with nothing to look at must say so, by `some` or `require`.
-    Its docstring goes into the manual's table: what it finds, and then after "Not:" the sound habits that it passes.
+    Its docstring is its entry in the manual: what it finds, after "Not:" the correct code that it passes, and after
+    "Example:" a diff that fixes the bug.
     """
 
     def register(check: Check) -> Check:

@@ -14,7 +14,15 @@ from trainspec.watch.run import Run, examples_of, grouped
 
 @rule("replicas", [Update], "Wrap the model in DistributedDataParallel, call the wrapper, and share one schedule.")
 def drifting_ranks(run: Run) -> Iterator[Seen]:
-    """PyTorch ranks whose weights drift apart. Not: Sharded models and optimizers. Local SGD."""
+    """PyTorch ranks whose weights drift apart.
+
+    Not: Sharded models and optimizers. Local SGD.
+
+    Example:
+          wrapped = DistributedDataParallel(model)
+        - loss = criterion(model(x), y)
+        + loss = criterion(wrapped(x), y)
+    """
     require(not run.all(Sharded), "the model is sharded")
     for rank, replica in _ranks(run):
         pairs = [pair for pair in zip(run.updates, replica.updates) if pair[0].weights.keys() == pair[1].weights.keys()]
@@ -31,7 +39,12 @@ def drifting_ranks(run: Run) -> Iterator[Seen]:
     "replicas", [Forward, Update], "Give the loader a DistributedSampler, or seed each rank's sampling with its rank."
 )
 def ranks_on_the_same_examples(run: Run) -> Iterator[Seen]:
-    """Ranks that train on the same examples."""
+    """Ranks that train on the same examples.
+
+    Example:
+        - loader = DataLoader(dataset, 32, shuffle=True)
+        + loader = DataLoader(dataset, 32, sampler=DistributedSampler(dataset))
+    """
     varies = len(set(_examples_by_step(run).values())) > 1
     for rank, replica in _ranks(run):
         is_alike = replica.updates and _are_alike(run.updates[0], replica.updates[0])
@@ -42,7 +55,14 @@ def ranks_on_the_same_examples(run: Run) -> Iterator[Seen]:
 
 @rule("replicas", [Coverage], "Give the DistributedSampler the same seed and the same epoch on every rank.")
 def overlapping_shards(run: Run) -> Iterator[Seen]:
-    """Ranks whose shares of an epoch overlap, and leave examples out. Not: Replacement. Repeated augmentation."""
+    """Ranks whose shares of an epoch overlap, and leave examples out.
+
+    Not: Replacement. Repeated augmentation.
+
+    Example:
+        - sampler = DistributedSampler(dataset, seed=rank)
+        + sampler = DistributedSampler(dataset, seed=0)
+    """
     require(run.replicas, "there is one rank")
     for loader, shares in some(_split_loaders(run), "no whole epoch was seen to be split among the ranks"):
         times = collections.Counter(index for share in shares for index in share)

@@ -44,7 +44,12 @@ def _of_pair(kind: str, remedy: str) -> Callable[[PairCheck], PairCheck]:
     "If it resumes from a file that it saves later than this one, raise --steps.",
 )
 def weights(pair: Pair) -> Lost:
-    """The weights or the moving statistics, or nothing at all."""
+    """A resume does not restore the weights or the moving statistics, or starts afresh.
+
+    Example:
+        - checkpoint = {"model": dict(model.named_parameters())}
+        + checkpoint = {"model": model.state_dict()}
+    """
     found, (old, new) = pair.first_gap(), pair.first
     names = list(differing(old.before, new.before))
     if pair.starts_afresh:
@@ -63,7 +68,12 @@ def weights(pair: Pair) -> Lost:
 
 @_of_pair("optimizer", "Save the optimizer's state with the weights, and load it after the optimizer has been made.")
 def optimizer(pair: Pair) -> Lost:
-    """Its state, its step count, its hyperparameters or the clipping."""
+    """A resume does not restore the optimizer's state, step count or hyperparameters, or the clipping.
+
+    Example:
+          model.load_state_dict(checkpoint["model"])
+        + optimizer.load_state_dict(checkpoint["optimizer"])
+    """
     for old, new in pair.firsts:
         names, changed = list(differing(old.state, new.state)), pair.changes(OPTIMIZER, [(old, new)])
         if names:
@@ -78,7 +88,12 @@ def optimizer(pair: Pair) -> Lost:
 
 @_of_pair("schedule", "Save and load the scheduler's state, or compute the learning rate from a saved step count.")
 def schedule(pair: Pair) -> Lost:
-    """A scheduler's state, or the learning rate."""
+    """A resume does not restore a scheduler's state, or the learning rate.
+
+    Example:
+          optimizer.load_state_dict(checkpoint["optimizer"])
+        + scheduler.load_state_dict(checkpoint["scheduler"])
+    """
     changed, found = pair.changes(SCHEDULER), pair.first_gap(RATE)
     # An optimizer's state holds its learning rate, and a learning rate may follow the metrics.
     follows = _has_other_weights(pair) or any(subject != CLIPPING for subject, _ in optimizer(pair))
@@ -94,7 +109,12 @@ def schedule(pair: Pair) -> Lost:
 
 @_of_pair("scaler", "Save the GradScaler's state_dict() with the weights, and load it.")
 def scaler(pair: Pair) -> Lost:
-    """A `GradScaler`'s state."""
+    """A resume does not restore a `GradScaler`'s state.
+
+    Example:
+          optimizer.load_state_dict(checkpoint["optimizer"])
+        + scaler.load_state_dict(checkpoint["scaler"])
+    """
     changed = pair.changes(SCALER)
     if changed:
         yield changed[0].owner, f"does not get its state back: {changed[0]}."
@@ -102,7 +122,12 @@ def scaler(pair: Pair) -> Lost:
 
 @_of_pair("average", "Save the average's state with the weights, and load it.")
 def average(pair: Pair) -> Lost:
-    """An EMA, or another average of the weights that moves with each step, in PyTorch."""
+    """In PyTorch, a resume does not restore an EMA, or another average of the weights that moves with each step.
+
+    Example:
+          ema = copy.deepcopy(model)
+        + ema.load_state_dict(checkpoint["ema"])
+    """
     require(pair.averages(), "no copy of the weights was seen to move with each step")
     # One that is made from the loaded weights follows them.
     names = [] if _has_other_weights(pair) else pair.lost_averages()
@@ -113,7 +138,13 @@ def average(pair: Pair) -> Lost:
 
 @_of_pair("data", "Save the epoch and the place in it, and make each epoch's order from the seed and its number.")
 def data(pair: Pair) -> Lost:
-    """The place in the epoch or in the run."""
+    """A resume does not continue from the same place in the epoch, or in the run.
+
+    Example:
+        - for epoch in range(epochs):
+        + for epoch in range(checkpoint["epoch"] + 1, epochs):
+              train_one_epoch(epoch)
+    """
     found, extra = pair.first_gap(DATA), pair.extra_updates()
     if pair.has_other_random_numbers() and pair.is_in_place():
         require(not found, _NO_SEED)
@@ -127,7 +158,12 @@ def data(pair: Pair) -> Lost:
 
 @_of_pair("random", "Save the generators' states, and set them last of all, just before training goes on.")
 def random(pair: Pair) -> Lost:
-    """The RNG state: a global generator of Python, NumPy or PyTorch, or Keras' seed generators."""
+    """A resume does not restore the RNG state of Python, NumPy, PyTorch or Keras' seed generators.
+
+    Example:
+        - torch.manual_seed(0)
+        + torch.set_rng_state(checkpoint["rng"])
+    """
     used = {name for name in pair.first[0].rng if pair.is_used(name)}
     require(not used or used - pair.unseeded, "the script has no seed, and so no stream of random numbers to keep")
     for name in _lost_generators(pair):
@@ -140,7 +176,12 @@ def random(pair: Pair) -> Lost:
 
 @_of_pair("resume", "Look for other state that the step depends on, such as an average or a running total.")
 def other_state(pair: Pair) -> Lost:
-    """Something else: the runs diverge, though all of the others are back."""
+    """The resumed run diverges, although all the state that the other rules know of is restored.
+
+    Example:
+        - reward_baseline = 0.0
+        + reward_baseline = checkpoint["reward_baseline"]
+    """
     found = pair.first_gap()
     require(not pair.has_other_random_numbers() and _drifted_generator(pair) not in pair.unseeded, _NO_SEED)
     if found and not (_is_a_buffer(pair) or _drifted_generator(pair) or _is_explained(pair)):

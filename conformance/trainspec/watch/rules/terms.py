@@ -19,7 +19,14 @@ _OWN_COPY = "Give the teacher or the reference its own frozen copy of the weight
 
 @rule("loss-term", [Term], "Keep it a tensor from the model to the loss: no detach, item, argmax, round or threshold.")
 def term_without_gradient(run: Run) -> Iterator[Seen]:
-    """A term that is detached, or has a gradient of zero. Not: Hinges. A weight of zero. Constants."""
+    """A term that is detached, or has a gradient of zero.
+
+    Not: Hinges. A weight of zero. Constants.
+
+    Example:
+        - loss = task_loss + 0.1 * entropy.item()
+        + loss = task_loss + 0.1 * entropy
+    """
     for where, terms in grouped(run.all(Term), lambda one: one.where).items():
         varies = len({one.value for one in terms}) > 1
         # One line may make several terms.
@@ -34,7 +41,14 @@ def term_without_gradient(run: Run) -> Iterator[Seen]:
 
 @rule("loss-term", [Term, Update], _OWN_COPY)
 def compared_with_itself(run: Run) -> Iterator[Seen]:
-    """A term that compares the student, or the teacher, with itself. Not: A reference that the policy starts at."""
+    """A term that compares the student, or the teacher, with itself.
+
+    Not: A reference that the policy starts at.
+
+    Example:
+        - distillation = F.mse_loss(student_logits, student_logits.detach())
+        + distillation = F.mse_loss(student_logits, teacher_logits.detach())
+    """
     for where, terms in grouped(run.all(Term), lambda one: one.where).items():
         late = [one for one in terms if _has_moved(run, one.updates)]
         is_nil = all(one.gradient is None and one.is_comparison and one.value < 10 * _NOTHING for one in terms)
@@ -48,7 +62,13 @@ def compared_with_itself(run: Run) -> Iterator[Seen]:
 
 @rule("loss-term", [Update], _OWN_COPY)
 def constant_loss(run: Run) -> Iterator[Seen]:
-    """A loss that keeps one value while the weights move, as DPO's does if the reference is the policy."""
+    """A loss that keeps one value while the weights move, as DPO's does if the reference is the policy.
+
+    Example:
+          with torch.no_grad():
+        -     reference_log_probs = log_probs(policy, batch)
+        +     reference_log_probs = log_probs(reference, batch)
+    """
     require(run.steps >= _ENOUGH_STEPS, too_few(_ENOUGH_STEPS))
     known = [updates for updates in run.updates_by.values() if None not in map(run.loss_of, updates)]
     for updates in some(known, "the loss's value was not seen"):

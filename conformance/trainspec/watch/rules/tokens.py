@@ -87,6 +87,10 @@ def wrongly_shifted(run: Run) -> Iterator[Seen]:
     """Labels that are not shifted, or shifted twice, or the wrong way.
 
     Not: Masked and backward language models. A shift inside the model. For an autoencoder, it is a note.
+
+    Example:
+        - loss = model(input_ids=ids[:, :-1], labels=ids[:, 1:]).loss
+        + loss = model(input_ids=ids, labels=ids).loss
     """
     problems = {0: "the token that it is given", 2: "the token after the next", -1: "the token before"}
     language_models = some((one for one in _models(run) if one[0].predicts_tokens), NO_LANGUAGE_MODEL)
@@ -107,7 +111,14 @@ def wrongly_shifted(run: Run) -> Iterator[Seen]:
 
 @rule("labels", [Tokens], "Mask the prompt's labels by its length in tokens, counted as the whole text is tokenized.")
 def misplaced_mask(run: Run) -> Iterator[Seen]:
-    """A loss mask that is inverted, or leaves out each answer's first token. Not: Prompt masking. Prefix LMs."""
+    """A loss mask that is inverted, or leaves out each answer's first token.
+
+    Not: Prompt masking. Prefix LMs.
+
+    Example:
+        - labels[: len(prompt_ids) + 1] = -100
+        + labels[: len(prompt_ids)] = -100
+    """
     trained = [(batches, [one for one in _examples(batches) if any(one.is_target)]) for batches in _on_given_text(run)]
     enough = (pair for pair in trained if len(pair[1]) >= _ENOUGH_EXAMPLES)
     for batches, examples in some(enough, f"fewer than {_ENOUGH_EXAMPLES} trained examples were read"):
@@ -125,7 +136,12 @@ def misplaced_mask(run: Run) -> Iterator[Seen]:
 
 @rule("labels", [Tokens], "Mask each prompt before the batch is padded, or add the padding to the prompt's length.")
 def mask_ignores_left_padding(run: Run) -> Iterator[Seen]:
-    """A prompt's mask that is counted from the first column, though padding has moved the prompt."""
+    """A prompt's mask that is counted from the first column, though padding has moved the prompt.
+
+    Example:
+        - labels[row, : prompt_length] = -100
+        + labels[row, : padding_length + prompt_length] = -100
+    """
     padded = [
         (batches, [one for one in _examples(batches) if one.left_padding and any(one.is_target)])
         for batches in _on_given_text(run)
@@ -144,7 +160,14 @@ def mask_ignores_left_padding(run: Run) -> Iterator[Seen]:
 
 @rule("labels", [Tokens], "Give the model the whole target as `labels`, and let it make its decoder's inputs.")
 def missing_decoder_start(run: Run) -> Iterator[Seen]:
-    """An encoder-decoder whose inputs begin with the answer's first word. Not: A language tag as the start."""
+    """An encoder-decoder whose inputs begin with the answer's first word.
+
+    Not: A language tag as the start.
+
+    Example:
+        - loss = model(source, decoder_input_ids=target[:, :-1], labels=target[:, 1:]).loss
+        + loss = model(source, labels=target).loss
+    """
     known = [(batches, _vocabulary(run, batches[0].model)) for batches in _on_given_text(run)]
     for batches, vocabulary in some(
         (pair for pair in known if pair[1].start is not None), "no encoder-decoder was seen"
@@ -159,7 +182,14 @@ def missing_decoder_start(run: Run) -> Iterator[Seen]:
 
 @rule("labels", [Tokens], "Raise the maximum length, truncate the prompt instead, or check the template of the answer.")
 def nothing_to_learn(run: Run) -> Iterator[Seen]:
-    """A tenth or more of the examples have no trained token. Fewer are a note. Not: An advantage of zero."""
+    """A tenth or more of the examples have no trained token. Fewer are a note.
+
+    Not: An advantage of zero.
+
+    Example:
+        - ids = (prompt_ids + answer_ids)[:512]
+        + ids = (prompt_ids + answer_ids)[-512:]
+    """
     # With no target at all, nothing shows what kind of model it is. The loss is then a sum or a mean of nothing.
     is_empty = not run.all(Generated) and not any(one.loss and np.isfinite(one.loss) for one in run.gradients.values())
     unlabelled = [one for one in _models(run) if is_empty and one[0].predicts_tokens and not _has_targets(one)]
@@ -175,7 +205,13 @@ def nothing_to_learn(run: Run) -> Iterator[Seen]:
 
 @rule("labels", [Tokens], "Tokenize text that has been through a chat template with add_special_tokens=False.")
 def doubled_bos(run: Run) -> Iterator[Seen]:
-    """Examples that start with two BOS tokens."""
+    """Examples that start with two BOS tokens.
+
+    Example:
+          text = tokenizer.apply_chat_template(messages, tokenize=False)
+        - ids = tokenizer(text).input_ids
+        + ids = tokenizer(text, add_special_tokens=False).input_ids
+    """
     known = [(batches, _vocabulary(run, batches[0].model).bos) for batches in _models(run)]
     for batches, bos in some((pair for pair in known if pair[1] is not None), "no BOS token is known"):
         examples = _examples(batches)
@@ -191,7 +227,14 @@ def doubled_bos(run: Run) -> Iterator[Seen]:
     "Set the labels to the ignored index wherever the attention mask is 0, or give the loss a mask or sample weights.",
 )
 def trained_on_padding(run: Run) -> Iterator[Seen]:
-    """Padding in the loss, also of a tagger. Not: One EOS that is also the padding token."""
+    """Padding in the loss, also of a tagger.
+
+    Not: One EOS that is also the padding token.
+
+    Example:
+        - labels = input_ids.clone()
+        + labels = input_ids.masked_fill(attention_mask == 0, -100)
+    """
     for batches in some((one for one in _models(run) if any(b.padding.any() for b in one)), NO_PADDING):
         padded = trained = total = 0
         for one in batches:
@@ -212,6 +255,11 @@ def never_learns_to_stop(run: Run) -> Iterator[Seen]:
     """EOS is never a target, though the examples have ends.
 
     Not: Text that is cut into blocks. Answers of one fixed length. A template's special end token. Another is a note.
+
+    Example:
+          tokenizer.pad_token = tokenizer.eos_token
+        - labels = input_ids.masked_fill(input_ids == tokenizer.pad_token_id, -100)
+        + labels = input_ids.masked_fill(attention_mask == 0, -100)
     """
     ended = [(batches, _whole(_examples(batches))) for batches in _on_given_text(run)]
     for batches, whole in some((pair for pair in ended if len(pair[1]) >= 4), "the examples are all cut to one length"):
@@ -247,6 +295,10 @@ def token_masked_everywhere(run: Run) -> Iterator[Seen]:
     """One token is left out of the loss amid trained text, as EOS is between documents if it is the padding too.
 
     Not: The first token of a packed document. A special token, such as that for unknown words, is a note.
+
+    Example:
+        - loss = F.cross_entropy(logits, targets, ignore_index=tokenizer.eos_token_id)
+        + loss = F.cross_entropy(logits, targets.masked_fill(is_padding, -100))
     """
     for batches in _on_given_text(run):
         vocabulary, examples = _vocabulary(run, batches[0].model), _examples(batches)
@@ -285,7 +337,17 @@ def _whole(examples: list[Example]) -> list[Example]:
     "Sum the loss over the tokens, and divide by their number in the whole update, over all micro-batches and ranks.",
 )
 def mean_of_unequal_means(run: Run) -> Iterator[Seen]:
-    """Tokens that weigh more in a micro-batch or on a rank that has fewer. Not: A mean for each example. RL."""
+    """Tokens that weigh more in a micro-batch or on a rank that has fewer.
+
+    Not: A mean for each example. RL.
+
+    Example:
+        + tokens = sum((labels != -100).sum() for _, labels in micro_batches)
+          for ids, labels in micro_batches:
+        -     loss = F.cross_entropy(model(ids), labels) / len(micro_batches)
+        +     loss = F.cross_entropy(model(ids), labels, reduction="sum") / tokens
+              loss.backward()
+    """
     parts = collections.defaultdict(list)
     for rank in (run, *run.replicas):
         # The first, since a gradient that is never cleared is in later ones too.

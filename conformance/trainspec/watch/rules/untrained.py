@@ -21,7 +21,14 @@ FREEZE = "If it is meant to stay fixed, freeze it, with requires_grad_(False) or
     + FREEZE,
 )
 def in_no_optimizer(run: Run) -> Iterator[Seen]:
-    """A parameter that is used and in no optimizer. Not: Frozen or loaded backbones. Target networks."""
+    """A parameter that is used and in no optimizer.
+
+    Not: Frozen or loaded backbones. Target networks.
+
+    Example:
+        - self.blocks = [Block() for _ in range(depth)]
+        + self.blocks = nn.ModuleList(Block() for _ in range(depth))
+    """
     holds_copies = any(update.replicated for update in run.updates)  # Which parameters those are of cannot be seen.
     for one in (one for one in run.all(Parameter) if one.output != "unfrozen"):
         if (one.has_gradient or one.output in ("loss", "checkpoint")) and not (one.optimizer or one.moved):
@@ -32,7 +39,15 @@ def in_no_optimizer(run: Run) -> Iterator[Seen]:
 
 @rule("untrained", [Parameter], "After you change `trainable`, call compile() again, or make the tf.function anew.")
 def unfrozen_too_late(run: Run) -> Iterator[Seen]:
-    """A Keras layer that is unfrozen after its step was traced. Not: A GAN's networks that take turns."""
+    """A Keras layer that is unfrozen after its step was traced.
+
+    Not: A GAN's networks that take turns.
+
+    Example:
+          backbone.trainable = True
+        + model.compile(keras.optimizers.Adam(1e-5), loss)
+          model.fit(dataset)
+    """
     unfrozen = [one for one in run.all(Parameter) if one.output == "unfrozen"]
     require(unfrozen or any(one.graph_size for one in run.updates), "no step was traced into a graph")
     for one in unfrozen:
@@ -42,7 +57,14 @@ def unfrozen_too_late(run: Run) -> Iterator[Seen]:
 
 @rule("untrained", [Parameter, Gradient], f"Use its layer's output, with no detach, stop_gradient or argmax. {FREEZE}")
 def without_gradient(run: Run) -> Iterator[Seen]:
-    """A parameter that gets no gradient. Not: Tied weights."""
+    """A parameter that gets no gradient.
+
+    Not: Tied weights.
+
+    Example:
+        - logits = self.head(self.encoder(x).detach())
+        + logits = self.head(self.encoder(x))
+    """
     causes = {
         "loss": "though its value reaches the loss",
         "dropped": "as its layer's output is not used",
@@ -56,7 +78,15 @@ def without_gradient(run: Run) -> Iterator[Seen]:
 
 @rule("untrained", [Parameter, Gradient], f"Add that loss to the one whose gradient is taken. {FREEZE}")
 def loss_never_added(run: Run) -> Iterator[Seen]:
-    """A head whose loss is made, and never added. Not: Before the script's end it is a note, as it may join later."""
+    """A head whose loss is made, and never added.
+
+    Not: Before the script's end it is a note, as it may join later.
+
+    Example:
+          auxiliary_loss = F.cross_entropy(auxiliary_logits, targets)
+        - main_loss.backward()
+        + (main_loss + 0.3 * auxiliary_loss).backward()
+    """
     for one in run.all(Parameter):
         if one.optimizer and one.output == "other loss" and not (one.has_gradient or one.moved):
             problem = (
@@ -71,7 +101,12 @@ def loss_never_added(run: Run) -> Iterator[Seen]:
     "Checkpoint with use_reentrant=False, or make its input need a gradient, as enable_input_require_grads() does.",
 )
 def cut_by_checkpointing(run: Run) -> Iterator[Seen]:
-    """Adapters that reentrant gradient checkpointing cuts off, as all before them is frozen."""
+    """Adapters that reentrant gradient checkpointing cuts off, as all before them is frozen.
+
+    Example:
+        - hidden = checkpoint(block_with_lora, frozen_embedding(ids), use_reentrant=True)
+        + hidden = checkpoint(block_with_lora, frozen_embedding(ids), use_reentrant=False)
+    """
     for one in run.all(Parameter):
         if one.optimizer and one.output == "checkpoint" and not one.moved:
             yield Seen(one.name, "gets no gradient, as it is used in a checkpoint whose inputs need none.", one.where)
@@ -79,7 +114,13 @@ def cut_by_checkpointing(run: Run) -> Iterator[Seen]:
 
 @rule("untrained", [Update], "Unfreeze what it holds, or make the optimizer from the parameters that are to train.")
 def holds_only_frozen_parameters(run: Run) -> Iterator[Seen]:
-    """An optimizer whose parameters are all frozen."""
+    """An optimizer whose parameters are all frozen.
+
+    Example:
+          backbone.requires_grad_(False)
+        - optimizer = torch.optim.AdamW(backbone.parameters())
+        + optimizer = torch.optim.AdamW(head.parameters())
+    """
     for name, updates in run.updates_by.items():
         if len(updates) >= _FEW and all(one.is_frozen for one in updates):
             problem = f"made {len(updates)} steps, but each parameter that it holds is frozen."
@@ -88,7 +129,13 @@ def holds_only_frozen_parameters(run: Run) -> Iterator[Seen]:
 
 @rule("untrained", [Update], "Take the gradient of the loss before each step of the optimizer.")
 def steps_without_gradients(run: Run) -> Iterator[Seen]:
-    """An optimizer that steps with no gradient."""
+    """An optimizer that steps with no gradient.
+
+    Example:
+        - loss.backward
+        + loss.backward()
+          optimizer.step()
+    """
     require(run.steps >= _FEW, too_few(_FEW))
     for name, updates in run.updates_by.items():
         if len(updates) >= _FEW and not any(
@@ -111,7 +158,15 @@ def _is_gradient_zero(run: Run) -> bool:
     "softmax over one unit.",
 )
 def zero_gradient(run: Run) -> Iterator[Seen]:
-    """A loss whose whole gradient is zero in each step. Not: For a policy, whose rewards may tie, it is a note."""
+    """A loss whose whole gradient is zero in each step.
+
+    Not: For a policy, whose rewards may tie, it is a note.
+
+    Example:
+          # The model has one output.
+        - loss = F.cross_entropy(model(x), y)
+        + loss = F.binary_cross_entropy_with_logits(model(x), y)
+    """
     require(run.steps >= _ENOUGH_STEPS, too_few(_ENOUGH_STEPS))
     require(any(update.gradients for update in run.updates), "no update's gradients were seen")
     if _is_gradient_zero(run):
@@ -125,7 +180,15 @@ def zero_gradient(run: Run) -> Iterator[Seen]:
     f"Step its optimizer, with a learning rate above 0, and do not start two layers in a row at zero. {FREEZE}",
 )
 def never_moving(run: Run) -> Iterator[Seen]:
-    """A parameter that never moves. Not: Adapters that start at zero."""
+    """A parameter that never moves.
+
+    Not: Adapters that start at zero.
+
+    Example:
+        - nn.init.zeros_(lora_a.weight)
+        + nn.init.kaiming_uniform_(lora_a.weight)
+          nn.init.zeros_(lora_b.weight)
+    """
     require(not _is_gradient_zero(run), "the whole gradient is zero")
     parameters = [one for one in run.all(Parameter) if one.optimizer and one.has_gradient]
     # One tensor of a layer may be at rest, as a bias is whose gradient cancels.
@@ -150,7 +213,12 @@ def _layer(name: str) -> str:
 
 @rule("untrained", [Sampled], "Use rsample(), or mean + deviation * noise, so that the gradient passes the sample.")
 def cut_by_sampling(run: Run) -> Iterator[Seen]:
-    """A `sample()` that cuts the graph."""
+    """A `sample()` that cuts the graph.
+
+    Example:
+        - latent = Normal(mean, deviation).sample()
+        + latent = Normal(mean, deviation).rsample()
+    """
     for name, where in run.all(Sampled):
         yield Seen(
             name, "feeds a trained layer, and the loss after it gives no gradient to the layers before it.", where

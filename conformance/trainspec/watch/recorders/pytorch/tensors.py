@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import collections.abc
 import copy
 import functools
 import types
@@ -17,14 +17,17 @@ from trainspec.watch.events import Tensors
 Kinds = Union[type, Tuple[type, ...]]
 # A model may be given arrays, and convert them itself.
 INPUTS = (torch.Tensor, np.ndarray)
+_MAPPINGS = (dict, collections.abc.Mapping)
 
 
 def tensors_in(value: object, depth: int = 4, kinds: Kinds = torch.Tensor) -> Iterator[torch.Tensor]:
     if isinstance(value, kinds):
         yield value
-    elif depth and isinstance(value, (tuple, list, Mapping)):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif depth and isinstance(value, (tuple, list)):
+        for item in value:
             yield from tensors_in(item, depth - 1, kinds)
+    elif depth and isinstance(value, _MAPPINGS):
+        yield from tensors_in(list(value.values()), depth, kinds)
     elif depth and _is_record(value):
         yield from tensors_in(vars(value), depth, kinds)
 
@@ -35,7 +38,7 @@ def with_tensors(value: object, replace: Callable[..., object], depth: int = 4, 
         return replace(value)
     if next(tensors_in(value, depth, kinds), None) is None:
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, _MAPPINGS):
         items = {key: with_tensors(item, replace, depth - 1, kinds) for key, item in value.items()}
         # A tokenizer's output is also read by attribute.
         return type(value)(items) if isinstance(value, collections.UserDict) else items
@@ -118,9 +121,28 @@ def summarised(tensors: Mapping[str, torch.Tensor], with_sums: bool = True, from
         return {name: summaries.summary(as_array(tensor), with_sums) for name, tensor in tensors.items()}
     plain = [dense(tensor) if tensor.numel() else torch.zeros(1) for tensor in tensors.values()]
     device = plain[0].device
+    if all(map(_is_an_array, plain)):
+        return _summarised_on_cpu(dict(zip(tensors, plain)), from_sample)
     samples = torch.stack([_sampled(tensor).to(device) for tensor in plain])
     norms = _norm(samples, 1) if from_sample else torch.stack([_norm(tensor).to(device) for tensor in plain])
     return dict(zip(tensors, np.concatenate([as_array(norms)[:, None], as_array(samples)], 1)))
+
+
+def _is_an_array(tensor: torch.Tensor) -> bool:
+    """Whether NumPy can read it in place. Its calls cost a small step much less than PyTorch's do."""
+    return tensor.is_cpu and tensor.dtype is torch.float32 and type(tensor) is torch.Tensor and tensor.is_contiguous()
+
+
+def _summarised_on_cpu(tensors: Mapping[str, torch.Tensor], from_sample: bool) -> Tensors:
+    table = np.empty((len(tensors), 1 + summaries.NARROW), np.float32)
+    for row, tensor in zip(table, tensors.values()):
+        row[summaries.SAMPLE] = tensor.numpy().take(summaries.positions(tensor.numel()))
+    if from_sample:
+        samples = table[:, summaries.SAMPLE]
+        table[:, summaries.NORM] = np.sqrt(np.einsum("ij,ij->i", samples, samples))
+    else:
+        table[:, summaries.NORM] = [norm.item() for norm in torch._foreach_norm(list(tensors.values()))]
+    return dict(zip(tensors, table))
 
 
 def _norm(tensor: torch.Tensor, axis: int | None = None) -> torch.Tensor:
@@ -131,6 +153,8 @@ def is_zero(tensor: torch.Tensor) -> bool:
     plain = dense(tensor)
     if not plain.numel():
         return True
+    if _is_an_array(plain) and plain.numpy().take(summaries.positions(plain.numel())).any():
+        return False
     # Dead units can leave the sample empty. The extremes are found four times as fast as `any`.
     return not (_sampled(plain).any() or any(plain.aminmax()))
 

@@ -33,6 +33,7 @@ from trainspec.watch.sandbox import downloads
 from trainspec.watch.sandbox.sandbox import Sandbox, sandbox
 
 _PROGRESS_SECS, _POLL_SECS, _STRAGGLER_SECS, _LAST_LINES = 10.0, 0.05, 10.0, 15
+_LONGEST_UNREAD_SECS = 1.0
 
 
 def is_spare_rank() -> bool:
@@ -51,6 +52,7 @@ class Launcher:
     def __init__(self, job: Job, box: Sandbox, stdin: StandardInput) -> None:
         self.path, self.sandbox, self._job, self._stdin, self.held_back = str(job.target), box, job, stdin, ""
         self.has_shortened = False
+        self._places: dict[str, str] = {}
 
     def run(self, label: str, config: Config, more_args: Sequence[str] = ()) -> Run:
         """Raises `UsageError` if the script crashes, hangs or does not train."""
@@ -138,9 +140,11 @@ class Launcher:
         where = getattr(event, "where", "")
         if not where.startswith(os.sep):
             return event
-        where = os.path.normpath(self.sandbox.outside(where))
-        relative = os.path.relpath(where)
-        return event._replace(where=where if relative.startswith(os.pardir) else relative)  # type: ignore[call-arg]
+        if where not in self._places:
+            outside = os.path.normpath(self.sandbox.outside(where))
+            relative = os.path.relpath(outside)
+            self._places[where] = outside if relative.startswith(os.pardir) else relative
+        return event._replace(where=self._places[where])  # type: ignore[call-arg]
 
     def _quoted(self, title: str, path: Path | None) -> str:
         if path is None:
@@ -221,10 +225,14 @@ def _held_back(config: Config) -> str:
 
 def _follow(process: subprocess.Popen[bytes], reader: Reader, timeout: float, label: str) -> bool:
     """Read events until the watch is over. Return False if the script goes too long without training."""
-    began = shown = alive = time.monotonic()
+    began = shown = alive = read = time.monotonic()
     while True:
         has_ended, now = process.poll() is not None, time.monotonic()
-        alive = now if reader.read() else alive
+        # Reading takes a core from the script, whose other threads then wait for it. So it is put off while events come.
+        if reader.has_grown() and not has_ended and now - read < _LONGEST_UNREAD_SECS:
+            time.sleep(_POLL_SECS)
+            continue
+        alive, read = now if reader.read() else alive, now
         # Other processes that train may be about to finish too.
         if has_ended or (reader.has_stopped() and (not reader.is_waiting() or now - alive > _STRAGGLER_SECS)):
             return True

@@ -49,6 +49,13 @@ class Reader:
     def __init__(self, folder: str, localise: Callable[[Event], Event]) -> None:
         self._folder, self._localise = Path(folder), localise
         self._processes: dict[Path, Process] = {}
+        self._size = 0
+
+    def has_grown(self) -> bool:
+        """Whether events have been written since the last call of this."""
+        with os.scandir(self._folder) as entries:
+            before, self._size = self._size, sum(one.stat().st_size for one in entries if one.name.endswith(".events"))
+        return self._size > before
 
     def read(self) -> bool:
         """Whether there has been training since the last time."""

@@ -1,0 +1,46 @@
+"""Explain a kind of finding, with an example and the remedy."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Iterator, Sequence
+
+from trainspec.spec.errors import UsageError, suggestion
+from trainspec.watch.explanations import Explanation, by_kind
+
+_INTRODUCTION = """# Findings
+
+These are the kinds of bug that [`trainspec audit` and `trainspec resume`](scripts.md) report. In each example, the lines
+marked `-` have the bug and those marked `+` fix it. A note is printed too, but does not fail the run.
+
+`trainspec explain KIND` prints one section, and `trainspec explain --markdown` writes this page."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kind", nargs="?", metavar="KIND", help="such as eos. Without one, the kinds are listed")
+    parser.add_argument("--markdown", action="store_true", help="print the manual's page of all kinds")
+
+
+def _section(kind: str, explanations: Sequence[Explanation]) -> Iterator[str]:
+    yield f"## {kind}"
+    for one in explanations:
+        yield f"**{one.finds}**"
+        yield f"```diff\n{one.example}\n```"
+        yield f"- Remedy: {one.remedy}" + (f"\n- Not reported: {one.passes}" if one.passes else "")
+
+
+def markdown() -> str:
+    kinds = by_kind()
+    index = " · ".join(f"[{kind}](#{kind})" for kind in kinds)
+    return "\n\n".join([_INTRODUCTION, index, *(part for pair in kinds.items() for part in _section(*pair))])
+
+
+def main(arguments: argparse.Namespace) -> int:
+    kinds, kind = by_kind(), arguments.kind
+    if kind is None:
+        print(markdown() if arguments.markdown else "\n".join(kinds))
+    elif kind in kinds:
+        print("\n\n".join(_section(kind, kinds[kind])))
+    else:
+        raise UsageError(f"There is no kind of finding called {kind!r}. {suggestion(kind, kinds)}")
+    return 0
