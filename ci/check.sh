@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # What every change must pass, in a new virtual environment outside the checkout.
-# The whole runs on TensorFlow and some script tests are left to the tox matrix, or two slow cores would need over 35 minutes.
+# The whole runs on TensorFlow are left to the tox matrix, or two slow cores would need over 35 minutes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -21,7 +21,7 @@ python ci/check_supported.py "$scratch/results.json"
 python ci/run_mutants.py --quick --skip-classic
 # The original settles the core level, and runs on the oldest Python.
 ci/test.sh tf_contrib -- --level core --quick -- --with-slow
-TRAINSPEC_SCRIPT_TESTS="not (script_launch or script_long or script_devices or script_settings)" ci/test.sh torch
+ci/test.sh torch
 ci/example.sh
 
 if [ "$(git status --porcelain)" != "$before" ]; then

@@ -197,7 +197,7 @@ def test_a_built_in_deviation_that_was_mended_fails_only_a_strict_run(tmp_path, 
     )
     options = ["--target", "mine.py:mine", "--deviations", BUILT_IN, *strict, "--", "-n0", "--case=PRECISION-006"]
     done = trainspec("run", *options, cwd=tmp_path, PYTHONPATH=str(ROOT / "ci"))
-    said = "It passes, but is listed" if strict else "Mended in this release"
+    said = "It passes, but is listed" if strict else "Fixed in this release"
     assert done.returncode == status and said in done.stdout, done.stdout + done.stderr
 
 

@@ -34,7 +34,7 @@ def diff(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("old", "new", "status", "said"),
     [
-        ("passed", "passed", 0, "PASS | broke: 0 | no longer checked: 0 | mended: 0\n"),
+        ("passed", "passed", 0, "PASS | broke: 0 | no longer checked: 0 | fixed: 0\n"),
         ("passed", "failed", 1, "Broke:\n  STEP-001[adam]\n      Cause: a slip.\n"),
         ("passed", "errored", 1, "Broke:\n  STEP-001[adam]\n      It crashed. [2J\n"),
         ("passed", "listed", 1, "It is now a known deviation: Known."),
@@ -43,10 +43,10 @@ def diff(tmp_path, capsys):
         ("passed", "unsupported", 1, "No longer checked:\n  STEP-001[adam]\n      the target has no Adam\n"),
         ("failed", "not run", 1, "no longer checked: 1"),
         ("listed", None, 1, "the new run does not have it"),
-        ("failed", "passed", 0, "Mended:\n  STEP-001[adam]\n"),
-        ("listed", "stale", 0, "mended: 1"),
+        ("failed", "passed", 0, "Fixed:\n  STEP-001[adam]\n"),
+        ("listed", "stale", 0, "fixed: 1"),
         ("failed", "errored", 0, "still failing: 1"),
-        ("failed", "listed", 0, "mended: 0\n"),
+        ("failed", "listed", 0, "fixed: 0\n"),
         (None, "passed", 0, "newly checked: 1"),
         ("unsupported", None, 0, "no longer checked: 0"),
     ],

@@ -30,7 +30,7 @@ def test_code_runs(name, tmp_path):
 
 def test_every_block_is_of_a_kind_that_is_checked():
     checked = {"sh": {"", "exit"}, "yaml": {""}, "python": {"", "alone", "file", "signature", "from"}, "toml": {"file"}}
-    checked.update(text={"output", "layout"}, json={"from"})
+    checked.update(text={"output", "layout"}, json={"from"}, diff={""})
     for name in PAGES:
         for language, words, text in blocks_of(name):
             assert next(iter(words), "") in checked.get(language, ()), f"{name}: {text}"
@@ -53,7 +53,7 @@ def test_signatures_are_the_real_ones():
 def test_commands_and_paths_in_sentences_exist():
     for page in PAGES.values():
         for quoted in re.findall(r"(?<!`)`([^`\n]+)`", page.read_text("utf-8")):
-            if re.match(r"trainspec (list|run|audit|record|compare|resume|report|diff) ", quoted):
+            if re.match(r"trainspec (list|run|audit|record|compare|resume|report|diff|search|explain) ", quoted):
                 cli._parse(shlex.split(quoted)[1:])
             for path in re.findall(r"(?<![\w/.])(?:ci|examples|conformance|docs)/[\w/.]*\w", quoted):
                 assert (ROOT / path).exists(), f"{page.name} names {path}"
@@ -77,9 +77,9 @@ def test_requirements_that_the_pages_name_exist():
 
 def test_every_feature_and_dialect_is_described():
     for page, names in [
-        ("adapters.md", FEATURES[BEHAVIOUR]),
+        ("adapter-reference.md", FEATURES[BEHAVIOUR]),
         ("parity.md", [*FEATURES[PARITY], *FEATURES[STREAM]]),
-        ("validating.md", DIALECTS),
+        ("dialects.md", DIALECTS),
     ]:
         assert [name for name in names if f"`{name}`" not in PAGES[page].read_text("utf-8")] == []
 

@@ -73,6 +73,25 @@ mlflow.set_tracking_uri(url), mlflow.set_experiment("mine")
 with mlflow.start_run():
     mlflow.log_metric("loss", 1.0), mlflow.log_artifact("train.py")
 """,
+    "pyarrow.parquet": """
+import pyarrow.fs, pytest
+table = pyarrow.table({"loss": [1.0]})
+store = pyarrow.fs.S3FileSystem(endpoint_override=url, anonymous=True, region="here")
+pyarrow.parquet.write_table(table, "local.parquet")
+with pytest.raises(PermissionError):
+    pyarrow.parquet.write_table(table, "runs/losses.parquet", filesystem=store)
+with pytest.raises(PermissionError):
+    pyarrow.fs.copy_files("local.parquet", "runs/copy.parquet", destination_filesystem=store)
+""",
+    "tensorstore": """
+import pytest
+store = {"driver": "s3", "bucket": "runs", "endpoint": url}
+store.update(aws_region="here", aws_credentials={"type": "anonymous"})
+options = {"create": True, "dtype": "float32", "shape": [1]}
+tensorstore.open({"driver": "zarr", "kvstore": {"driver": "file", "path": "local"}}, **options).result()
+with pytest.raises(PermissionError):
+    tensorstore.open({"driver": "zarr", "kvstore": store}, **options).result()
+""",
     "tensorflow": """
 try:
     tensorflow.io.gfile.copy("train.py", url + "/last.pt")
@@ -162,8 +181,40 @@ def test_one_option_lets_them_through(served):
         ("aws s3 cp --region here - s3://a/last.pt", "aws s3 cp --region here s3://a/data -"),
         ("aws s3api put-object --key a", "aws s3 ls s3://a"),
         ("gsutil -m cp -r runs gs://a", "gsutil -m cp gs://a/1 gs://a/2 ."),
+        ("ssh host rm runs/last.pt", "ssh git@host git-upload-pack 'data.git'"),
+        ("ssh host rsync --server -r . runs", "ssh host rsync --server --sender -r . data"),
         ("rclone copy runs store:runs", "rclone cat store:data"),
     ],
 )
 def test_programs_are_told_by_their_arguments(upload, download):
     assert [is_upload(name, args) for name, *args in map(str.split, (upload, download))] == [True, False]
+
+
+def bson_command(name):
+    return bytes(12) + b"\xdd\x07\0\0" + bytes(5) + b"\x20\0\0\0\x02" + name + b"\0"
+
+
+WRITES_AND_READS = [
+    (b"\x19\0\0\0\x03INSERT INTO runs VALUES (1)", b"\x19\0\0\0\x03SELECT * FROM runs"),
+    (b"Q\0\0\0\x1aupdate runs set loss = 1\0", b"Q\0\0\0\x1aSELECT 'DELETE FROM runs'\0"),
+    (b"P\0\0\0\x1as1\0DELETE FROM runs\0", b"P\0\0\0\x1as1\0SELECT 1\0"),
+    (bson_command(b"insert"), bson_command(b"find")),
+    (b"*3\r\n$3\r\nSET\r\n$1\r\na\r\n$1\r\n1\r\n", b"*2\r\n$3\r\nGET\r\n$1\r\na\r\n"),
+    (b"*1\r\n$5\r\nMULTI\r\n*2\r\n$4\r\nINCR\r\n$1\r\na\r\n", b"*2\r\n$3\r\nGET\r\n$4\r\nINCR\r\n"),
+    (b"STOR last.pt\r\n", b"RETR data.tgz\r\n"),
+    (b"SSH-2.0-paramiko\r\n", b"anything else"),
+]
+
+
+def test_writes_in_other_protocols_are_refused_and_reads_are_sent(served):
+    text = f"""
+import os, pytest
+ours, theirs = socket.socketpair()
+for write, read in {WRITES_AND_READS!r}:
+    with pytest.raises(PermissionError):
+        ours.sendall(write)
+    ours.sendall(read)
+    assert theirs.recv(999) == read
+assert "default_transaction_read_only=on" in os.environ["PGOPTIONS"]
+"""
+    assert "a write to MySQL" in served("socket", text)[0]

@@ -162,4 +162,4 @@ def test_two_searches_are_compared_by_invariant():
     sound, known = results("", "passed"), results("shuffle", "known deviation", "failed")
     assert sound.coverage == "1"
     assert [(change.kind, change.case) for change in changes(sound, known)] == [("Broke", "DATA-001[shuffle]")]
-    assert [(change.kind, change.case) for change in changes(known, sound)] == [("Mended", "DATA-001[shuffle]")]
+    assert [(change.kind, change.case) for change in changes(known, sound)] == [("Fixed", "DATA-001[shuffle]")]

@@ -1,39 +1,89 @@
-"""What trainlib offers beyond what other implementations are held to."""
+"""trainlib in settings that the suite cannot give every target: more devices, more servers, and its own fast paths."""
 
+import subprocess
+import sys
+
+import numpy as np
 import pytest
-import tensorflow.compat.v1 as tf
+import tensorflow as tf
 
 import trainlib
-from trainspec.suite.api.helpers import summaries_in
+from trainlib.eager import fused
+from trainspec.loading import load_target
+from trainspec.suite.api.cluster_support import Job, play
+from trainspec.suite.api.helpers import stored_in, summaries_in
+
+needs_keras_3 = pytest.mark.skipif(not hasattr(tf.keras, "ops"), reason="fit needs Keras 3")
+THREE_REPLICAS = """
+import numpy as np, tensorflow as tf, trainlib
+from tensorflow import keras
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
+)
+ends, x = [], np.random.RandomState(0).normal(size=(2, 4)).astype("float32")
+for strategy in (tf.distribute.get_strategy(), tf.distribute.MirroredStrategy(["CPU:0", "CPU:1", "CPU:2"])):
+    with strategy.scope():
+        keras.utils.set_random_seed(0)
+        norm = keras.layers.BatchNormalization(synchronized=True, momentum=0.5)
+        model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3), norm, keras.layers.Dense(1)])
+        loss_fn = lambda x: tf.reduce_mean((model(x, training=True) - x[:, :1]) ** 2)
+        trainlib.create_train_step(loss_fn, keras.optimizers.SGD(0.1), model)(x)
+    ends.append(np.concatenate([weight.ravel() for weight in model.get_weights()]))
+np.testing.assert_allclose(*ends, atol=1e-4)
+"""
 
 
-@pytest.mark.skipif(tf.__version__.startswith("1."), reason="TensorFlow 1 does not start in eager mode")
-def test_eager_call_says_what_to_do():
-    with pytest.raises(RuntimeError, match=r"create_train_op .*eagerly.*tf\.Graph\(\)\.as_default\(\)"):
-        trainlib.create_train_op(None, None)
+@needs_keras_3
+def test_a_batch_with_fewer_examples_than_replicas_gives_the_update_of_one_device():
+    done = subprocess.run([sys.executable, "-c", THREE_REPLICAS], capture_output=True, text=True, timeout=120)
+    assert not done.returncode, done.stderr[-2000:]
 
 
-def test_warm_start_function_is_an_init_fn(tmp_path):
-    for logdir, start in [("first", 7.0), ("second", 0.0)]:
-        with tf.Graph().as_default():
-            w = tf.get_variable("w", initializer=start)
-            init_fn = None if start else trainlib.assign_from_checkpoint_fn(tmp_path / "first" / "model.ckpt-1", [w])
-            train_op = trainlib.create_train_op(2 * w, tf.train.GradientDescentOptimizer(1.0))
-            hooks = [tf.train.StopAtStepHook(last_step=1)]
-            loss = trainlib.train(train_op, tmp_path / logdir, scaffold=tf.train.Scaffold(init_fn=init_fn), hooks=hooks)
-    assert loss == 10
+def one_of_two_servers_is_killed(stage, job):
+    servers, held = [stage.server(0), stage.server(1)], job._replace(hold_at=3)
+    workers = stage.both(held, held)
+    for worker in workers:
+        worker.expect("held")
+    servers[1].end()
+    stage.server(1)
+    for worker in workers:
+        worker.release()
+    return workers[0].finish("raised")
 
 
-def test_summaries_come_at_exact_steps(tmp_path):
-    with tf.Graph().as_default():
-        increment = tf.assign_add(tf.train.get_or_create_global_step(), 1)
-        tf.summary.scalar("step", increment)
-        trainlib.train(increment, tmp_path, hooks=[tf.train.StopAtStepHook(last_step=9)], save_summaries_steps=3)
-    assert summaries_in(tmp_path)["step"] == {1: 1, 4: 4, 7: 7}
+def test_a_chief_does_not_go_back_to_a_checkpoint_with_later_gradients_on_a_server(tmp_path):
+    error = play(load_target("trainlib"), tmp_path, one_of_two_servers_is_killed, Job(5, servers=2))
+    assert error.startswith("FailedPreconditionError") and "Restart" in error, error
+    assert stored_in(tmp_path / "worker0")["global_step"] == 0
 
 
-@pytest.mark.skipif(tf.__version__.startswith("1."), reason="Variable.ref is new in TensorFlow 2")
-def test_multiplier_key_may_be_a_reference():
-    with tf.Graph().as_default(), tf.Session() as session:
-        w = tf.get_variable("w", [])
-        assert session.run(trainlib.multiply_gradients([(tf.constant(2.0), w)], {w.ref(): 3})[0][0]) == 6
+@needs_keras_3
+@pytest.mark.parametrize(
+    "options", [{}, {"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}, {"weight_decay": 0.1, "clipnorm": 0.5}]
+)
+def test_a_large_step_gives_the_bits_of_keras_own_sgd(options):
+    class Unfused(tf.keras.optimizers.SGD):
+        pass
+
+    ends, kinds = [], []
+    ids = np.random.RandomState(0).randint(9, size=(4, 3))
+    for kind in (tf.keras.optimizers.SGD, Unfused):
+        tf.keras.utils.set_random_seed(0)
+        layers = [tf.keras.layers.Embedding(9, 300), tf.keras.layers.Dense(201, "tanh")]
+        model = tf.keras.Sequential([tf.keras.Input((3,), dtype="int32"), *layers])
+        step = trainlib.create_train_step(lambda x: tf.reduce_sum(model(x) ** 2), kind(0.03, **options), model)  # noqa: B023
+        trainlib.fit(step, tf.data.Dataset.from_tensors(ids).repeat(), None, 5)
+        ends.append([variable.numpy().tobytes() for variable in step.variables.values()])
+        kinds.append("ResourceApply" in str(tf.function(step).get_concrete_function(ids).graph.as_graph_def()))
+    assert ends[0] == ends[1] and kinds == [fused._rounds_as_keras(), False]
+
+
+@needs_keras_3
+def test_the_steps_before_a_loss_of_nan_are_logged(tmp_path):
+    weight = tf.keras.Variable(1.0)
+    step = trainlib.create_train_step(lambda x: weight * x, tf.keras.optimizers.SGD(0.0), [weight])
+    values = tf.data.Dataset.from_tensor_slices([*range(1, 42), np.nan])
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        trainlib.fit(step, values, tmp_path, log_every=2)
+    assert summaries_in(tmp_path)["loss"] == {step: step - 0.5 for step in range(2, 41, 2)}

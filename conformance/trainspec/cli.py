@@ -97,7 +97,9 @@ def _parse(words: list[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"%(prog)s {own_version()}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
     names = [found.name for found in pkgutil.iter_modules(commands.__path__) if not found.name.startswith("_")]
-    modules = {name: importlib.import_module(f"trainspec.commands.{name}") for name in names}
+    # Only the help needs every command, and each is slow to import.
+    needed = [name for name in names if name in words[:1]] or names
+    modules = {name: importlib.import_module(f"trainspec.commands.{name}") for name in needed}
     for name, module in modules.items():
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(subparsers.add_parser(name, help=summary, description=module.__doc__))

@@ -62,5 +62,5 @@ def _rounds_as_keras() -> bool:
     with tf.init_scope():
         variables = [tf.Variable(weights) for _ in expected]
         for variable, state, nesterov in zip(variables, [None, velocity, velocity], [False, False, True]):
-            _apply(variable, gradient, rate, None if state is None else tf.Variable(state), momentum, nesterov)
+            _apply(variable, gradient, rate, None if state is None else tf.Variable(state), 0.9, nesterov)
         return np.array_equal([variable.numpy() for variable in variables], expected)

@@ -52,10 +52,12 @@ class Replicas:
 
         def share(context: tf.distribute.experimental.ValueContext) -> tuple[Any, tf.Tensor]:
             start, end = ((size * (context.replica_id_in_sync_group + edge) + count - 1) // count for edge in (0, 1))
-            # A replica with no share runs the last example, at no weight: some layers cannot take an empty batch.
-            own = slice(tf.minimum(start, end - 1), end)
+            # Some layers cannot take an empty batch, and a synchronized one must see each example equally often.
+            # So with too few examples, every replica runs them all, and only the first counts.
+            is_short = size < count
+            own = slice(tf.where(is_short, 0, start), tf.where(is_short, size, end))
             columns = tf.nest.map_structure(lambda column: column if column.shape.rank == 0 else column[own], batch)
-            return columns, tf.cast(end > start, tf.float64)
+            return columns, tf.cast(~is_short | (context.replica_id_in_sync_group == 0), tf.float64)
 
         return self.strategy.experimental_distribute_values_from_function(share)
 

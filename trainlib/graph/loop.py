@@ -160,7 +160,7 @@ class Loop(SessionRun):
 
     def _begin(self, states: Mapping[str, Any] | None) -> None:
         for replica in self._stepper.replicas:
-            replica.check_servers(self.session)
+            replica.check_servers(self.session, self._connection["is_chief"])
         for hook in self._hooks:
             if hook in self._saver_hooks:  # It saves at once.
                 self._restorer.resume_input(self.session)

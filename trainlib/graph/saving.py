@@ -26,6 +26,7 @@ class SessionSaving(Saving):
         session: Gives the session, which is opened once the checkpoint to resume from is known.
         saver_hooks: The user's `CheckpointSaverHook`s, which may write here too.
         keep: How many to keep, whatever the saver says.
+        with_graph: Whether to write the graph too, whose constants may hold examples.
     """
 
     def __init__(
@@ -35,7 +36,9 @@ class SessionSaving(Saving):
         session: Callable[[], tf.Session],
         saver_hooks: Iterable[Any],
         keep: int | None,
+        with_graph: bool,
     ) -> None:
+        self._with_graph = with_graph
         self._graph_path = os.path.join(logdir, "graph.pbtxt")
         self._logdir, self._saver, self._session, self._keep = logdir, saver, session, keep
         destinations = [_tf.destination_of(hook) for hook in saver_hooks]
@@ -66,26 +69,31 @@ class SessionSaving(Saving):
         saved = {op.name for op in ancestors([self._saver.saver_def.save_tensor_name])}
         self._checks = {name: check for name, check in finiteness_checks().items() if name in saved}
         super().prepare()
+        with files.writing(self._logdir):
+            if self._with_graph:
+                self._write_graph()
+            self.checkpoints.record(self._written_by_others())
+        self._share_history()
+
+    def _write_graph(self) -> None:
         meta_graph = self._saver.export_meta_graph()
         # str() gives the text format too, from C, and many times as fast as text_format does.
         self._graph_text, self._meta_graph = str(meta_graph.graph_def), meta_graph.SerializeToString()
-        with files.writing(self._logdir):
-            files.write_atomically(self._graph_path, self._graph_text)
-            for entry in self.checkpoints.listed(BASENAME)[-1:]:
-                if not files.gfile.exists(_meta_path(entry.path)):
-                    files.write_atomically(_meta_path(entry.path), self._meta_graph)
-            self.checkpoints.record(self._written_by_others())
-        self._share_history()
+        files.write_atomically(self._graph_path, self._graph_text)
+        for entry in self.checkpoints.listed(BASENAME)[-1:]:
+            if not files.gfile.exists(_meta_path(entry.path)):
+                files.write_atomically(_meta_path(entry.path), self._meta_graph)
 
     def _write(self, step: int, states: Mapping[str, Any]) -> str:
         def write(prefix: str) -> str:
             options = {"global_step": step, "write_meta_graph": False, "write_state": False}
             path = self._saver.save(self._session(), prefix, **options)
-            files.write_atomically(_meta_path(path), self._meta_graph)
+            if self._with_graph:
+                files.write_atomically(_meta_path(path), self._meta_graph)
             return str(path)
 
         path = self.checkpoints.save(step, write, states, self._written_by_others())
-        if not files.gfile.exists(self._graph_path):  # The logdir was removed.
+        if self._with_graph and not files.gfile.exists(self._graph_path):  # The logdir was removed.
             files.write_atomically(self._graph_path, self._graph_text)
         self._share_history()
         return path

@@ -30,9 +30,11 @@ class SessionRun(Run):
         self._harmless: set[tf.Operation] = set()
 
     def saving_in(self, folder: str, keep: int | None) -> SessionSaving:
-        # An iterator's buffers hold examples. Only a resume needs them, and other checkpoints get handed on.
-        saver = self.scaffold.saver if folder == self.model_dir else _tf.saver_without_iterators(self.scaffold.saver)
-        return SessionSaving(folder, saver, lambda: self.session, () if keep else self._saver_hooks, keep)
+        # An iterator's buffers and the graph's constants hold examples, so a checkpoint that gets shared has neither.
+        is_for_resume = folder == self.model_dir
+        saver = self.scaffold.saver if is_for_resume else _tf.saver_without_iterators(self.scaffold.saver)
+        hooks = () if keep else self._saver_hooks
+        return SessionSaving(folder, saver, lambda: self.session, hooks, keep, with_graph=is_for_resume)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[None]:

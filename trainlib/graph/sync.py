@@ -99,17 +99,19 @@ class Replica:
             time.sleep(0.001)
         return values
 
-    def check_servers(self, session: tf.Session) -> None:
+    def check_servers(self, session: tf.Session, is_chief: bool) -> None:
         """Before any hook starts the chief's thread, which would apply the gradients that a killed run has left."""
-        if self._name or not self._receipts:
+        if not self._receipts or (self._name and not is_chief):
             return
-        last = max((update for senders in self._senders(session) for update in senders.values()), default=-1)
-        if last > session.run(self.counter):
+        tables = self._senders(session)
+        last = max((update for senders in tables for update in senders.values()), default=-1)
+        # A chief that has lost one server goes back to its checkpoint. Another that still knows it has not gone back.
+        if last > session.run(self.counter) or any(self._name in senders for senders in tables):
             raise tf.errors.FailedPreconditionError(
                 None,
                 None,
-                "The parameter servers hold gradients from after the checkpoint, as they do when the chief has been "
-                "killed. Restart them and the workers: training resumes from the checkpoint.",
+                "The parameter servers hold gradients from after the checkpoint, as they do when the chief or one of "
+                "several servers has been killed. Restart them and the workers: training resumes from the checkpoint.",
             )
 
     def join(self, session: tf.Session) -> int:

@@ -35,7 +35,9 @@ def test_an_example_is_python_before_and_after_its_fix(kind):
     for one in by_kind()[kind]:
         lines = one.example.splitlines()
         before, after = ("\n".join(line[2:] for line in lines if line[0] != other) for other in "+-")
-        assert {line[:2] for line in lines} <= {"- ", "+ ", "  "} and ast.dump(ast.parse(before)) != ast.dump(ast.parse(after))
+        assert {line[:2] for line in lines} <= {"- ", "+ ", "  "} and ast.dump(ast.parse(before)) != ast.dump(
+            ast.parse(after)
+        )
 
 
 def test_the_manuals_page_is_current():

@@ -1,4 +1,4 @@
-"""Say what broke, what was mended and what is no longer checked between two runs.
+"""Say what broke, what was fixed and what is no longer checked between two runs.
 
 The exit status is 1 if a case broke or is no longer checked.
 """
@@ -10,7 +10,7 @@ import collections
 from pathlib import Path
 
 from trainspec.harness.results import Results
-from trainspec.report.changes import BROKE, MENDED, NEWLY_CHECKED, STILL_FAILING, UNCHECKED, changes, describe
+from trainspec.report.changes import BROKE, FIXED, NEWLY_CHECKED, STILL_FAILING, UNCHECKED, changes, describe
 from trainspec.report.summary import printable
 from trainspec.spec.errors import UsageError
 
@@ -29,6 +29,6 @@ def main(arguments: argparse.Namespace) -> int:
         print(printable(line))
     counts = collections.Counter(change.kind for change in found)
     is_worse = bool(counts[BROKE] or counts[UNCHECKED])
-    kinds = [BROKE, UNCHECKED, MENDED, *(kind for kind in (STILL_FAILING, NEWLY_CHECKED) if counts[kind])]
+    kinds = [BROKE, UNCHECKED, FIXED, *(kind for kind in (STILL_FAILING, NEWLY_CHECKED) if counts[kind])]
     print("FAIL" if is_worse else "PASS", *(f"| {kind.lower()}: {counts[kind]}" for kind in kinds))
     return int(is_worse)

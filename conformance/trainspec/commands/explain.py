@@ -10,8 +10,8 @@ from trainspec.watch.explanations import Explanation, by_kind
 
 _INTRODUCTION = """# Findings
 
-These are the kinds of bug that [`trainspec audit` and `trainspec resume`](scripts.md) report. In each example, the lines
-marked `-` have the bug and those marked `+` fix it. A note is printed too, but does not fail the run.
+These are the kinds of bug that [`trainspec audit` and `trainspec resume`](scripts.md) report. In each example, the
+lines marked `-` have the bug and those marked `+` fix it. A note is printed too, but does not fail the run.
 
 `trainspec explain KIND` prints one section, and `trainspec explain --markdown` writes this page."""
 

@@ -76,7 +76,7 @@ class Judge:
         if listed and excuse in self.target.declared:
             self._notes.add(f"The deviation {listed[0]} can go: the target declares {excuse}.")
         elif listed and not self._is_strict:
-            self._notes.add(f"Mended in this release, though trainspec knows it as a deviation: {listed[0]}.")
+            self._notes.add(f"Fixed in this release, though trainspec knows it as a deviation: {listed[0]}.")
         elif listed:
             result.outcome = FAILED
             result.message = f"It passes, but is listed as the deviation {listed[0]}. Remove that entry."

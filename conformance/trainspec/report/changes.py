@@ -10,7 +10,7 @@ from trainspec.spec.diagnosis import CAUSE
 from trainspec.spec.outcomes import DEVIATION, ERRORED, FAILED, PASSED
 from trainspec.spec.requirement import case_name
 
-BROKE, UNCHECKED, MENDED = "Broke", "No longer checked", "Mended"
+BROKE, UNCHECKED, FIXED = "Broke", "No longer checked", "Fixed"
 STILL_FAILING, NEWLY_CHECKED = "Still failing", "Newly checked"
 _MOST_NAMES, _LONGEST_REASON = 6, 300
 
@@ -39,7 +39,7 @@ def changes(old: Results, new: Results) -> list[Change]:
             why = result.message if result and not result.is_checked else "the new run does not have it"
             found.append(Change(UNCHECKED, case_name(*key), why))
         elif now == PASSED and was != PASSED:
-            found.append(Change(NEWLY_CHECKED if was is None else MENDED, case_name(*key), ""))
+            found.append(Change(NEWLY_CHECKED if was is None else FIXED, case_name(*key), ""))
         elif now == FAILED:
             found.append(Change(STILL_FAILING if was == FAILED else BROKE, case_name(*key), after[key].message))
         elif now == DEVIATION and was in (PASSED, None):
@@ -79,7 +79,7 @@ def describe(old: Results, new: Results, found: list[Change]) -> Iterator[str]:
     for name, run in [("old", old), ("new", new)]:
         for problem in run.problems:
             yield f"The {name} run: {problem}"
-    for kind in (BROKE, UNCHECKED, MENDED):
+    for kind in (BROKE, UNCHECKED, FIXED):
         by_reason = collections.defaultdict(list)
         for change in found:
             if change.kind == kind:

@@ -14,7 +14,7 @@ from trainlib.gan.tuples import CycleGANModel, GANLoss, StarGANModel
 
 
 def _on_model(loss_fn: Loss, fields_of: Callable[[Any], dict[str, Any]] = lambda model: model._asdict()) -> Loss:
-    """Make a loss take its required arguments from the model's fields of the same names."""
+    """Make a loss take its arguments from the model's fields of the same names."""
     signature = inspect.signature(loss_fn)
     parameters = signature.parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -24,10 +24,11 @@ def _on_model(loss_fn: Loss, fields_of: Callable[[Any], dict[str, Any]] = lambda
         missing = [name for name in required if name not in fields and name not in kwargs]
         if missing:
             raise ValueError(f"{loss_of_model.__name__} needs {missing}, which a {type(gan_model).__name__} lacks.")
-        ambiguous = [name for name in required if name in fields and name in kwargs]
+        taken = {name: fields[name] for name in signature.parameters if name in fields}
+        ambiguous = [name for name in taken if name in kwargs]
         if ambiguous:
             raise ValueError(f"{loss_of_model.__name__} takes {ambiguous} from the model, so they cannot be passed.")
-        return loss_fn(**{name: fields[name] for name in required if name in fields}, **kwargs)
+        return loss_fn(**taken, **kwargs)
 
     loss_of_model.__name__ = loss_of_model.__qualname__ = getattr(loss_fn, "__name__", "loss")
     loss_of_model.__doc__ = loss_fn.__doc__

@@ -1,4 +1,4 @@
-"""One parameter server and two workers, as processes that a script starts, holds, kills and waits for.
+"""Parameter servers and two workers, as processes that a script starts, holds, kills and waits for.
 
 A script runs in `isolated`, and never runs TensorFlow itself, so that it can go on forking.
 """
@@ -40,6 +40,7 @@ class Job(NamedTuple):
         options: For the loop.
         helper: Join the cluster through the target's `Cluster`.
         slim: Train synchronously with `slim.learning.train`. It takes no hooks, so only the gradients are counted.
+        servers: How many parameter servers there are.
     """
 
     steps: int
@@ -51,6 +52,7 @@ class Job(NamedTuple):
     options: Any = None
     helper: bool = False
     slim: bool = False
+    servers: int = 1
 
     def loop_of(self, api: Any) -> Any:
         """Asking for it makes a target without it unsupported."""
@@ -97,14 +99,14 @@ class Task(Child):
 class Stage:
     """Starts the cluster's processes."""
 
-    def __init__(self, pickled_target: bytes, folder: str) -> None:
+    def __init__(self, pickled_target: bytes, folder: str, servers: int) -> None:
         self._target = pickled_target
         self._folder = folder
-        server, *workers = free_addresses(3)
-        self._jobs = {"ps": [server], "worker": workers}
+        addresses = free_addresses(servers + 2)
+        self._jobs = {"ps": addresses[:servers], "worker": addresses[servers:]}
 
-    def server(self) -> Task:
-        task = Task("The parameter server", _serve, self._jobs)
+    def server(self, index: int = 0) -> Task:
+        task = Task("The parameter server", _serve, self._jobs, index)
         task.expect("listened")
         return task
 
@@ -141,11 +143,11 @@ def play(target: Target, folder: Any, script: Callable[..., Any], *args: Any) ->
 
 
 def _play(pickled_target: bytes, folder: str, script: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    return script(Stage(pickled_target, folder), *args)
+    return script(Stage(pickled_target, folder, args[0].servers if args else 1), *args)
 
 
-def _serve(jobs: dict[str, list[str]]) -> None:
-    _server = tf.distribute.Server(jobs, job_name="ps", task_index=0)
+def _serve(jobs: dict[str, list[str]], index: int) -> None:
+    _server = tf.distribute.Server(jobs, job_name="ps", task_index=index)
     to_parent().send(("listened", None))
     signal.pause()
 

@@ -1,5 +1,6 @@
 """The single losses, and the functions that add them up for each network."""
 
+import collections
 import inspect
 import types
 
@@ -292,6 +293,18 @@ def test_losses_take_a_model(api, evaluate, family):
     loss = loss_fn(model, **options)
     loss, real, fake = evaluate([loss, model.discriminator_real_outputs, model.discriminator_gen_outputs])
     assert_close(loss, getattr(formulas, f"{family}_discriminator_loss")(real, fake, **options))
+
+
+@requirement("GANLOSS-030", CORE, sources.TF_GAN)
+def test_losses_take_options_from_a_model(api, evaluate):
+    """A loss called on a model also takes an option from a field of that name, and refuses to be passed it too."""
+    fields = {**Gan(api).model._asdict(), "fake_label": -0.4}
+    model = collections.namedtuple("WithOption", fields)(**fields)
+    loss = api.losses.least_squares_discriminator_loss(model)
+    loss, real, fake = evaluate([loss, model.discriminator_real_outputs, model.discriminator_gen_outputs])
+    assert_close(loss, formulas.least_squares_discriminator_loss(real, fake, fake_label=-0.4))
+    with pytest.raises(ValueError):
+        api.losses.least_squares_discriminator_loss(model, fake_label=0.1)
 
 
 @requirement("GANLOSS-016", SAFETY, sources.OURS)

@@ -265,14 +265,15 @@ def test_a_handler_that_the_run_cannot_serve_is_named(api, train_op):
 
 @requirement("HANDLER-020", SAFETY, sources.OURS, quick=None)
 def test_the_best_checkpoint_holds_no_input(api, tmp_path):
-    """The best checkpoint of a graph leaves out a saved iterator, whose buffers hold examples. The others keep it."""
+    """The best checkpoint of a graph holds no examples, from an iterator's buffers or from the graph's constants."""
     examples = tf.data.Dataset.range(8).map(lambda number: tf.strings.join(["secret ", tf.as_string(number)]))
     iterator = tf.data.make_one_shot_iterator(examples.shuffle(8))
     tf.add_to_collection(tf.GraphKeys.SAVEABLE_OBJECTS, tf.data.experimental.make_saveable_from_iterator(iterator))
     fetches = iterator.get_next(), tf.assign_add(tf.train.get_or_create_global_step(), 1)
     options = {"handlers": [api.BestCheckpoint()], "validation": lambda _: {"loss": 1}, "validation_every_n": 1}
     api.train(fetches, tmp_path, hooks=[stop_at(2)], **options)
-    last, best = (b"".join(map(Path.read_bytes, top.glob("*.data-*"))) for top in (tmp_path, tmp_path / "best"))
+    last = b"".join(map(Path.read_bytes, tmp_path.glob("*.data-*")))
+    best = b"".join(path.read_bytes() for path in (tmp_path / "best").rglob("*") if path.is_file())
     assert b"secret" in last and b"secret" not in best and saved_steps(tmp_path / "best") == [1]
 
 

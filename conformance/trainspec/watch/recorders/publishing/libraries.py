@@ -6,6 +6,7 @@ import concurrent.futures
 import functools
 import inspect
 import os
+import re
 from types import ModuleType
 
 from trainspec.watch.recorders.patching import Call, Original
@@ -27,6 +28,14 @@ _PATH_WRITERS = {
     ("tensorflow.python.ops.summary_ops_v2", "create_file_writer_v2"): (0, "logdir"),
     ("tensorflow.python.summary.writer.writer", "FileWriter.__init__"): (1, "logdir"),
 }
+# PyArrow's writers, the argument with the path, and the one with its file system.
+_ARROW_WRITERS = {
+    ("pyarrow.parquet", "ParquetWriter.__init__"): (1, "where", "filesystem"),
+    ("pyarrow.dataset", "write_dataset"): (1, "base_dir", "filesystem"),
+    ("pyarrow.fs", "copy_files"): (1, "destination", "destination_filesystem"),
+}
+_OBJECT_STORES = ("s3", "gcs", "abfs", "hdfs")
+_STORE_IN_A_SPEC = re.compile(r"\b(gs|s3)://|'driver': '(gcs|gcs_grpc|s3)'")
 
 
 def install(watcher: Watcher) -> None:
@@ -37,6 +46,24 @@ def install(watcher: Watcher) -> None:
         if _is_remote(target):
             raise refusal(log, f"a write to {os.fsdecode(target)}")
         return write(*args, **kwargs)
+
+    def write_arrow(
+        position: int, keyword: str, system: str, write: Original, *args: object, **kwargs: object
+    ) -> object:
+        given = Call(args, kwargs).get(position + 2, system)
+        if getattr(getattr(given, "base_fs", given), "type_name", "") in _OBJECT_STORES:
+            raise refusal(log, "a write to an object store by PyArrow")
+        return write_path(position, keyword, write, *args, **kwargs)
+
+    def open_tensorstore(open_: Original, *args: object, **kwargs: object) -> object:
+        """Orbax writes its checkpoints through this."""
+        spec = Call(args, kwargs).get(0, "spec")
+        text = str([spec.to_json() if hasattr(spec, "to_json") else spec, kwargs])
+        if not _STORE_IN_A_SPEC.search(text):
+            return open_(*args, **kwargs)
+        if re.search(r"'(write|create|delete_existing)': True", text):
+            raise refusal(log, "a write to an object store by TensorStore")
+        return open_(*args, **{**kwargs, "read": True, "write": False})
 
     def start_wandb(init: Original, *args: object, **kwargs: object) -> object:
         log_held_back(log, "a Weights & Biases run")
@@ -58,6 +85,9 @@ def install(watcher: Watcher) -> None:
     watcher.patch(registry, "TrackingStoreRegistry._get_store_with_resolved_uri", mlflow_store)
     for (module, path), place in _PATH_WRITERS.items():
         watcher.patch(module, path, functools.partial(write_path, *place))
+    for (module, path), arguments in _ARROW_WRITERS.items():
+        watcher.patch(module, path, functools.partial(write_arrow, *arguments))
+    watcher.patch("tensorstore", "open", open_tensorstore)
 
 
 def _is_remote(path: object) -> bool:

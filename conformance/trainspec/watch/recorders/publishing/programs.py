@@ -12,7 +12,9 @@ import shutil
 import sys
 
 _STORE_CLIENTS = ("aws", "az", "azcopy", "gcloud", "gsutil", "rclone", "s5cmd")
-_PROGRAMS = ("curl", "wget", "git", "scp", "rsync", *_STORE_CLIENTS)
+# Nothing tells what a remote command changes.
+_SHELLS = ("ssh", "sftp")
+_PROGRAMS = ("curl", "wget", "git", "scp", "rsync", *_SHELLS, *_STORE_CLIENTS)
 _REMOTE = re.compile(r"\w+://|[\w.@][\w.@-]*:")
 _COPIES = ("cp", "mv", "sync", "rsync", "copy", "copyto", "move", "moveto")
 _CHANGES = re.compile(r"rm|mb|rb|pipe|rcat|purge|remove|(put|delete|create|upload)(-.*)?")
@@ -20,6 +22,8 @@ _SENDS_DATA = {
     "curl": re.compile(r"-[#fiksvLS]*[dFT]|--(data|form|json|upload-file)"),
     "wget": re.compile(r"--(post|body)-"),
 }
+# What git and rsync ask of a server in order to download, and how git asks ssh for its settings.
+_READS_BY_SSH = re.compile(r" (git-upload-pack |git-lfs-authenticate \S+ download|rsync --server --sender |-G )")
 _CHANGING_METHOD = re.compile(r" (-[#fiksvLS]*X|--request|--method)[= ]?(?i:POST|PUT|PATCH|DELETE)\b")
 
 
@@ -50,6 +54,8 @@ def is_upload(name: str, args: list[str]) -> bool:
         # With --get, curl puts its data into the address.
         sends_data = any(map(_SENDS_DATA[name].match, args)) and not {"-G", "--get"}.intersection(args)
         return sends_data or bool(_CHANGING_METHOD.search(" ".join(["", *args])))
+    if name in _SHELLS:
+        return not _READS_BY_SSH.search(" ".join(["", *args]))
     if name == "git":
         words = [arg for before, arg in zip(["", *args], args) if before not in ("-C", "-c") and arg[:1] != "-"]
         return words[:1] == ["push"] or words[:2] == ["lfs", "push"]
@@ -76,9 +82,11 @@ if __name__ == "__main__":
     import signal
 
     _, _log, _program, *_args = sys.argv
-    if is_upload(os.path.basename(_program), _args):
-        # Without the arguments, which may hold a token.
-        log_held_back(_log, f"an upload by {os.path.basename(_program)}")
-    else:
+    _name = os.path.basename(_program)
+    if not is_upload(_name, _args):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execv(_program, [_program, *_args])
+    # Without the arguments, which may hold a token.
+    if _name in _SHELLS:  # It fails, since the script may need its output.
+        sys.exit(str(refusal(_log, f"a command over {_name}")))
+    log_held_back(_log, f"an upload by {_name}")

@@ -24,7 +24,17 @@ _HOST = re.compile(rb"\r\nhost: *([^\r]*)", re.I)
 # Downloads need these: a login, or a listing.
 _READS = re.compile(rb"/(token|paths-info/.*|validate-yaml|git-upload-pack)$|:generateAccessToken$")
 _LOGIN_HOSTS = re.compile(rb"sts\.(.*\.)?amazonaws\.com")
-_OTHER_PROTOCOLS = re.compile(rb"(STOR|APPE|DELE|MAIL FROM:) ?[ -~]*\r\n$", re.I)
+_SQL_WRITE = rb"\s*(INSERT INTO|REPLACE INTO|UPDATE \S+ SET|DELETE FROM|(CREATE|ALTER|DROP|TRUNCATE) TABLE) "
+_REDIS_WRITE = rb"(H?M?SET|SETEX|SETNX|[LR]PUSH|[SZX]ADD|H?DEL|H?INCR\w*|APPEND|PUBLISH|FLUSH\w+)\r\n"
+# How a message that changes something begins, in each protocol whose answer cannot be made up.
+_OTHER_PROTOCOLS = {
+    "an upload by FTP, or a mail": rb"(STOR|APPE|DELE|MAIL FROM:) ?[ -~]*\r\n$",
+    "a connection over SSH": rb"SSH-2\.0-",
+    "a write to MySQL": rb"...\0[\x03\x16](\0\x01)?" + _SQL_WRITE,
+    "a write to PostgreSQL": rb"(Q....|P....\w*\0)" + _SQL_WRITE,
+    "a write to MongoDB": rb".{12}\xdd\x07\0\0.{9}\x02(insert|update|delete|findAndModify|drop)\0",
+    "a write to Redis": rb"\*\d+\r\n(.*\r\n\*\d+\r\n)?\$\d+\r\n" + _REDIS_WRITE,
+}
 _HEAD_BYTES = 8192
 # What each stream that has been cut off has yet to read.
 _answers: weakref.WeakKeyDictionary[Stream, io.BytesIO] = weakref.WeakKeyDictionary()
@@ -64,8 +74,9 @@ def _is_held(log: str, stream: Stream, data: bytes) -> bool:
         return True
     view = memoryview(data)
     head = bytes(view.cast("B")[:_HEAD_BYTES]) if view.nbytes and view.c_contiguous else b""
-    if _OTHER_PROTOCOLS.match(head):
-        raise refusal(log, "an upload by FTP, or a mail")
+    for what, pattern in _OTHER_PROTOCOLS.items():
+        if re.match(pattern, head, re.I | re.S):
+            raise refusal(log, what)
     request, found = _CHANGE.match(head), _HOST.search(head)
     host = found[1] if found else b""
     if not request or (request[1] == b"POST" and (_READS.search(request[2]) or _LOGIN_HOSTS.match(host))):

@@ -133,6 +133,8 @@ class Launcher:
     def _ending(self, log: Path) -> str:
         """The script's last lines, and how the watch may have caused them."""
         printed = self._quoted("It printed", log)
+        if "read-only transaction" in printed and not self._job.publish:
+            printed += "\nPostgreSQL is read-only, so that nothing is published. --publish lets a write through."
         return printed + self.sandbox.advice(printed) + (f"\n{self.held_back}" if self.held_back else "")
 
     def _localised(self, event: Event) -> Event:
@@ -192,6 +194,8 @@ def _environments(config: Config) -> Iterator[dict[str, str]]:
     if not config.auditing:
         shared.setdefault("PYTHONHASHSEED", "0")  # It decides the order of a set of strings.
     if not config.publishes:
+        # For PostgreSQL's own client library, which is compiled.
+        shared["PGOPTIONS"] = f"{shared.get('PGOPTIONS', '')} -c default_transaction_read_only=on".strip()
         programs.write_shims(config.programs, config.held_back)
         if not all(os.access(path, os.X_OK) for path in Path(config.programs).iterdir()):
             raise UsageError(f"No program can run in {tempfile.gettempdir()}. Set TMPDIR to another folder.")
@@ -228,7 +232,7 @@ def _follow(process: subprocess.Popen[bytes], reader: Reader, timeout: float, la
     began = shown = alive = read = time.monotonic()
     while True:
         has_ended, now = process.poll() is not None, time.monotonic()
-        # Reading takes a core from the script, whose other threads then wait for it. So it is put off while events come.
+        # Reading takes a core from the script, and stalls its thread pool. So it is put off while events come.
         if reader.has_grown() and not has_ended and now - read < _LONGEST_UNREAD_SECS:
             time.sleep(_POLL_SECS)
             continue
