@@ -24,6 +24,7 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+import benchmark_commands
 import benchmark_fit
 import benchmark_watch
 import trainlib
@@ -289,8 +290,10 @@ GROWTHS: dict[str, tuple[str, int, Callable[..., float]]] = {
     "save": ("Saving and keeping all, by checkpoints", 200, time_saves),
     "prune": ("Pruning at a start, by checkpoints", 200, time_pruning),
     "record": ("Recording, by steps", 1000, time_recording),
+    "fit_tensors": ("fit, by tensors", 100, benchmark_fit.time_by_tensors),
 }
-CHECKS = (*WORKS, "memory", "clip_cost", "clip_run", *GROWTHS, *benchmark_fit.WORKS, "fit_memory", "watch")
+CHECKS = (*WORKS, "memory", "clip_cost", "clip_run", *GROWTHS, *benchmark_fit.WORKS, "fit_memory")
+CHECKS += ("watch", "commands", "suite")
 
 
 def check_growth(name: str, repeats: int, clock: Callable[[], float]) -> bool:
@@ -363,6 +366,10 @@ def main() -> int:
             )
         elif name == "watch":
             results.append(min((verdict(*one) for one in benchmark_watch.verdicts(options.repeats)), default=True))
+        elif name == "commands":
+            results.append(min((verdict(*one) for one in benchmark_commands.verdicts()), default=True))
+        elif name == "suite":
+            results.append(verdict(*benchmark_commands.suite_verdict()))
         elif name == "clip_run":
             results.append(check_clipped_runs(clock))
         elif name == "clip_cost":

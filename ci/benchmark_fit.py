@@ -22,7 +22,7 @@ class Work(NamedTuple):
 
 
 WORKS = {
-    "fit_unit": Work("One unit, batch 16", (4, 1), 16, 10_000, (8.0, 2.5)),
+    "fit_unit": Work("One unit, batch 16", (4, 1), 16, 10_000, (8.0, 2.0)),
     "fit_mlp": Work("MLP 784-256-128-10, batch 64", (784, 256, 128, 10), 64, 1_500, (1.5, 1.0)),
 }
 
@@ -54,6 +54,11 @@ def time_trainlib(work: Work, clock: Callable[[], float]) -> float:
         )
         trainlib.fit(step, dataset, logdir, steps=work.steps, progress=False)
         return _checked(work, optimizer, clock() - started)
+
+
+def time_by_tensors(tensors: int, clock: Callable[[], float]) -> float:
+    """A kernel and a bias for each layer. Most of this time is tracing."""
+    return time_trainlib(Work("", (*[4] * (tensors // 2), 1), 16, 100, (0, 0)), clock)
 
 
 def time_keras(work: Work, steps_per_execution: int, clock: Callable[[], float]) -> float:

@@ -16,7 +16,7 @@ from typing import Any, Iterator
 
 import numpy as np
 
-MAX_TIME, MAX_MEMORY, MAX_PROBE_STEPS = 1.25, 1.3, 20
+MAX_TIME, MAX_MEMORY, MAX_PROBE_STEPS = 1.15, 1.3, 20
 _FINE_TUNING_STEPS = 20
 _JOB = str(Path(__file__).resolve().with_name("watched_job.py"))
 _PIPED: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
