@@ -183,6 +183,7 @@ def test_one_option_lets_them_through(served):
         ("gsutil -m cp -r runs gs://a", "gsutil -m cp gs://a/1 gs://a/2 ."),
         ("ssh host rm runs/last.pt", "ssh git@host git-upload-pack 'data.git'"),
         ("ssh host rsync --server -r . runs", "ssh host rsync --server --sender -r . data"),
+        ("ssh host python deploy.py -G 2", "ssh -N -L 8000:localhost:8000 host"),
         ("rclone copy runs store:runs", "rclone cat store:data"),
     ],
 )
@@ -201,6 +202,8 @@ WRITES_AND_READS = [
     (bson_command(b"insert"), bson_command(b"find")),
     (b"*3\r\n$3\r\nSET\r\n$1\r\na\r\n$1\r\n1\r\n", b"*2\r\n$3\r\nGET\r\n$1\r\na\r\n"),
     (b"*1\r\n$5\r\nMULTI\r\n*2\r\n$4\r\nINCR\r\n$1\r\na\r\n", b"*2\r\n$3\r\nGET\r\n$4\r\nINCR\r\n"),
+    (b"\x19\0\0\0\x03/* log */ INSERT IGNORE INTO runs", b"\x19\0\0\0\x03SET NAMES utf8"),
+    (b"*2\r\n$4\r\nLPOP\r\n$1\r\na\r\n", b"*2\r\n$4\r\nLLEN\r\n$1\r\na\r\n"),
     (b"STOR last.pt\r\n", b"RETR data.tgz\r\n"),
     (b"SSH-2.0-paramiko\r\n", b"anything else"),
 ]

@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import trainlib
-from trainlib.eager import fused
+from trainlib.eager import calls, fused
 from trainspec.loading import load_target
 from trainspec.suite.api.cluster_support import Job, play
 from trainspec.suite.api.helpers import stored_in, summaries_in
@@ -52,8 +53,9 @@ def one_of_two_servers_is_killed(stage, job):
     return workers[0].finish("raised")
 
 
-def test_a_chief_does_not_go_back_to_a_checkpoint_with_later_gradients_on_a_server(tmp_path):
-    error = play(load_target("trainlib"), tmp_path, one_of_two_servers_is_killed, Job(5, servers=2))
+@pytest.mark.parametrize("backups", [0, 1])
+def test_a_chief_does_not_go_back_to_a_checkpoint_with_later_gradients_on_a_server(tmp_path, backups):
+    error = play(load_target("trainlib"), tmp_path, one_of_two_servers_is_killed, Job(9, servers=2, backups=backups))
     assert error.startswith("FailedPreconditionError") and "Restart" in error, error
     assert stored_in(tmp_path / "worker0")["global_step"] == 0
 
@@ -87,3 +89,22 @@ def test_the_steps_before_a_loss_of_nan_are_logged(tmp_path):
     with pytest.raises(tf.errors.InvalidArgumentError):
         trainlib.fit(step, values, tmp_path, log_every=2)
     assert summaries_in(tmp_path)["loss"] == {step: step - 0.5 for step in range(2, 41, 2)}
+
+
+@needs_keras_3
+def test_the_end_of_an_epoch_of_unknown_length_neither_lengthens_a_call_nor_hides_the_loss(monkeypatch):
+    limits, losses, call = [], [], calls.Training.__call__
+    monkeypatch.setattr(calls.Training, "__call__", lambda *args: limits.append(args[2]) or call(*args))
+
+    class Noting(trainlib.Handler):
+        def after_epoch(self, message):
+            losses.append(message.output_for(trainlib.CONSOLE)["loss"])
+
+    def slow(x):
+        return tf.ensure_shape(tf.numpy_function(lambda x: time.sleep(0.25) or x, [x], x.dtype), [])
+
+    weight = tf.keras.Variable(1.0)
+    step = trainlib.create_train_step(lambda x: weight * slow(x), tf.keras.optimizers.SGD(0.0), [weight])
+    values = tf.data.Dataset.from_tensor_slices([1.0, 2.0]).filter(lambda x: x > 0)
+    trainlib.fit(step, values, None, epochs=2, handlers=[Noting()])
+    assert set(limits) == {1} and losses == [2.0, 2.0]

@@ -28,7 +28,7 @@ from trainlib.eager.saving import Checkpoint, VariableSaving
 from trainlib.eager.step import TrainStep
 
 # A signal and the progress bar wait for one call of several steps.
-_SECONDS_A_CALL = 0.2
+_SECONDS_A_CALL, _MOST_GROWTH = 0.2, 16
 _ENDLESS = 2**62
 _STEP_FOLDERS = ("model", "optimizer", "window", "counter", "other")
 
@@ -220,8 +220,9 @@ class FitRun(Run):
         batches = min(self._room_in("batch"), feed.length - feed.position if feed.length > 0 else _ENDLESS)
         for_updates = self.step.batches_for(min(self._stride, self._room_in("step")))
         fault, records = self._training(feed.iterator, min(batches, for_updates))
-        seconds = (time.perf_counter() - started) / max(records[:, UPDATES].sum(), 1)
-        self._stride = max(int(_SECONDS_A_CALL / seconds), 1)
+        cycles = len(records) / self.step.accumulate
+        # A few batches may have been fast only because they were prefetched.
+        self._stride = max(int(cycles * min(_SECONDS_A_CALL / (time.perf_counter() - started), _MOST_GROWTH)), 1)
         feed.position, self._batches = feed.position + len(records), self._batches + len(records)
         if fault == END_OF_INPUT and not feed.position:
             self._input_fault = "dataset is empty."

@@ -58,7 +58,7 @@ class Replica:
         self._missed = 0
         self._token = next(op for op in queue.queue_ref.consumers() if op.type.startswith("QueueDequeue")).outputs[0]
         self._name, self._name_feed = b"", tf.constant("", name="worker_name")
-        sends = self._token.op.control_inputs if self.in_lockstep and self.workers > 1 else []
+        sends = self._token.op.control_inputs if self.workers > 1 else []
         self._receipts = [_receipt(send, self._name_feed) for send in sends if "Accumulator" in send.type]
         self._worker_device = optimizer.local_step_init_op.device
         # The update that this worker had begun to send before it was killed, and what the servers still lack of it.
@@ -121,7 +121,7 @@ class Replica:
             # A graph need not say which task it is for. The first device is that of the session's own server.
             self._name = f"{self._worker_device} {session.list_devices()[0].name}".encode()
             sent = [senders.get(self._name) == updates for senders in self._senders(session)]
-            if any(sent):
+            if any(sent) and self.in_lockstep:
                 self._unfinished = updates, [receipt for receipt, is_sent in zip(self._receipts, sent) if not is_sent]
         return updates
 

@@ -26,7 +26,8 @@ def _section(kind: str, explanations: Sequence[Explanation]) -> Iterator[str]:
     for one in explanations:
         yield f"**{one.finds}**"
         yield f"```diff\n{one.example}\n```"
-        yield f"- Remedy: {one.remedy}" + (f"\n- Not reported: {one.passes}" if one.passes else "")
+        items = [f"Remedy: {one.remedy}", one.passes and f"Not reported: {one.passes}", one.remarks]
+        yield "\n".join(f"- {item}" for item in items if item)
 
 
 def markdown() -> str:

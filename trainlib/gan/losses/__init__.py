@@ -24,7 +24,8 @@ def _on_model(loss_fn: Loss, fields_of: Callable[[Any], dict[str, Any]] = lambda
         missing = [name for name in required if name not in fields and name not in kwargs]
         if missing:
             raise ValueError(f"{loss_of_model.__name__} needs {missing}, which a {type(gan_model).__name__} lacks.")
-        taken = {name: fields[name] for name in signature.parameters if name in fields}
+        options = [name for name in signature.parameters if fields.get(name) is not None]
+        taken = {name: fields[name] for name in [*required, *options] if name in fields}
         ambiguous = [name for name in taken if name in kwargs]
         if ambiguous:
             raise ValueError(f"{loss_of_model.__name__} takes {ambiguous} from the model, so they cannot be passed.")

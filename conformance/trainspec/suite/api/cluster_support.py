@@ -41,6 +41,7 @@ class Job(NamedTuple):
         helper: Join the cluster through the target's `Cluster`.
         slim: Train synchronously with `slim.learning.train`. It takes no hooks, so only the gradients are counted.
         servers: How many parameter servers there are.
+        backups: How many workers the regression counts on that never come.
     """
 
     steps: int
@@ -53,6 +54,7 @@ class Job(NamedTuple):
     helper: bool = False
     slim: bool = False
     servers: int = 1
+    backups: int = 0
 
     def loop_of(self, api: Any) -> Any:
         """Asking for it makes a target without it unsupported."""
@@ -233,6 +235,8 @@ def _work(target: bytes, jobs: dict[str, list[str]], index: int, job: Job, logdi
                 options["get_hooks_fn"] = hooks_fn(api, *job.gan)
             else:
                 optimizer = synchronous(momentum(), 2) if job.sync else momentum()
+                if job.backups:
+                    optimizer = tf.train.SyncReplicasOptimizer(momentum(), 2, 2 + job.backups)
                 if job.slim:
                     _train_with_slim(api.slim.learning, regression_loss(data), optimizer, job.steps, logdir, options)
                     return {"gradients": len(gradients)}

@@ -7,6 +7,7 @@ import os
 from typing import Mapping, NamedTuple, Sequence
 
 VARIABLE = "TRAINSPEC_WATCH"
+_READ_ONLY = "-c default_transaction_read_only=on"
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 # A checkpoint is waited for so long at least, unless the epochs can be shortened.
 MOST_UPDATES = 2000
@@ -91,6 +92,9 @@ class Config(NamedTuple):
         for name, first in (("PYTHONPATH", _BOOT), ("PATH", self.programs)):
             others = variables[name].split(os.pathsep) if variables.get(name) else []
             variables[name] = os.pathsep.join([first, *(entry for entry in others if entry != first)])
+        # For PostgreSQL's own client library, which is compiled.
+        if not self.publishes and _READ_ONLY not in variables.get("PGOPTIONS", ""):
+            variables["PGOPTIONS"] = f"{variables.get('PGOPTIONS', '')} {_READ_ONLY}".strip()
         return {**variables, VARIABLE: json.dumps(self)}
 
     def pth_line(self) -> str:

@@ -22,6 +22,7 @@ def same_batch(run: Run) -> Iterator[Seen]:
     Not: Training on the whole set at once.
 
     Example:
+          loader = DataLoader(dataset, 32)
         - for step in range(steps):
         -     train_on(next(iter(loader)))
         + for batch in loader:

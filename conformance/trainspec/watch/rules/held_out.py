@@ -50,9 +50,8 @@ def trained_on_validation(run: Run) -> Iterator[Seen]:
     Not: A training metric beside a real validation. Duplicates in categorical data. A later refit.
 
     Example:
-        - train, validation = split(oversample(examples))
-        + train, validation = split(examples)
-        + train = oversample(train)
+        - train, validation = examples, examples[:200]
+        + train, validation = examples[200:], examples[:200]
     """
     for trained, sources in _entries(run):
         first_trained = {example: one.number for one in reversed(trained) for example in examples_of([one])}
@@ -281,7 +280,7 @@ def _with_step(run: Run, calls: list[Forward], step: int) -> list[Forward]:
 def metric_of_one_rank(run: Run) -> Iterator[Seen]:
     """Ranks that validate on parts of the data, and gather nothing.
 
-    Not: Where they wait for each other, a note.
+    Not: If the ranks wait for each other, it is a note.
 
     Example:
         + torch.distributed.all_reduce(correct)

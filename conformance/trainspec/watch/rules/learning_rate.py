@@ -43,8 +43,8 @@ def collapsing_learning_rate(run: Run) -> Iterator[Seen]:
     Not: Warm-up from 0.
 
     Example:
-        - scheduler = CosineAnnealingLR(optimizer, T_max=epochs)
-        + scheduler = CosineAnnealingLR(optimizer, T_max=epochs * len(loader))
+        - scheduler = CosineAnnealingLR(optimizer, T_max=5)  # Epochs.
+        + scheduler = CosineAnnealingLR(optimizer, T_max=5 * len(loader))
           for batch in loader:
               train_on(batch)
               scheduler.step()

@@ -205,11 +205,12 @@ def _pairs(batches: list[Tokens]) -> list[tuple[Prompt, Prompt]]:
 def moving_reference(run: Run) -> Iterator[Seen]:
     """In preference or RL fine-tuning, the only model that scores the policy's batches changes with it.
 
-    Not: An old policy beside a reference. One that follows now and then is a note.
+    Not: An old policy beside a reference.
+    A reference that is updated now and then is a note.
 
     Example:
-        - reference = policy
-        + reference = copy.deepcopy(policy).requires_grad_(False).eval()
+          optimizer.step()
+        - reference.load_state_dict(policy.state_dict())
     """
     require(run.is_policy, _NO_POLICY)
     trained, batches = {one.model for one in run.trained}, distinct_batches(run.trained)

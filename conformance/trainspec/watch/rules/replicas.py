@@ -42,6 +42,7 @@ def ranks_on_the_same_examples(run: Run) -> Iterator[Seen]:
     """Ranks that train on the same examples.
 
     Example:
+          torch.manual_seed(0)
         - loader = DataLoader(dataset, 32, shuffle=True)
         + loader = DataLoader(dataset, 32, sampler=DistributedSampler(dataset))
     """

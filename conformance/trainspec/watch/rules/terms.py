@@ -24,8 +24,8 @@ def term_without_gradient(run: Run) -> Iterator[Seen]:
     Not: Hinges. A weight of zero. Constants.
 
     Example:
-        - loss = task_loss + 0.1 * entropy.item()
-        + loss = task_loss + 0.1 * entropy
+        - loss = task_loss + entropy_loss.item()
+        + loss = task_loss + entropy_loss
     """
     for where, terms in grouped(run.all(Term), lambda one: one.where).items():
         varies = len({one.value for one in terms}) > 1

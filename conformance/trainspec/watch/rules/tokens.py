@@ -254,7 +254,8 @@ def trained_on_padding(run: Run) -> Iterator[Seen]:
 def never_learns_to_stop(run: Run) -> Iterator[Seen]:
     """EOS is never a target, though the examples have ends.
 
-    Not: Text that is cut into blocks. Answers of one fixed length. A template's special end token. Another is a note.
+    Not: Text that is cut into blocks. Answers of one fixed length.
+    A chat template's special end token. Any other end token is a note.
 
     Example:
           tokenizer.pad_token = tokenizer.eos_token
@@ -292,7 +293,7 @@ def _masked_end(examples: list[Example]) -> int | None:
 
 @rule("eos", [Tokens], "Mask padding by length, not by token, and ignore an index that no real token has.")
 def token_masked_everywhere(run: Run) -> Iterator[Seen]:
-    """One token is left out of the loss amid trained text, as EOS is between documents if it is the padding too.
+    """One token is always masked in the loss, as the EOS between packed documents is if it is also the pad token.
 
     Not: The first token of a packed document. A special token, such as that for unknown words, is a note.
 

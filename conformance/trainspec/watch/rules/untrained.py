@@ -104,6 +104,7 @@ def cut_by_checkpointing(run: Run) -> Iterator[Seen]:
     """Adapters that reentrant gradient checkpointing cuts off, as all before them is frozen.
 
     Example:
+          # A head is trained too.
         - hidden = checkpoint(block_with_lora, frozen_embedding(ids), use_reentrant=True)
         + hidden = checkpoint(block_with_lora, frozen_embedding(ids), use_reentrant=False)
     """

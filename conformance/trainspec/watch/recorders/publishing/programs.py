@@ -5,6 +5,7 @@ It runs as a file of its own, with the standard library alone: programs.py LOG P
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
@@ -22,8 +23,10 @@ _SENDS_DATA = {
     "curl": re.compile(r"-[#fiksvLS]*[dFT]|--(data|form|json|upload-file)"),
     "wget": re.compile(r"--(post|body)-"),
 }
-# What git and rsync ask of a server in order to download, and how git asks ssh for its settings.
-_READS_BY_SSH = re.compile(r" (git-upload-pack |git-lfs-authenticate \S+ download|rsync --server --sender |-G )")
+# What git and rsync ask of a server in order to download.
+_READS_BY_SSH = re.compile(r" (git-upload-pack |git-lfs-authenticate \S+ download|rsync --server --sender )")
+# A query of ssh's version or settings, or a tunnel.
+_RUNS_NOTHING = re.compile(r"-[fnqT]*[GNV][fnqTL]*")
 _CHANGING_METHOD = re.compile(r" (-[#fiksvLS]*X|--request|--method)[= ]?(?i:POST|PUT|PATCH|DELETE)\b")
 
 
@@ -55,7 +58,9 @@ def is_upload(name: str, args: list[str]) -> bool:
         sends_data = any(map(_SENDS_DATA[name].match, args)) and not {"-G", "--get"}.intersection(args)
         return sends_data or bool(_CHANGING_METHOD.search(" ".join(["", *args])))
     if name in _SHELLS:
-        return not _READS_BY_SSH.search(" ".join(["", *args]))
+        options = itertools.takewhile(lambda arg: arg.startswith("-"), args)
+        runs_nothing = name == "ssh" and any(map(_RUNS_NOTHING.fullmatch, options))
+        return not (runs_nothing or _READS_BY_SSH.search(" ".join(["", *args])))
     if name == "git":
         words = [arg for before, arg in zip(["", *args], args) if before not in ("-C", "-c") and arg[:1] != "-"]
         return words[:1] == ["push"] or words[:2] == ["lfs", "push"]

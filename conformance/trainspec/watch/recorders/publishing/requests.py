@@ -24,8 +24,11 @@ _HOST = re.compile(rb"\r\nhost: *([^\r]*)", re.I)
 # Downloads need these: a login, or a listing.
 _READS = re.compile(rb"/(token|paths-info/.*|validate-yaml|git-upload-pack)$|:generateAccessToken$")
 _LOGIN_HOSTS = re.compile(rb"sts\.(.*\.)?amazonaws\.com")
-_SQL_WRITE = rb"\s*(INSERT INTO|REPLACE INTO|UPDATE \S+ SET|DELETE FROM|(CREATE|ALTER|DROP|TRUNCATE) TABLE) "
-_REDIS_WRITE = rb"(H?M?SET|SETEX|SETNX|[LR]PUSH|[SZX]ADD|H?DEL|H?INCR\w*|APPEND|PUBLISH|FLUSH\w+)\r\n"
+_SQL_WRITE = rb"(\s|/\*.*?\*/|--[^\n]*\n)*(INSERT|REPLACE|UPDATE|DELETE|MERGE|CREATE|ALTER|DROP|TRUNCATE|RENAME)\s"
+_REDIS_READ = (
+    rb"(HELLO|AUTH|SELECT|PING|CLIENT|INFO|MULTI|EXEC|EXISTS|TYPE|P?TTL|DBSIZE|H?KEYS|HVALS|LINDEX|H?M?GET|HGETALL"
+    rb"|\w*(SCAN|LEN|CARD|RANGE|MEMBERS?|SCORE))\r\n"
+)
 # How a message that changes something begins, in each protocol whose answer cannot be made up.
 _OTHER_PROTOCOLS = {
     "an upload by FTP, or a mail": rb"(STOR|APPE|DELE|MAIL FROM:) ?[ -~]*\r\n$",
@@ -33,8 +36,9 @@ _OTHER_PROTOCOLS = {
     "a write to MySQL": rb"...\0[\x03\x16](\0\x01)?" + _SQL_WRITE,
     "a write to PostgreSQL": rb"(Q....|P....\w*\0)" + _SQL_WRITE,
     "a write to MongoDB": rb".{12}\xdd\x07\0\0.{9}\x02(insert|update|delete|findAndModify|drop)\0",
-    "a write to Redis": rb"\*\d+\r\n(.*\r\n\*\d+\r\n)?\$\d+\r\n" + _REDIS_WRITE,
+    "a write to Redis": rb"\*\d+\r\n(.*\r\n\*\d+\r\n)?\$\d+\r\n(?!%s)" % _REDIS_READ,
 }
+_WRITES = {what: re.compile(pattern, re.I | re.S) for what, pattern in _OTHER_PROTOCOLS.items()}
 _HEAD_BYTES = 8192
 # What each stream that has been cut off has yet to read.
 _answers: weakref.WeakKeyDictionary[Stream, io.BytesIO] = weakref.WeakKeyDictionary()
@@ -74,8 +78,8 @@ def _is_held(log: str, stream: Stream, data: bytes) -> bool:
         return True
     view = memoryview(data)
     head = bytes(view.cast("B")[:_HEAD_BYTES]) if view.nbytes and view.c_contiguous else b""
-    for what, pattern in _OTHER_PROTOCOLS.items():
-        if re.match(pattern, head, re.I | re.S):
+    for what, pattern in _WRITES.items():
+        if pattern.match(head):
             raise refusal(log, what)
     request, found = _CHANGE.match(head), _HOST.search(head)
     host = found[1] if found else b""

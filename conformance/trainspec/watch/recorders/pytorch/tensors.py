@@ -94,7 +94,10 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     if isinstance(tensor, np.ndarray):
         return tensor
     tensor = dense(tensor).cpu()
-    array: np.ndarray = (tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor).numpy()
+    tensor = tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
+    # `numpy()` would forbid resizing the storage for good, and offloading frees parameters that way.
+    is_shared = tensor.is_floating_point() and type(tensor) is torch.Tensor and hasattr(np, "from_dlpack")
+    array: np.ndarray = np.from_dlpack(tensor) if is_shared else tensor.numpy()
     return array
 
 
@@ -121,28 +124,9 @@ def summarised(tensors: Mapping[str, torch.Tensor], with_sums: bool = True, from
         return {name: summaries.summary(as_array(tensor), with_sums) for name, tensor in tensors.items()}
     plain = [dense(tensor) if tensor.numel() else torch.zeros(1) for tensor in tensors.values()]
     device = plain[0].device
-    if all(map(_is_an_array, plain)):
-        return _summarised_on_cpu(dict(zip(tensors, plain)), from_sample)
     samples = torch.stack([_sampled(tensor).to(device) for tensor in plain])
     norms = _norm(samples, 1) if from_sample else torch.stack([_norm(tensor).to(device) for tensor in plain])
     return dict(zip(tensors, np.concatenate([as_array(norms)[:, None], as_array(samples)], 1)))
-
-
-def _is_an_array(tensor: torch.Tensor) -> bool:
-    """Whether NumPy can read it in place. Its calls cost a small step much less than PyTorch's do."""
-    return tensor.is_cpu and tensor.dtype is torch.float32 and type(tensor) is torch.Tensor and tensor.is_contiguous()
-
-
-def _summarised_on_cpu(tensors: Mapping[str, torch.Tensor], from_sample: bool) -> Tensors:
-    table = np.empty((len(tensors), 1 + summaries.NARROW), np.float32)
-    for row, tensor in zip(table, tensors.values()):
-        row[summaries.SAMPLE] = tensor.numpy().take(summaries.positions(tensor.numel()))
-    if from_sample:
-        samples = table[:, summaries.SAMPLE]
-        table[:, summaries.NORM] = np.sqrt(np.einsum("ij,ij->i", samples, samples))
-    else:
-        table[:, summaries.NORM] = [norm.item() for norm in torch._foreach_norm(list(tensors.values()))]
-    return dict(zip(tensors, table))
 
 
 def _norm(tensor: torch.Tensor, axis: int | None = None) -> torch.Tensor:
@@ -153,8 +137,6 @@ def is_zero(tensor: torch.Tensor) -> bool:
     plain = dense(tensor)
     if not plain.numel():
         return True
-    if _is_an_array(plain) and plain.numpy().take(summaries.positions(plain.numel())).any():
-        return False
     # Dead units can leave the sample empty. The extremes are found four times as fast as `any`.
     return not (_sampled(plain).any() or any(plain.aminmax()))
 

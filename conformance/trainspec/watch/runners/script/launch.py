@@ -194,8 +194,6 @@ def _environments(config: Config) -> Iterator[dict[str, str]]:
     if not config.auditing:
         shared.setdefault("PYTHONHASHSEED", "0")  # It decides the order of a set of strings.
     if not config.publishes:
-        # For PostgreSQL's own client library, which is compiled.
-        shared["PGOPTIONS"] = f"{shared.get('PGOPTIONS', '')} -c default_transaction_read_only=on".strip()
         programs.write_shims(config.programs, config.held_back)
         if not all(os.access(path, os.X_OK) for path in Path(config.programs).iterdir()):
             raise UsageError(f"No program can run in {tempfile.gettempdir()}. Set TMPDIR to another folder.")
