@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 from pathlib import Path
 from typing import Callable, Iterator, NamedTuple, TypeVar
 
 from trainspec.spec import sources
+
+# A test's first decorator, and then its docstring if it has one.
+_HEAD = re.compile(r'^(@requirement\(.*?\)\n)(?:@.*?)??^def .*?:\n?\s*?(?:(""".*?""")|\S)', re.M | re.S)
 
 SUITE = Path(__file__).resolve().parents[1] / "suite"
 CORE = "core"
@@ -66,7 +70,11 @@ def catalogue() -> dict[str, Requirement]:
 
 
 def _requirements_in(path: Path) -> Iterator[Requirement]:
-    for node in ast.parse(path.read_text(encoding="utf-8")).body:
+    # Only each test's decorator and docstring. Parsing the rest would be a third of a short run's time.
+    heads = _HEAD.findall(path.read_text(encoding="utf-8"))
+    for node in ast.parse(
+        "".join(f"{decorator}def test(): {docstring or 'pass'}\n" for decorator, docstring in heads)
+    ).body:
         if not isinstance(node, ast.FunctionDef):
             continue
         for call in node.decorator_list:
