@@ -13,7 +13,7 @@ from command_line import ROOT, python, trainspec
 from numpy_adapters import Correct
 from parameterized import parameterized
 
-from trainspec.harness import devices
+from trainspec.harness import devices, frameworks
 from trainspec.harness.checker import Checker
 from trainspec.harness.loading import load_target
 from trainspec.harness.results import Results
@@ -126,7 +126,7 @@ def test_a_target_that_pins_its_gradients_to_the_cpu_fails(stand_in):
 
 IN_A_NEW_PROCESS = """
 import os, sys
-from trainspec.harness import devices
+from trainspec.harness import devices, frameworks
 os.environ.update(devices.environment("gpu"))
 from trainspec.harness.checker import Checker
 from trainspec.spec.errors import UsageError
@@ -160,3 +160,15 @@ def test_frameworks_train_under_the_gpu_settings(tmp_path, framework, script):
     done = python("-c", IN_A_NEW_PROCESS + script + last, cwd=tmp_path, **NO_GPU)
     assert done.returncode == 0, done.stderr
     assert f"--device gpu needs a GPU, and {framework} " in done.stdout
+
+
+def test_a_case_has_one_thread_and_gives_the_rest_back(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    with frameworks.single_threaded():
+        inside = torch.get_num_threads(), os.environ["OMP_NUM_THREADS"]
+    after = torch.get_num_threads(), os.environ.get("OMP_NUM_THREADS")
+    torch.set_num_threads(before)
+    assert (inside, after) == ((1, "1"), (2, None))

@@ -30,7 +30,7 @@ def test_code_runs(name, tmp_path):
 
 def test_every_block_is_of_a_kind_that_is_checked():
     checked = {"sh": {"", "exit"}, "yaml": {""}, "python": {"", "alone", "file", "signature", "from"}, "toml": {"file"}}
-    checked.update(text={"output", "layout"}, json={"from"}, diff={""})
+    checked.update(text={"output", "layout"}, json={"from"}, diff={""}, ini={""})
     for name in PAGES:
         for language, words, text in blocks_of(name):
             assert next(iter(words), "") in checked.get(language, ()), f"{name}: {text}"

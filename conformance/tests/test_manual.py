@@ -33,7 +33,7 @@ def clone(tmp_path):
 
 def shell(command, clone, status=0, **variables):
     """Returns what it printed."""
-    is_short = re.search("--case|--model|--target my_l", command)
+    is_short = re.search("--case|--model|--target my_[al]", command)
     if re.search(r"trainspec run|pytest -n|pytest --target", command) and not is_short:
         variables["PYTEST_ADDOPTS"] = ONE_CASE
     roots = os.pathsep.join(str(clone / root) for root in ("", "conformance", "fixtures"))

@@ -214,6 +214,12 @@ def test_the_projects_tests_keep_their_gpu_and_threads(tmp_path, monkeypatch, op
     assert done.returncode == 0, done.stdout
 
 
+def test_a_file_that_does_not_import_is_blamed_for_checking_nothing(tmp_path):
+    (tmp_path / "test_mine.py").write_text("import my_trainer\nfrom trainspec.checks import *")
+    done = pytest_in(tmp_path, "--quick", "-n1")
+    assert done.returncode and "Nothing was checked: a test file failed to load" in done.stdout, done.stdout
+
+
 def test_the_suite_alone_hides_the_gpu_from_the_target(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import os\nfrom numpy_adapters import Correct\nassert os.environ['CUDA_VISIBLE_DEVICES'] == '-1'"

@@ -54,6 +54,7 @@ def test_a_finding_leads_to_its_example(capsys):
     assert printed in (HERE.parents[2] / path).read_text("utf-8")
     page = findings_page("audit", "train.py", report)
     assert 'href="#eos"' in page and "+ labels = " in page.partition('id="eos"')[2]
+    assert cli.main(["explain", "RESUME-006"]) == 0 and "Level: core" in capsys.readouterr().out
     assert cli.main(["explain", "eso"]) == 2 and "Did you mean 'eos'" in capsys.readouterr().err
 
 
@@ -80,8 +81,8 @@ def of_long_runs(run):
     ("events", "ending", "verdict"),
     [
         (training(3), ("passed", ""), "No findings in 1 check."),
-        (training(2), ("not applicable", "the run is short"), "No findings in 0 checks; 1 did not apply."),
-        ([*training(3), Skipped(("odd",), "it is JAX")], ("not applicable", "it is JAX"), "1 did not apply."),
+        (training(2), ("not applicable", "the run is short"), "No findings in 0 checks; 1 more did not apply."),
+        ([*training(3), Skipped(("odd",), "it is JAX")], ("not applicable", "it is JAX"), "1 more did not apply."),
         ([*training(2), Unchecked("Net", "is hidden.")], ("could not run", "Net is hidden"), "1 could not run."),
         ([*training(3), Unchecked("Net", "is hidden.", "", ("odd",))], ("could not run", "Net is hidden"), "not run."),
         ([*training(3), Unchecked("Net", "is hidden.", "", ("other",))], ("passed", ""), "in 1 check."),

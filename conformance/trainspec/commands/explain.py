@@ -1,4 +1,4 @@
-"""Explain a kind of finding, with an example and the remedy."""
+"""Explain a kind of finding, with an example and the remedy, or a requirement."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 from typing import Iterator, Sequence
 
 from trainspec.spec.errors import UsageError, suggestion
+from trainspec.spec.requirement import catalogue
 from trainspec.watch.explanations import Explanation, by_kind
 
 _INTRODUCTION = """# Findings
@@ -17,7 +18,9 @@ lines marked `-` have the bug and those marked `+` fix it. A note is printed too
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", nargs="?", metavar="KIND", help="such as eos. Without one, the kinds are listed")
+    parser.add_argument(
+        "kind", nargs="?", metavar="KIND", help="such as eos, or RESUME-006. Without one, the kinds are listed"
+    )
     parser.add_argument("--markdown", action="store_true", help="print the manual's page of all kinds")
 
 
@@ -42,6 +45,9 @@ def main(arguments: argparse.Namespace) -> int:
         print(markdown() if arguments.markdown else "\n".join(kinds))
     elif kind in kinds:
         print("\n\n".join(_section(kind, kinds[kind])))
+    elif kind in catalogue():
+        entry = catalogue()[kind]
+        print(f"{entry.id}: {entry.statement}\nLevel: {entry.level}\nSource: {entry.source}\nTest: {entry.path}")
     else:
         raise UsageError(f"There is no kind of finding called {kind!r}. {suggestion(kind, kinds)}")
     return 0

@@ -77,6 +77,7 @@ class Controller:
         if report.failed:
             is_ours = report.nodeid == ROOT_ID or report.nodeid.startswith(_TIER_IDS)
             self._verdicts.crashed |= is_ours
+            self._verdicts.has_errors = True
             self._others_failed |= not is_ours
 
     @pytest.hookimpl(optionalhook=True)

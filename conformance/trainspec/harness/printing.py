@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import collections
 import copy
 import os
 import re
@@ -54,7 +55,8 @@ def failure_text(result: CaseResult, frames: str, report: pytest.TestReport) -> 
 def one_for_each_reason(reports: list[pytest.TestReport]) -> Iterator[pytest.TestReport]:
     """Of the cases that fail for one reason, the first, which names the rest. Other tests stay as they are."""
     alike: dict[object, list[pytest.TestReport]] = {}
-    for report in sorted(reports, key=_place):
+    areas = collections.Counter(_area_of(getattr(report, RESULT)) for report in reports if hasattr(report, RESULT))
+    for report in sorted(reports, key=lambda report: _place(report, areas)):
         result = getattr(report, RESULT, None)
         reasons: Sequence[object] = _reasons_of(result) if result else [id(report)]
         # Of two possible causes, it is the one that another case has named alone.
@@ -80,14 +82,22 @@ def leave_only_names(stats: Mapping[str, list[pytest.TestReport]]) -> None:
             report.longrepr = None
 
 
-def _place(report: pytest.TestReport) -> tuple[bool, bool, int, bool, int, str]:
-    """Other tests first, then failures with one named cause. Of those, the simplest case stands for the rest."""
+def _area_of(result: CaseResult) -> str:
+    return catalogue()[result.requirement].area
+
+
+def _place(report: pytest.TestReport, areas: Mapping[str, int]) -> tuple[bool, bool, int, bool, int, int, str]:
+    """Other tests first, then failures with one named cause.
+
+    Of those, the simplest case stands for the rest, from the area with the most failures: the bug is most likely there.
+    """
     result = getattr(report, RESULT, None)
     if result is None:
-        return False, False, 0, False, 0, ""
+        return False, False, 0, False, 0, 0, ""
     name = case_name(result.requirement, result.case)
     combines = result.requirement.startswith("COMBINE")
-    return True, CAUSE not in result.message, len(_reasons_of(result)), combines, result.case.count("-"), name
+    within = -areas[_area_of(result)], result.case.count("-"), name
+    return (True, CAUSE not in result.message, len(_reasons_of(result)), combines, *within)
 
 
 def _reasons_of(result: CaseResult) -> list[str]:

@@ -24,6 +24,7 @@ class Verdicts:
         finished: The node ids of the cases that have a result.
         crashed: Whether trainspec or pytest has.
         others_ran: Whether the run holds tests of the user's own.
+        has_errors: Whether a file could not be collected.
     """
 
     def __init__(self, config: pytest.Config, selection: Selection, folder: Path) -> None:
@@ -31,7 +32,7 @@ class Verdicts:
         self._collection: Collection | None = None
         self._judges: dict[str, Judge] = {}
         self.finished: set[str] = set()
-        self.crashed = self.others_ran = False
+        self.crashed = self.others_ran = self.has_errors = False
 
     @property
     def collection(self) -> Collection:
@@ -84,7 +85,8 @@ class Verdicts:
         elif unfinished:
             results.problems.append(f"The run was cut short: {unfinished} of its tests did not finish.")
         elif not results.checked and not (own or judge.target.versions):
-            results.problems.append("Nothing was checked: no --target is given, and no test imports trainspec.checks.")
+            why = "no --target is given, and no test imports trainspec.checks"
+            results.problems.append(f"Nothing was checked: {'a test file failed to load' if self.has_errors else why}.")
         elif not results.checked:
             is_selected = any(case.can_apply for case in results.cases) or (results.cases and not own)
             why = "the target supports no selected case" if is_selected else "the options leave no case selected"

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Callable, Generator, Iterator
 import pytest
 from _pytest.runner import runtestprotocol
 
-from trainspec.harness import devices, exchange, failures, quick
+from trainspec.harness import devices, exchange, failures, frameworks, quick
 from trainspec.harness.cases import BY_OPTION, case_of, fixture_ids, info_of, target_from_fixture, target_key
 from trainspec.harness.checker import Checker
 from trainspec.harness.collection import ROOT_ID, SuiteNode
@@ -224,7 +224,8 @@ class Worker:
         with self._time_limit.of(
             seconds, Ending(1, reason, f"\nFAIL {target.label if target else case.target} | cut short")
         ):
-            return runtestprotocol(item, nextitem=nextitem)
+            with frameworks.single_threaded():
+                return runtestprotocol(item, nextitem=nextitem)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:

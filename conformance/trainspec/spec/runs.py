@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Collection
+from typing import Collection, Sequence
 
 import numpy as np
 
@@ -40,7 +40,16 @@ def assert_same_batches(expected: Trace, actual: Trace, samples: Collection[str]
             is_same = np.array_equal(np.asarray(getattr(one, field)), np.asarray(getattr(other, field)))
             assert is_same, f"Micro-batch {number} drew another {_SAMPLES[field]}. {place()}"
     lengths = [list(map(len, trace.epochs)) for trace in (expected, actual)]
-    assert lengths[0] == lengths[1], f"The epochs should hold {lengths[0]} micro-batches, and held {lengths[1]}."
+    assert lengths[0] == lengths[1], wrong_epochs(lengths[0], actual)
+
+
+def wrong_epochs(expected: Sequence[int], actual: Trace) -> str:
+    held = list(map(len, actual.epochs))
+    text = f"The epochs should hold {list(expected)} micro-batches, and held {held}."
+    if actual.resumes and len(held) != len(expected):
+        slip = "repeat" if len(held) > len(expected) else "skip"
+        text += f" The run was resumed: check that a resume does not {slip} an epoch."
+    return text
 
 
 def assert_same_run(expected: Trace, actual: Trace) -> None:

@@ -118,7 +118,10 @@ class Scenario:
         curve: A schedule, in place of `schedule`.
         data: With this, the framework's loader goes through `problem.table`. All that follows needs it.
         replicas: How many share out each batch.
-        saving: When the framework writes a checkpoint. It resumes from the newest in the workdir.
+        saving: When the framework writes a checkpoint. It resumes from the newest in the workdir. With None, it
+            need not write any.
+        validation: When and how to validate on `problem.held_out`. None for no validation.
+        stopping: Early stopping, by that validation's metric.
         cut_after: The micro-batches after which this segment of the run has a simulated crash. `Recorder` sees to that.
         keep_best: Keep the checkpoint with the best metric, and report it in `Ended`.
         restore_best: End with the weights that had the best metric.

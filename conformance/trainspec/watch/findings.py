@@ -167,7 +167,7 @@ class Report:
         if outcomes[COULD_NOT_RUN]:
             parts.append(f"{outcomes[COULD_NOT_RUN]} could not run")
         if outcomes[NOT_APPLICABLE]:
-            parts.append(f"{outcomes[NOT_APPLICABLE]} did not apply")
+            parts.append(f"{outcomes[NOT_APPLICABLE]} more did not apply")
         return f"{'; '.join(parts)}. Watched {counted(self.steps, 'step')}."
 
 

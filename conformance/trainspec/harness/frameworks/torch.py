@@ -20,6 +20,21 @@ def make_exact(torch: ModuleType) -> None:
 
 
 @contextlib.contextmanager
+def single_threaded(torch: ModuleType) -> Iterator[None]:
+    """The variable is for new processes, whose arithmetic must be the same as this one's."""
+    if "OMP_NUM_THREADS" in os.environ:
+        yield
+        return
+    before, os.environ["OMP_NUM_THREADS"] = torch.get_num_threads(), "1"
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+        os.environ.pop("OMP_NUM_THREADS", None)
+
+
+@contextlib.contextmanager
 def joined(torch: ModuleType, rank: int, count: int, folder: str) -> Iterator[None]:
     os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
     patience = datetime.timedelta(seconds=30)

@@ -13,6 +13,7 @@ from trainspec.harness.invariants.validation import validated_variables, validat
 from trainspec.oracle import metrics
 from trainspec.spec.comparison import worst_entry
 from trainspec.spec.diagnosis import CAUSE, OR_ELSE
+from trainspec.spec.runs import wrong_epochs
 from trainspec.spec.settings import Every
 from trainspec.spec.tolerances import EXACT, ROUNDING
 
@@ -75,10 +76,7 @@ def epoch_limit_is_met(run: Run) -> None:
     due, length = _due_end(run, "STOP-001"), run.scenario.epoch_length
     # A resume in mid-epoch that does not promise its place may go on with the next epoch, or begin this one again.
     slack = 0 if run.keeps_its_place else len(run.resumed_at) * length
-    held = list(map(len, run.trace.epochs))
-    assert abs(run.end - due) <= slack, (
-        f"The epochs should hold {[length] * (run.data.epochs or 0)} micro-batches, and held {held}."
-    )
+    assert abs(run.end - due) <= slack, wrong_epochs([length] * (run.data.epochs or 0), run.trace)
 
 
 @invariant("STOP-002")

@@ -249,7 +249,8 @@ def trained_on_padding(run: Run) -> Iterator[Seen]:
 @rule(
     "eos",
     [Tokens],
-    "End each example with EOS, and keep its label. If EOS is the padding token too, mask by length, not by token.",
+    "End each example with EOS, and keep its label. If EOS is also the pad token, mask the labels by attention_mask, "
+    "and not by token id as DataCollatorForLanguageModeling does.",
 )
 def never_learns_to_stop(run: Run) -> Iterator[Seen]:
     """EOS is never a target, though the examples have ends.
@@ -259,8 +260,12 @@ def never_learns_to_stop(run: Run) -> Iterator[Seen]:
 
     Example:
           tokenizer.pad_token = tokenizer.eos_token
-        - labels = input_ids.masked_fill(input_ids == tokenizer.pad_token_id, -100)
-        + labels = input_ids.masked_fill(attention_mask == 0, -100)
+          examples = [tokenizer(text + tokenizer.eos_token) for text in texts]
+        - collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        + def collate(examples):
+        +     batch = tokenizer.pad(examples, return_tensors="pt")
+        +     return {**batch, "labels": batch.input_ids.masked_fill(batch.attention_mask == 0, -100)}
+          trainer = Trainer(model, arguments, train_dataset=examples, data_collator=collate)
     """
     ended = [(batches, _whole(_examples(batches))) for batches in _on_given_text(run)]
     for batches, whole in some((pair for pair in ended if len(pair[1]) >= 4), "the examples are all cut to one length"):
