@@ -38,11 +38,14 @@ class Replicas:
 
         def summed(share: Batch, counts: tf.Tensor) -> list[Any]:
             means, weight = function(share)
-            return _summed_over_replicas([weight * counts, *(times(mean, weight * counts) for mean in means)])
+            parts = [weight * counts, *(times(mean, weight * counts) for mean in means)]
+            # A collective in a loop must keep its shape, and a sparse gradient's changes with the batch.
+            return _summed_over_replicas(list(map(_dense, parts)) if self.span_workers else parts)
 
         with _tf.keras_losses_undivided(), _tf.seeds_differing_by_replica():
             sums = self.strategy.run(summed, self._shares_of(batch))
-        weight, *totals = self.strategy.experimental_local_results(sums)[0]
+        with self.on_first_device():
+            weight, *totals = map(_joined, zip(*self.strategy.experimental_local_results(sums)))
         return [over(total, weight) for total in totals], weight
 
     def _shares_of(self, batch: Batch) -> tuple[Any, tf.Tensor]:
@@ -78,15 +81,27 @@ class Replicas:
 
 
 def _summed_over_replicas(parts: list[tf.Tensor | None]) -> list[tf.Tensor | None]:
-    """By the strategy's all-reduce, on its devices. That packs tensors together, so each type goes on its own."""
+    """The dense ones, by the strategy's all-reduce. That packs tensors together, so each type goes on its own."""
     sums = list(parts)
     for dtype in (tf.float32, tf.float64):
-        places = [place for place, part in enumerate(parts) if part is not None and part.dtype == dtype]
+        places = [place for place, part in enumerate(parts) if isinstance(part, tf.Tensor) and part.dtype == dtype]
         if places:
             totals = tf.distribute.get_replica_context().all_reduce("SUM", [parts[place] for place in places])
             for place, total in zip(places, totals):
                 sums[place] = total
     return sums
+
+
+def _dense(part: tf.Tensor | tf.IndexedSlices | None) -> tf.Tensor | None:
+    return None if part is None else tf.convert_to_tensor(part)
+
+
+def _joined(copies: Sequence[tf.Tensor | tf.IndexedSlices | None]) -> tf.Tensor | tf.IndexedSlices | None:
+    """The local replicas' sparse gradients as one. Their dense ones have been summed already."""
+    if not isinstance(copies[0], tf.IndexedSlices):
+        return copies[0]
+    values, indices = (tf.concat([getattr(one, part) for one in copies], 0) for part in ("values", "indices"))
+    return tf.IndexedSlices(values, indices, copies[0].dense_shape)
 
 
 def relative_to_all_replicas(weight: tf.Tensor) -> tf.Tensor:

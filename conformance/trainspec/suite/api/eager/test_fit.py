@@ -234,6 +234,21 @@ def test_a_synchronized_layer_on_uneven_shares_equals_one_device(api):
     np.testing.assert_allclose(*ends, rtol=0, atol=1e-5)
 
 
+@requirement("FIT-089", SAFETY, sources.OURS, quick=None)
+def test_an_embedding_trains_on_replicas_with_batches_of_unequal_sizes(api):
+    """On replicas, an embedding's sparse gradient may change its size from step to step, and gives one device's run."""
+    ends, ids = [], np.random.RandomState(0).randint(9, size=(22, 3))
+    for strategy in (tf.distribute.get_strategy(), mirrored(2)):
+        with strategy.scope():
+            tf.keras.utils.set_random_seed(0)
+            model = tf.keras.Sequential([tf.keras.Input((3,), dtype="int32"), tf.keras.layers.Embedding(9, 2)])
+            loss_fn = lambda batch: tf.reduce_mean((model(batch) - 1) ** 2)  # noqa: B023, E731
+            step = api.create_train_step(loss_fn, tf.keras.optimizers.Adagrad(0.1), model, accumulate=2)
+        api.fit(step, tf.data.Dataset.from_tensor_slices(ids).batch(6), None, epochs=2)
+        ends.append(flat(model))
+    np.testing.assert_allclose(*ends, rtol=0, atol=1e-6)
+
+
 @requirement("FIT-013", SAFETY, sources.OURS, quick=None)
 @pytest.mark.parametrize("is_in_scope", [False, True])
 def test_a_keras_metric_counts_each_row_once_under_a_strategy(api, is_in_scope):
