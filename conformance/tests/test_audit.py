@@ -112,7 +112,9 @@ def test_patterns_declare_intended_cases():
 )
 def test_the_command_ends_on_a_verdict(options, status, last_line, capsys):
     assert main(["audit", f"{MODELS}:unused_variable", "--steps", "2", *options]) == status
-    assert re.fullmatch(rf"{last_line}; \d+ did not apply. Watched 2 steps.", capsys.readouterr().out.splitlines()[-1])
+    assert re.fullmatch(
+        rf"{last_line}; \d+ more did not apply. Watched 2 steps.", capsys.readouterr().out.splitlines()[-1]
+    )
 
 
 @pytest.mark.parametrize(

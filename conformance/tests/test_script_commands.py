@@ -30,7 +30,7 @@ def test_audit_writes_json_and_a_page(capsys):
     assert "step(optimizer)" in Path(path).read_text().splitlines()[int(line) - 1]
     assert page.count("<svg") == 3 and outcome["findings"][0]["problem"] in page
     assert re.search(
-        r"1 finding in \d+ checks, 1 allowed; \d+ did not apply. Watched 40 steps.\n$", capsys.readouterr().out
+        r"1 finding in \d+ checks, 1 allowed; \d+ more did not apply. Watched 40 steps.\n$", capsys.readouterr().out
     )
 
 

@@ -128,4 +128,4 @@ def test_trained_text_and_outcomes_through_each_interface(capsys):
     assert "&lt;/s&gt;</mark>" in page and "<b>" not in page
     absent = [one for one in outcome["checks"] if one["outcome"] == "not applicable"]
     assert all(one["reason"] in html.unescape(page) and one["reason"] in " ".join(printed.split()) for one in absent)
-    assert f"No findings in {len(outcome['checks']) - len(absent)} checks; {len(absent)} did not apply." in printed
+    assert f"No findings in {len(outcome['checks']) - len(absent)} checks; {len(absent)} more did not apply." in printed

@@ -50,10 +50,10 @@ def test_a_finding_leads_to_its_example(capsys):
     command, path, anchor = re.search(r"`trainspec (.*)`, or see (.*)#(.*)", str(report)).groups()
     assert cli.main(command.split()) == 0
     printed = capsys.readouterr().out
-    assert printed.startswith(f"## {anchor}\n") and "+ labels = " in printed
+    assert printed.startswith(f"## {anchor}\n") and "+ def collate" in printed
     assert printed in (HERE.parents[2] / path).read_text("utf-8")
     page = findings_page("audit", "train.py", report)
-    assert 'href="#eos"' in page and "+ labels = " in page.partition('id="eos"')[2]
+    assert 'href="#eos"' in page and "+ def collate" in page.partition('id="eos"')[2]
     assert cli.main(["explain", "RESUME-006"]) == 0 and "Level: core" in capsys.readouterr().out
     assert cli.main(["explain", "eso"]) == 2 and "Did you mean 'eos'" in capsys.readouterr().err
 
