@@ -90,3 +90,9 @@ def test_the_public_surface_is_as_its_page_says():
         assert public_names(module) == names and all(hasattr(module, each) for each in names), name
     facades = {f"trainspec.{path.stem}" for path in SUITE.parent.glob("[!_]*.py")}
     assert facades - set(listed) == {"trainspec.checks", "trainspec.plugin"}
+
+
+def test_the_watch_starts_without_numpy():
+    """A script may yet set the variables that NumPy reads when it is imported."""
+    code = "import sys, trainspec.watch.recorders.start; sys.exit('numpy' in sys.modules)"
+    assert not subprocess.run([sys.executable, "-c", code]).returncode

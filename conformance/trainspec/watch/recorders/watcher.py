@@ -21,7 +21,6 @@ from trainspec.watch import events
 from trainspec.watch.recorders.config import COMPARISON, Config
 from trainspec.watch.recorders.pacing.pace import Pace
 from trainspec.watch.recorders.patching import Original, Patcher
-from trainspec.watch.summaries import NORM
 
 _Part = TypeVar("_Part")
 # Between two gradients, so many forward calls of each kind are emitted, and after them one in so many.
@@ -127,7 +126,7 @@ class Watcher(Patcher):
 
     def may_skim(self, update: events.Update) -> bool:
         """Whether a sample of the weights will do. Reading them all is the dearest part of an audit."""
-        is_finite = all(math.isfinite(summary[NORM]) for summary in update.gradients.values())
+        is_finite = all(math.isfinite(summary.sum()) for summary in update.gradients.values())
         return self.auditing and is_finite and self.updates % _WHOLE_WEIGHTS_EVERY > 0
 
     def took_gradient(self, where: str, loss: float | None, forwards: list[int]) -> int:
