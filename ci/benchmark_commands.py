@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 from typing import Iterator
 
+from benchmark_watch import report
+
 MAX_GROWTH, MAX_INTERFACE_COST, MAX_WHOLE_TO_QUICK = 12.0, 1.5, 8.0
 _JOB = shlex.quote(str(Path(__file__).resolve().with_name("scaled_job.py")))
 # The smaller size, and a command in which {n} stands for the size. Later ones read the files of earlier ones.
@@ -87,13 +89,5 @@ def suite_verdict() -> tuple[bool, str]:
     return whole <= MAX_WHOLE_TO_QUICK * quick, f"The suite on trainlib: {figures}."
 
 
-def main() -> int:
-    missed = False
-    for met, text in verdicts():
-        print(f"{'ok  ' if met else 'MISS'} {text}", flush=True)
-        missed = missed or not met
-    return int(missed)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(report(verdicts()))

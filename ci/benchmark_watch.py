@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterable, Iterator
 
 import numpy as np
 
@@ -57,13 +57,14 @@ def verdicts(repeats: int) -> Iterator[tuple[bool, str]]:
             yield step <= MAX_TIME * bare_step, f"Watching {job}: {figures} (at most {MAX_TIME:g}x)."
 
 
-def main() -> int:
+def report(results: Iterable[tuple[bool, str]]) -> int:
+    """Print each as it comes, and return the exit status."""
     missed = False
-    for met, text in verdicts(repeats=5):
+    for met, text in results:
         print(f"{'ok  ' if met else 'MISS'} {text}", flush=True)
         missed = missed or not met
     return int(missed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(report(verdicts(repeats=5)))

@@ -11,7 +11,7 @@ from typing import Callable, Iterator, NamedTuple, TypeVar
 from trainspec.spec import sources
 
 # A test's first decorator, and then its docstring if it has one.
-_HEAD = re.compile(r'^(@requirement\(.*?\)\n)(?:@.*?)??^def .*?:\n?\s*?(?:(""".*?""")|\S)', re.M | re.S)
+_HEAD = re.compile(r'^@(requirement\(.*?\)\n)(?:@.*?)??^def .*?:\n?\s*?(?:(""".*?""")|\S)', re.M | re.S)
 
 SUITE = Path(__file__).resolve().parents[1] / "suite"
 CORE = "core"
@@ -71,17 +71,10 @@ def catalogue() -> dict[str, Requirement]:
 
 def _requirements_in(path: Path) -> Iterator[Requirement]:
     # Only each test's decorator and docstring. Parsing the rest would be a third of a short run's time.
-    heads = _HEAD.findall(path.read_text(encoding="utf-8"))
-    for node in ast.parse(
-        "".join(f"{decorator}def test(): {docstring or 'pass'}\n" for decorator, docstring in heads)
-    ).body:
-        if not isinstance(node, ast.FunctionDef):
-            continue
-        for call in node.decorator_list:
-            if isinstance(call, ast.Call) and getattr(call.func, "id", None) == "requirement":
-                statement = " ".join((ast.get_docstring(node) or "").split("\n\n")[0].split())
-                names = {"CORE": CORE, "SAFETY": SAFETY, "sources": sources}
-                id, level, source = (eval(compile(ast.Expression(one), path, "eval"), names) for one in call.args)
-                if (level, source) == (CORE, sources.OURS):
-                    raise ValueError(f"{id} is our own choice, so nobody may be failed for it at the core level.")
-                yield Requirement(id, level, statement, path, source)
+    for call, docstring in _HEAD.findall(path.read_text(encoding="utf-8")):
+        statement = " ".join(ast.literal_eval(docstring or '""').strip().split("\n\n")[0].split())
+        names = {"CORE": CORE, "SAFETY": SAFETY, "sources": sources, "requirement": lambda *args, **_: args}
+        id, level, source = eval(call, names)
+        if (level, source) == (CORE, sources.OURS):
+            raise ValueError(f"{id} is our own choice, so nobody may be failed for it at the core level.")
+        yield Requirement(id, level, statement, path, source)
