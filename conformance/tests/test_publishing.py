@@ -203,6 +203,7 @@ WRITES_AND_READS = [
     (b"*3\r\n$3\r\nSET\r\n$1\r\na\r\n$1\r\n1\r\n", b"*2\r\n$3\r\nGET\r\n$1\r\na\r\n"),
     (b"*1\r\n$5\r\nMULTI\r\n*2\r\n$4\r\nINCR\r\n$1\r\na\r\n", b"*2\r\n$3\r\nGET\r\n$4\r\nINCR\r\n"),
     (b"\x19\0\0\0\x03/* log */ INSERT IGNORE INTO runs", b"\x19\0\0\0\x03SET NAMES utf8"),
+    (b"Q\0\0\0\x1a/** a **/ /* b */ DROP runs", b"Q\0\0\0\x1a/* a */ SELECT 1 /* b */ update "),
     (b"*2\r\n$4\r\nLPOP\r\n$1\r\na\r\n", b"*2\r\n$4\r\nLLEN\r\n$1\r\na\r\n"),
     (b"STOR last.pt\r\n", b"RETR data.tgz\r\n"),
     (b"SSH-2.0-paramiko\r\n", b"anything else"),
