@@ -20,7 +20,7 @@ with mock.patch.dict(os.environ, DS_ACCELERATOR="cpu"), contextlib.redirect_stdo
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It is optional, and needs a C++ build.
 
-needs = "DeepSpeed 0.19 or later, with PyTorch 2.6 or later"
+needs = "DeepSpeed 0.19.8 or later, with PyTorch 2.6 or later"
 packages = ["deepspeed", "torch"]
 
 
