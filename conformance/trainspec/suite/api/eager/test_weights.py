@@ -7,7 +7,6 @@ import pytest
 import tensorflow as tf
 
 from trainspec.spec import sources
-from trainspec.spec.outcomes import Unsupported
 from trainspec.spec.requirement import SAFETY, requirement
 from trainspec.suite.api.eager.models import X, Y, descent, flat, ones, rows, sgd, step_for
 
@@ -310,13 +309,29 @@ def with_hidden_state():
     return Hidden(0.01)
 
 
+def with_state_by_path():
+    """As Muon keeps its state in Keras 3.12, where it cannot take a step on TensorFlow."""
+
+    class ByPath(tf.keras.optimizers.Optimizer):
+        def build(self, variables):
+            super().build(variables)
+            self.paths = [one.path for one in variables]
+            self.sums = {one.path: self.add_variable_from_reference(one, "sum") for one in variables}
+            self.gaps = [None] * len(variables)  # A later Muon has lists with gaps.
+
+        def update_step(self, gradient, variable, learning_rate):
+            total = self.sums[self.paths[self._get_variable_index(variable)]]
+            self.assign_add(total, gradient)
+            self.assign_sub(variable, learning_rate * total)
+
+    return ByPath(0.01)
+
+
 def optimizer_named(name):
     optimizers = tf.keras.optimizers
     if name == "LossScale":
         return optimizers.LossScaleOptimizer(optimizers.Adam(0.1), 8.0, dynamic_growth_steps=2)
-    if not hasattr(optimizers, name):
-        raise Unsupported(f"optimizer {name}")
-    return getattr(optimizers, name)(0.1)
+    return with_state_by_path() if name == "ByPath" else optimizers.Nadam(0.1)
 
 
 def trained_in_order(api, optimizer, order, logdir, steps):
@@ -330,7 +345,7 @@ def trained_in_order(api, optimizer, order, logdir, steps):
 
 
 @requirement("FIT-082", SAFETY, sources.OURS, quick=None)
-@pytest.mark.parametrize("name", ["LossScale", "Nadam", "Muon"])
+@pytest.mark.parametrize("name", ["LossScale", "Nadam", "ByPath"])
 def test_optimizer_state_follows_its_weight(api, name, tmp_path):
     """An optimizer's state resumes on weights in another order, be it in lists, in dicts or under a loss scale."""
     first, resumed, whole = (optimizer_named(name) for _ in range(3))
