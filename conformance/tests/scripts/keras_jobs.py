@@ -12,9 +12,10 @@ x = np.random.normal(size=(400_000 if "long" in on else 256, 8)).astype("float32
 y, size = (x[:, 0] > 0).astype("int32"), 8 if on & {"long", "accumulated"} else 32
 held_out = np.random.normal(size=(64, 8)).astype("float32") * (255 if "unscaled" in on else 1), y[:64]
 layers = [keras.layers.Dense(16, "relu" if "relu" in on else "tanh", name="hidden"), keras.layers.Dense(2, name="head")]
-model = keras.Sequential(
-    [keras.Input([8]), layers[0], keras.layers.Dropout(0.1 * ("dropout" in on)), layers[1]], name="net"
-)
+layers.insert(1, keras.layers.Dropout(0.1 * ("dropout" in on)))
+if "dropout" in on:  # On PyTorch, a lone layer draws the same masks however its batch is split.
+    layers.insert(0, keras.layers.Dropout(0.1))
+model = keras.Sequential([keras.Input([8]), *layers], name="net")
 optimizer = keras.optimizers.Adam(0.01, gradient_accumulation_steps=4 if "accumulated" in on else None)
 model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 first = int(Path("epoch").read_text()) if os.path.exists("epoch") else 0
