@@ -24,7 +24,8 @@ _HOST = re.compile(rb"\r\nhost: *([^\r]*)", re.I)
 # Downloads need these: a login, or a listing.
 _READS = re.compile(rb"/(token|paths-info/.*|validate-yaml|git-upload-pack)$|:generateAccessToken$")
 _LOGIN_HOSTS = re.compile(rb"sts\.(.*\.)?amazonaws\.com")
-_SQL_WRITE = rb"(\s|/\*([^*]|\*(?!/))*\*/|--[^\n]*\n)*(INSERT|REPLACE|UPDATE|DELETE|MERGE|CREATE|ALTER|DROP|TRUNCATE|RENAME)\s"
+_SQL_COMMENTS = rb"(\s|/\*([^*]|\*(?!/))*\*/|--[^\n]*\n)*"
+_SQL_WRITE = _SQL_COMMENTS + rb"(INSERT|REPLACE|UPDATE|DELETE|MERGE|CREATE|ALTER|DROP|TRUNCATE|RENAME)\s"
 _REDIS_READ = (
     rb"(HELLO|AUTH|SELECT|PING|CLIENT|INFO|MULTI|EXEC|EXISTS|TYPE|P?TTL|DBSIZE|H?KEYS|HVALS|LINDEX|H?M?GET|HGETALL"
     rb"|\w*(SCAN|LEN|CARD|RANGE|MEMBERS?|SCORE))\r\n"
